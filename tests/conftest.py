@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ ROOT = Path(__file__).parents[1]
 
 # Tests run side by side on tiny models, where more threads only wait for one another.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
+for secret in ("OPENAI_API_KEY", "REWARD_RECIPES_TOKEN"):
+    os.environ.pop(secret, None)
 
 
 @pytest.fixture(scope="session")
@@ -77,3 +80,25 @@ def train(cli, recipe, tmp_path):
         return tmp_path / name
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """A scripted OpenAI-compatible server on loopback, and short pauses before retries."""
+    from servers import ScriptedEndpoint
+
+    monkeypatch.setattr("reward_recipes.inference.http.FIRST_PAUSE", 0.005)
+    with ScriptedEndpoint() as server:
+        yield server

@@ -40,6 +40,10 @@ def write_rows(path, rows):
     return path
 
 
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
 def prepare_both(folder):
     chance = random.Random(0)
 

@@ -4,8 +4,9 @@ import difflib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class UserError(Exception):
@@ -24,6 +25,14 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence to append that names the nearest choice, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def described(fault: Mapping[str, Any]) -> str:
+    """One of pydantic's faults: the field, and what is wrong. Not its value, which may be huge or a secret."""
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+    causes = {"missing": "it is missing. Add it", "extra_forbidden": "there is no such key"}
+    cause = causes.get(fault["type"]) or fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"`{place[:120]}`: {cause.rstrip('.')}." if place else f"{cause.rstrip('.')}."
 
 
 @contextmanager

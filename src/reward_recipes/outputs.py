@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from reward_recipes.errors import UserError
+
+LOCK = ".lock"
 
 
 def check_folder_is_free(path: Path, overwrite: bool, marker: str) -> None:
@@ -62,6 +66,24 @@ def staged_file(path: Path, overwrite: bool) -> Iterator[Path]:
         stage.unlink(missing_ok=True)
 
 
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """The system releases it when the process ends, however it ends."""
+    held = FileLock(folder / LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(NotImplementedError):  # some cluster file systems have no locks
+            held.acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another run is writing to {folder}. Wait for it, or name another folder.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Name another folder.") from None
+    try:
+        yield
+    finally:
+        held.release()
+
+
 def _beside(path: Path, suffix: str) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,6 +92,12 @@ def _beside(path: Path, suffix: str) -> Path:
     if not os.access(path.parent, os.W_OK):
         raise UserError(f"Cannot write in {path.parent}. Name another place for the output.")
     return path.with_name(f".{path.name}.{os.getpid()}.{suffix}")
+
+
+def write_lines(path: Path, rows: Iterable[dict[str, Any]], overwrite: bool = True) -> None:
+    """As JSON Lines."""
+    with staged_file(path, overwrite) as stage, stage.open("w", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:

@@ -1,11 +1,11 @@
-"""The recipes, accelerate configs and prep scripts that ship with the package."""
+"""The recipes, configs and prep scripts that ship with the package."""
 
 import shutil
 from pathlib import Path
 
 from reward_recipes.errors import UserError
 
-FOLDERS = ("recipes", "accelerate_configs", "data_prep")
+FOLDERS = ("recipes", "accelerate_configs", "collect_configs", "data_prep")
 
 
 def starter_folder() -> Path:

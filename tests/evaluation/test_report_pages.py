@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 
 import pytest
 from tiny import tiny_model
@@ -10,18 +9,11 @@ from tiny import tiny_model
 pytestmark = pytest.mark.slow
 
 MARKUP = "</pre><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\"><b id=ours>&amp;"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
-@pytest.fixture(scope="module")
-def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        yield browser.new_page()
-        browser.close()
+@pytest.fixture
+def page(browser):
+    return browser.new_page()
 
 
 def check_stands_alone_and_fits(page, path):

@@ -40,7 +40,7 @@ def read(tmp_path, text, *arguments):
         ("seed: [1", "line 4"),
         ("seed: " + "[" * 5000, "not YAML"),
         ("run_name: " + "x" * 2**20, "larger than 1 MiB"),
-        ("a: &a [1, 1]\nb: [*a, *a]", "line 5: a recipe takes no aliases"),
+        ("a: &a [1, 1]\nb: [*a, *a]", "line 5: aliases are not allowed"),
     ],
     ids=lambda value: value[:25],
 )

@@ -15,6 +15,7 @@ from runs import BIN, CONVERSATIONS, ROOT, logged, run_command
 from tiny import tiny_model
 
 from reward_recipes import RewardModel
+from reward_recipes.modeling.implicit import ImplicitReward
 from reward_recipes.recipe.distributed import choose_sharding
 from reward_recipes.recipe.reading import read_recipe
 from reward_recipes.recipe.schema import own_keys
@@ -23,7 +24,7 @@ RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, path):
+def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, reward_model, path):
     recipe, text = read_recipe(path), path.read_text(encoding="utf-8")
     ast.parse(text)
     assert f"accelerate launch recipes/{path.name}" in text
@@ -33,12 +34,14 @@ def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, path):
 
     family = next((name for name in ("qwen3", "gemma3") if name[:-1] in path.stem), "llama")
     keys = {"model_name_or_path": tiny_model(tmp_path / "base", family, hidden_size=64), "output_dir": tmp_path / "run"}
-    keys |= {"dataset": prepared / ("pairs" if recipe.method == "bt" else "ratings")}
+    keys |= {"dataset": prepared / ("ratings" if recipe.method == "regression" else "pairs")}
+    keys |= {"reward_model": reward_model, "max_completion_length": 4} if recipe.method == "rloo" else {}
     keys |= {"validation_pairs": prepared / "pairs"} if recipe.validation_pairs else {}
     keys |= {"max_steps": 2, "global_batch_size": 4, "accelerate_config": "none"}  # test_ranks.py runs the configs
     cli("train", path, *(f"--{key}={value}" for key, value in keys.items()))
     assert logged(tmp_path / "run", "step")[-1] == 2
-    assert all(map(math.isfinite, RewardModel.load(tmp_path / "run").score(CONVERSATIONS)))
+    scorer = (ImplicitReward if recipe.trains_policy else RewardModel).load(tmp_path / "run")
+    assert all(math.isfinite(score.reward) for score in scorer.score_in_detail(CONVERSATIONS))
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "accelerate_configs").glob("*.yaml")), ids=lambda path: path.stem)

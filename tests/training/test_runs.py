@@ -10,6 +10,7 @@ from runs import ADAM, LORA, assert_same_weights, launcher, logged, run_command,
 from tiny import tiny_model
 
 from reward_recipes.data import Options, prepare
+from reward_recipes.outputs import lock
 from reward_recipes.training import run_folder
 from reward_recipes.training.bradley_terry import BradleyTerryTrainer
 
@@ -113,7 +114,7 @@ def test_overwrite_leaves_nothing_stale_and_spares_foreign_folders(tmp_path, tra
 
 
 def test_a_second_run_cannot_share_a_folder(tmp_path, cli, recipe):
-    with run_folder.lock(tmp_path / "run"):
+    with lock(tmp_path / "run"):
         assert "Another run is writing" in cli("train", recipe(), status=2)
 
 

@@ -2,10 +2,11 @@
 
 import typer
 
+from reward_recipes.cli.collect import collect, label
 from reward_recipes.cli.evaluate import compare, evaluate
 from reward_recipes.cli.prep import prep
 from reward_recipes.cli.train import TAKES_OVERRIDES, init, plan, stages, train
-from reward_recipes.cli.use import expo, export, score
+from reward_recipes.cli.use import best_of_n, expo, export, score, serve
 from reward_recipes.errors import exit_on_user_error
 
 app = typer.Typer(
@@ -23,6 +24,10 @@ app.command()(compare)
 app.command()(export)
 app.command()(expo)
 app.command(context_settings=TAKES_OVERRIDES)(stages)
+app.command()(best_of_n)
+app.command()(serve)
+app.command()(collect)
+app.command()(label)
 app.command()(init)
 
 

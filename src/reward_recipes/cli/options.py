@@ -17,3 +17,6 @@ ChatTemplate = Annotated[
     str | None, typer.Option(help="Instead of the model's own: a .jinja file, a model to borrow from, or `plain`.")
 ]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
+Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
+MaxCalls = Annotated[int | None, typer.Option(min=0, help="Stop after this many new model calls.")]

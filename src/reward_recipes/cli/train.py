@@ -36,7 +36,7 @@ def plan(
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], overwrite: Overwrite = False) -> None:
-    """Write the recipes, accelerate configs and prep scripts into a folder."""
+    """Write the recipes, the configs for Accelerate and `collect`, and the prep scripts into a folder."""
     from reward_recipes.starter import write_starter_files
 
     typer.echo(f"Wrote {len(write_starter_files(folder, overwrite))} files into {folder.resolve()}.")

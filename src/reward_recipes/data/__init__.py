@@ -7,7 +7,7 @@ from reward_recipes.data.options import Options
 from reward_recipes.data.preparation import prepare
 from reward_recipes.data.prepared import load_split, read_manifest
 from reward_recipes.data.rows import Row
-from reward_recipes.data.sources import read_pairs, read_prompts, read_responses
+from reward_recipes.data.sources import read_candidates, read_pairs, read_prompts, read_responses
 from reward_recipes.data.votes import NEITHER, Verdict, agreement, three_closest
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "load_split",
     "locate",
     "prepare",
+    "read_candidates",
     "read_manifest",
     "read_pairs",
     "read_prompts",

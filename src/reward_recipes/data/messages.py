@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from reward_recipes.data.rows import InvalidRow, Row, parse_literal, shown
@@ -31,6 +33,16 @@ def as_messages(value: Any, role: str, where: str) -> list[Message]:
     if value is None or value == []:
         raise InvalidRow(f"{where}: the value is missing. Give text or a list of messages.")
     return [_message(item, where) for item in (value if isinstance(value, list) else [value])]
+
+
+def as_cell(messages: list[Message], role: str) -> str | list[Message]:
+    """Text, with HelpSteer2's markers between turns, if `as_messages` would read it back as it is; else the list."""
+    later = (f"\n<extra_id_1>{turn['role'].capitalize()}\n{turn.get('content')}" for turn in messages[1:])
+    text = f"{messages[0].get('content')}{''.join(later)}"
+    with suppress(InvalidRow):
+        if not is_transcript(text) and as_messages(text, role, "") == messages:
+            return text
+    return messages
 
 
 def _stored_messages(text: str, where: str) -> list[Any] | None:
@@ -169,7 +181,7 @@ def tools_of(row: Row) -> list[Any] | None:
     return tools or None
 
 
-def text_of(messages: list[Message]) -> str:
+def text_of(messages: Sequence[Message]) -> str:
     return "\n".join(
         (turn.get("content") or "") + (json.dumps(turn["tool_calls"], sort_keys=True) if turn.get("tool_calls") else "")
         for turn in messages

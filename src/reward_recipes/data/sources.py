@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.data import messages
-from reward_recipes.data.columns import standardised
+from reward_recipes.data.columns import numbered, standardised
 from reward_recipes.data.examples import Intake, Record
 from reward_recipes.data.files import read_rows
 from reward_recipes.data.locations import locate
@@ -14,6 +14,7 @@ from reward_recipes.data.messages import Message
 from reward_recipes.data.options import Options
 from reward_recipes.data.pairs import pair_examples
 from reward_recipes.data.prepared import SPLITS, is_prepared, load_split, read_manifest
+from reward_recipes.data.rows import Row
 from reward_recipes.errors import UserError
 
 
@@ -53,11 +54,41 @@ def read_prompts(path: Path) -> Iterator[tuple[Record, list[Message]]]:
     """Each row as it was read, and its prompt. A whole conversation gives what precedes its last answer."""
     for row in read_rows(path):
         row = standardised(row, {})
-        if "prompt" not in row.values:
-            raise messages.no_such_columns(row, "`prompt` or `messages`")
-        prompt = messages.prompt_of(row)
-        while prompt and prompt[-1]["role"] == "assistant":
-            prompt.pop()
-        if not messages.text_of(prompt).strip():
-            raise row.invalid("prompt", "it is empty. Fill it in, or remove the row.")
-        yield row.original, prompt
+        yield row.original, _prompt_to_answer(row)
+
+
+def read_candidates(path: Path, answered: bool) -> Iterator[tuple[Row, list[Message], list[list[Message]]]]:
+    """Each row, its prompt, and if `answered` its responses: one `response`, `response_1` and so on, or a list."""
+    for row in read_rows(path):
+        row = standardised(row, {"responses": "candidates"})
+        if row.has("tools"):
+            raise row.invalid(
+                "tools", "tools are not passed on here. Remove the row, or rank its responses with `score`."
+            )
+        if not answered:
+            yield row, _prompt_to_answer(row), []
+            continue
+        cells = [(name, row.values[name]) for name in numbered(row, "response") if row.has(name)]
+        cells += [("responses", item) for item in row.items("responses")] if "responses" in row.values else []
+        if cells:
+            sides = [messages.as_messages(_response_in(cell), "assistant", row.at(name)) for name, cell in cells]
+            yield row, *messages.separated(row, _prompt_to_answer(row), sides)
+        else:
+            prompt, response = messages.exchange_of(row)
+            yield row, prompt, [response]
+
+
+def _response_in(item: Any) -> Any:
+    is_wrapper = isinstance(item, dict) and "role" not in item
+    return next((item[key] for key in ("response", "text", "content") if key in item), item) if is_wrapper else item
+
+
+def _prompt_to_answer(row: Row) -> list[Message]:
+    if "prompt" not in row.values:
+        raise messages.no_such_columns(row, "`prompt` or `messages`")
+    prompt = messages.prompt_of(row)
+    while prompt and prompt[-1]["role"] == "assistant":
+        prompt.pop()
+    if not messages.text_of(prompt).strip():
+        raise row.invalid("prompt", "it is empty. Fill it in, or remove the row.")
+    return prompt

@@ -18,27 +18,27 @@ BLUE, ORANGE, GREY = "#1f66b3", "#d9730d", "#69727d"
 
 
 def rewards(rows: Sequence[Scored]) -> str:
-    axes = _axes("Reward", "Share of responses")
+    axes = new_axes("Reward", "Share of responses")
     sides = [np.concatenate([getattr(row, side) for row in rows]) for side in ("chosen", "rejected")]
     edges = _edges(np.concatenate(sides))
     for values, name, colour in zip(sides, ("chosen", "rejected"), (BLUE, ORANGE), strict=True):
         axes.stairs(np.histogram(values, edges)[0] / len(values), edges, fill=True, alpha=0.5, color=colour, label=name)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _image(axes)
+    return as_image(axes)
 
 
 def gaps(rows: Sequence[Scored]) -> str:
-    axes, values = _axes("Chosen minus rejected", "Rows"), np.array([row.gap for row in rows])
+    axes, values = new_axes("Chosen minus rejected", "Rows"), np.array([row.gap for row in rows])
     reach = max(float(np.abs(values).max()), 1e-6)
     edges = np.linspace(-reach, reach, 41)
     groups, names = [values[values > 0], values[values < 0], values[values == 0]], ["right", "wrong", "tied"]
     axes.hist(groups, edges.tolist(), histtype="stepfilled", stacked=True, color=[BLUE, ORANGE, GREY], label=names)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    return _image(axes)
+    return as_image(axes)
 
 
 def calibration(bins: Sequence[Bin]) -> str:
-    axes = _axes("Confidence, σ(|d|)", "Share right")
+    axes = new_axes("Confidence, σ(|d|)", "Share right")
     axes.plot([0.5, 1], [0.5, 1], "--", color=GREY, linewidth=1, label="calibrated")
     shares = [each.accuracy for each in bins]
     errors = [[share.value - share.low for share in shares], [share.high - share.value for share in shares]]
@@ -46,11 +46,11 @@ def calibration(bins: Sequence[Bin]) -> str:
     axes.errorbar(confidences, values, errors, fmt="o-", color=BLUE, capsize=3, label="measured")
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return _image(axes)
+    return as_image(axes)
 
 
 def lengths(rows: Sequence[Scored]) -> str:
-    axes = _axes("Response length in characters", "Reward")
+    axes = new_axes("Response length in characters", "Reward")
     known = [row for row in rows if row.chosen_length]
     for side, colour in (("chosen", BLUE), ("rejected", ORANGE)):
         x, y = (np.concatenate([getattr(row, name) for row in known]) for name in (f"{side}_length", side))
@@ -61,7 +61,7 @@ def lengths(rows: Sequence[Scored]) -> str:
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter(LogFormatter())
     axes.xaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
-    return _image(axes)
+    return as_image(axes)
 
 
 def training(history: Sequence[dict[str, Any]]) -> dict[str, str]:
@@ -79,7 +79,7 @@ def training(history: Sequence[dict[str, Any]]) -> dict[str, str]:
             for key, name in series.items()
         }
         if any(lines.values()):
-            axes = _axes("Step", title)
+            axes = new_axes("Step", title)
             axes.set_prop_cycle(color=[BLUE, ORANGE, "#2a8c5a", "#8a56b8", GREY])
             for name, line in lines.items():
                 if line:
@@ -88,7 +88,7 @@ def training(history: Sequence[dict[str, Any]]) -> dict[str, str]:
             if title == "Validation accuracy":
                 axes.set_ylim(0, 1.03)
                 axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-            images[title] = _image(axes)
+            images[title] = as_image(axes)
     return images
 
 
@@ -102,7 +102,7 @@ def _edges(values: np.ndarray) -> np.ndarray:
     return np.linspace(values.min() - margin, values.max() + margin, int(np.clip(len(values) ** 0.5, 9, 41)))
 
 
-def _axes(x: str, y: str) -> Axes:
+def new_axes(x: str, y: str) -> Axes:
     axes = Figure(figsize=(4.8, 3.2)).add_axes((0.155, 0.15, 0.825, 0.74))
     axes.set(xlabel=x, ylabel=y, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -110,7 +110,7 @@ def _axes(x: str, y: str) -> Axes:
     return axes
 
 
-def _image(axes: Axes) -> str:
+def as_image(axes: Axes) -> str:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9, columnspacing=0.8)
     figure, buffer = axes.get_figure(root=True), io.BytesIO()
     assert figure is not None

@@ -1,4 +1,4 @@
-"""The two pages. Each is one file without scripts, and everything in it from the user's data is escaped."""
+"""The report pages. Each is one file without scripts, and everything in it from the user's data is escaped."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ def write_report(
         images["calibration"] = charts.calibration(summary.bins)
     if any(row.chosen_length for row in rows):
         images["lengths"] = charts.lengths(rows)
-    _render(
+    render(
         path,
         "evaluation.html",
         subject=summary,
@@ -44,10 +44,10 @@ def write_comparison(path: Path, comparison: Comparison) -> None:
     first, *others = comparison.entries
     changes = [entry.minus(first, comparison.headline) for entry in others]
     reach = max(max(-change.low, change.high) for change in changes)
-    _render(path, "comparison.html", subject=comparison, reach=1.05 * reach)
+    render(path, "comparison.html", subject=comparison, reach=1.05 * reach)
 
 
-def _render(path: Path, template: str, **values: Any) -> None:
+def render(path: Path, template: str, **values: Any) -> None:
     environment = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )

@@ -99,7 +99,9 @@ def _load(model: str | Path | Scorer, dpo: bool, reference: str | Path | None, l
         if dpo or reference or loading:
             raise UserError("The model is already loaded, so options for loading it cannot take effect. Remove them.")
         return model
-    if dpo or reference:
+    from reward_recipes.modeling.source import find_model
+
+    if dpo or reference or find_model(model, None, loading.get("trust_remote_code", False)).notes.method == "dpo":
         from reward_recipes.modeling.implicit import ImplicitReward
 
         return ImplicitReward.load(model, reference=reference, **loading)

@@ -28,14 +28,14 @@ def score_file(model: str, file: Path, out: Path, overwrite: bool = False, **opt
                 for row, score in zip(values, scorer.score_in_detail(conversations, tools), strict=True):
                     added: dict[str, Any] = {"reward": score.reward, "truncated": score.truncated}
                     added |= {"attributes": score.attributes} if score.attributes else {}
-                    lines.write(json.dumps(_with(row, added), ensure_ascii=False, default=str) + "\n")
+                    lines.write(json.dumps(with_columns(row, added), ensure_ascii=False, default=str) + "\n")
                     cut += score.truncated
                 progress.update(len(values))
     note = f" {cut} were cut from the left to {scorer.setup.max_length} tokens." if cut else ""
     return f"Scored {len(rows)} rows into {out}.{note}"
 
 
-def _with(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+def with_columns(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     """A column that the row already has is kept, as `previous_NAME`."""
     displaced = {f"previous_{name}": row[name] for name in added if name in row}
-    return (_with(row, displaced) if displaced else row) | added
+    return (with_columns(row, displaced) if displaced else row) | added

@@ -14,7 +14,7 @@ import numpy as np
 from huggingface_hub.constants import HF_HOME
 
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.batches import Ids, packed_length
+from reward_recipes.modeling.batches import Ids, common_prefix, packed_length
 from reward_recipes.modeling.encoding import PROBE, encode, render
 from reward_recipes.outputs import staged_file
 
@@ -24,7 +24,7 @@ CACHE_FROM = 2000
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """A pair (chosen, rejected) or one rated response."""
+    """A pair (chosen, rejected), one rated response, or a prompt to answer."""
 
     sequences: tuple[Ids, ...]
     target: tuple[float, ...]
@@ -32,6 +32,8 @@ class Example:
     prompt: int
     """The same number for examples that share a prompt."""
     strength: float | None = None
+    start: int = 0
+    """For DPO, the place of the responses' first token."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,24 @@ class Split:
 
 
 def tokenise_split(
-    rows: Sequence[dict[str, Any]], tokenizer: Any, max_length: int, where: str, attributes: Sequence[str] = ()
+    rows: Sequence[dict[str, Any]],
+    tokenizer: Any,
+    max_length: int,
+    where: str,
+    attributes: Sequence[str] = (),
+    find_starts: bool = False,
 ) -> Split:
     """Pairs, or with `attributes` ratings. A cut could make two sides equal, so an over-length row is dropped."""
     sides = ["response"] if attributes else ["chosen", "rejected"]
     conversations = [row["prompt"] + row[side] for row in rows for side in sides]
     encoded = _encode_once(tokenizer, conversations, [row.get("tools") for row in rows for _ in sides])
+    starts = [0] * len(rows)
+    if find_starts:
+        openings = encode(tokenizer, [row["prompt"] for row in rows], [row.get("tools") for row in rows], True)
+        starts = [
+            max(min(common_prefix(opening, ids) for ids in encoded[2 * index : 2 * index + 2]), 1)
+            for index, opening in enumerate(openings)
+        ]
     prompts: dict[str, int] = {}
     examples, dropped = [], Counter[str]()
     for index, row in enumerate(rows):
@@ -68,7 +82,7 @@ def tokenise_split(
             dropped["without a rating"] += 1
         else:
             prompt = prompts.setdefault(json.dumps([row["prompt"], row.get("tools")]), len(prompts))
-            examples.append(Example(sequences, target, prompt, row.get("strength")))
+            examples.append(Example(sequences, target, prompt, row.get("strength"), starts[index]))
     split = Split(examples, dict(dropped))
     if not examples:
         cure = f"Raise `max_length` from {max_length}." if dropped["over max_length"] else "Choose other `attributes`."

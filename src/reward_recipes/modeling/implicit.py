@@ -2,22 +2,22 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling import scoring
 from reward_recipes.modeling.batches import Ids, common_prefix, pack
 from reward_recipes.modeling.encoding import encode, load_tokenizer
-from reward_recipes.modeling.loading import attach_adapter, load_adapter_weights, load_pretrained
+from reward_recipes.modeling.loading import load_policy
 from reward_recipes.modeling.packing import choose_path
 from reward_recipes.modeling.scores import Conversation, Score, Tools
-from reward_recipes.modeling.source import find_model, is_decoder
+from reward_recipes.modeling.source import Source, find_model, is_decoder
 
 MOST_TOKENS = 4096
 """Each response token has a logit for the whole vocabulary, so rows are kept shorter than a reward model's."""
@@ -30,13 +30,7 @@ class Policy:
         source = setup.source
         if source.has_head or not is_decoder(source.config):
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")
-        model, missing = load_pretrained(
-            AutoModelForCausalLM, source, setup.dtype, setup.quantization, device_map=setup.device_map
-        )
-        if missing:
-            raise UserError(f"{source.name} lacks {min(missing)}, which would be random. Name a whole language model.")
-        if source.adapter:
-            model = attach_adapter(model, source, load_adapter_weights(source), "CAUSAL_LM", trainable=False)
+        model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map)
         self.model, self.setup = model.eval(), setup
         self.device = model.get_input_embeddings().weight.device
         reason = choose_path(model, packing, setup.max_length, self._last_logits, setup.dtype)
@@ -77,8 +71,11 @@ class Policy:
 class ImplicitReward:
     """The sum of log π - log π_ref over the response's tokens; without a reference, the mean of log π."""
 
-    def __init__(self, policy: Policy, reference: Policy | None) -> None:
-        self.policy, self.reference = policy, reference
+    def __init__(self, policy: Policy, reference: Source | None, packing: bool | str = "auto") -> None:
+        self.policy, self.reference, base = policy, reference, policy.setup.source.base
+        # An adapter's own base is in memory already.
+        is_loaded = reference is None or (base is not None and base.fingerprint() == reference.fingerprint())
+        self.other = Policy(replace(policy.setup, source=reference), packing) if reference and not is_loaded else None
 
     @classmethod
     def load(
@@ -90,15 +87,16 @@ class ImplicitReward:
         trust_remote_code: bool = False,
         **options: Any,
     ) -> "ImplicitReward":
-        """`options` are those of `RewardModel.load`. Both models read the policy's template."""
+        """`options` are those of `RewardModel.load`. Both models read the policy's template.
+
+        A model that was trained here with `method: dpo` knows its reference.
+        """
         packing = scoring.parse_packing(packing)
         setup = scoring.set_up(find_model(path, trust_remote_code=trust_remote_code), **options)
-        if reference is None:
-            return cls(Policy(setup, packing), None)
-        source = find_model(reference, trust_remote_code=trust_remote_code)
-        if not setup.tokenizer.get_vocab().items() <= load_tokenizer(source, "plain").get_vocab().items():
-            raise UserError(f"{reference} has another vocabulary than {path}. Name the model that DPO started from.")
-        return cls(Policy(setup, packing), Policy(replace(setup, source=source), packing))
+        source = find_model(reference, None, trust_remote_code) if reference else _recorded_reference(setup.source)
+        if source and not setup.tokenizer.get_vocab().items() <= load_tokenizer(source, "plain").get_vocab().items():
+            raise UserError(f"{source.name} has another vocabulary than {path}. Name the model that DPO started from.")
+        return cls(Policy(setup, packing), source, packing)
 
     def score_in_detail(
         self, conversations: Sequence[Conversation], tools: Sequence[Tools] | None = None
@@ -117,7 +115,8 @@ class ImplicitReward:
         keys = scoring.prompt_keys(conversations)
         rewards = np.array(self.policy.log_probabilities(sequences, starts, keys))
         if self.reference:
-            rewards -= self.reference.log_probabilities(sequences, starts, keys)
+            with nullcontext() if self.other else self.policy.model.disable_adapter():
+                rewards -= (self.other or self.policy).log_probabilities(sequences, starts, keys)
         else:
             rewards /= [max(len(ids) - start, 1) for ids, start in zip(sequences, starts, strict=True)]
         if not np.isfinite(rewards).all():
@@ -130,6 +129,19 @@ class ImplicitReward:
     def describe(self) -> dict[str, Any]:
         description = self.policy.setup.describe(self.policy.model) | {"reward": "implicit", "reference": None}
         if self.reference:
-            source = self.reference.setup.source
-            description |= {"reference": source.name, "reference_fingerprint": source.fingerprint()}
+            description |= {"reference": self.reference.name, "reference_fingerprint": self.reference.fingerprint()}
         return description
+
+
+def _recorded_reference(policy: Source) -> Source | None:
+    notes = policy.notes
+    if notes.reference is None or policy.base:
+        return policy.base if notes.reference else None
+    cure = f"Give --reference the model that {policy.name} started from."
+    try:
+        source = find_model(notes.reference, notes.reference_revision, policy.trust_remote_code)
+    except UserError as error:
+        raise UserError(f"{error} {cure}") from None
+    if source.fingerprint() != notes.reference_fingerprint:
+        raise UserError(f"{source.name} has changed since DPO used it as the reference. {cure}")
+    return source

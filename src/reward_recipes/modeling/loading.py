@@ -13,11 +13,11 @@ import torch
 import transformers
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
-from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.head import fold, head_modules, head_name, install_head, read_head
-from reward_recipes.modeling.source import Source
+from reward_recipes.modeling.source import Source, is_decoder
 
 ADAPTER_PREFIX = "base_model.model."
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -33,13 +33,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def skeleton(source: Source, outputs: int = 1) -> Any:
-    """The classifier on the meta device: names and shapes, no memory."""
+def skeleton(source: Source, outputs: int = 1, policy: bool = False) -> Any:
+    """The classifier, or with `policy` the language model, on the meta device: names and shapes, no memory."""
+    if policy:
+        check_is_policy(source)
+    auto_class = AutoModelForCausalLM if policy else AutoModelForSequenceClassification
     config = copy.deepcopy(source.config)
     config.num_labels = outputs
     try:
-        with torch.device("meta"), _without_zero3():
-            return AutoModelForSequenceClassification.from_config(config, trust_remote_code=source.trust_remote_code)
+        with torch.device("meta"), without_zero3():
+            return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
     except ValueError:
         raise UserError(
             f"Transformers has no sequence-classification head for {source.name} (type {config.model_type})."
@@ -89,6 +92,22 @@ def load_classifier(
         config = options.setdefault("config", copy.deepcopy(source.config))
         config.num_labels = 1
     return load_pretrained(AutoModelForSequenceClassification, source, dtype, quantization, **options)
+
+
+def check_is_policy(source: Source) -> None:
+    if source.has_head or not is_decoder(source.config):
+        raise UserError(f"{source.name} is not a language model. Name one that writes text, such as a chat model.")
+
+
+def load_policy(source: Source, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any) -> Any:
+    """A language model, with its adapter if it has one."""
+    check_is_policy(source)
+    model, missing = load_pretrained(AutoModelForCausalLM, source, dtype, quantization, **options)
+    if missing:
+        raise UserError(f"{source.name} lacks {min(missing)}, which would be random. Name a whole language model.")
+    if source.adapter:
+        return attach_adapter(model, source, load_adapter_weights(source), "CAUSAL_LM", trainable=False)
+    return model
 
 
 def attach_trained_head(
@@ -148,6 +167,11 @@ def check_outputs(source: Source, outputs: int) -> None:
 
 
 def random_head(source: Source, tensor: str = "a reward head") -> UserError:
+    if source.notes.method in ("dpo", "rloo"):
+        return UserError(
+            f"{source.name} is a policy, trained with `method: {source.notes.method}`, and not a reward model. "
+            "Load it with Transformers' AutoModelForCausalLM, or give it to `best-of-n --generator`."
+        )
     return UserError(
         f"{source.name} is not a trained reward model: it lacks {tensor}, which would be random. "
         "Train one from it with a recipe; to evaluate a DPO model by its implicit reward, use `eval --dpo`."
@@ -155,7 +179,7 @@ def random_head(source: Source, tensor: str = "a reward head") -> UserError:
 
 
 @contextmanager
-def _without_zero3() -> Iterator[None]:
+def without_zero3() -> Iterator[None]:
     """Transformers would partition a model that is built while a ZeRO-3 config exists."""
     integration = transformers.integrations.deepspeed
     reference, integration._hf_deepspeed_config_weak_ref = integration._hf_deepspeed_config_weak_ref, None

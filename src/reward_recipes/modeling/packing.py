@@ -76,26 +76,15 @@ def refuse_if_required(packing: bool | str, reason: str | None) -> None:
         raise UserError(f"`packing: true` cannot be exact for this model: {reason}. Set `packing` to auto or false.")
 
 
-def choose_classifier_path(
-    model: Any,
-    wrapped: torch.nn.Module,
-    packing: bool | str,
-    max_length: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    worst_of_ranks: Callable[[float], float] = float,
-) -> str | None:
-    """`choose_path` on the hidden states that the head reads: one small reward could agree by chance."""
-    pad_id = model.config.get_text_config().pad_token_id
-
-    def run(sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
-        with head_inputs(model) as seen:
-            head_outputs(wrapped, sequences, packed=packed, pad_id=pad_id, device=device)
-        if seen[0].ndim == 2:
-            return seen[0]
-        return torch.stack([states[len(ids) - 1] for states, ids in zip(seen[0], sequences, strict=True)])
-
-    return choose_path(model, packing, max_length, run, dtype, worst_of_ranks)
+def states_read(model: Any, wrapped: Any, device: torch.device, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
+    """A classifier's `run` for `choose_path`: the states that its head reads. One reward could agree by chance."""
+    with head_inputs(model) as seen:
+        head_outputs(
+            wrapped, sequences, packed=packed, pad_id=model.config.get_text_config().pad_token_id, device=device
+        )
+    if seen[0].ndim == 2:
+        return seen[0]
+    return torch.stack([states[len(ids) - 1] for states, ids in zip(seen[0], sequences, strict=True)])
 
 
 def _switch_and_check(

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from reward_recipes.modeling import scoring
 from reward_recipes.modeling.batches import Ids, head_outputs
 from reward_recipes.modeling.encoding import encode
 from reward_recipes.modeling.loading import attach_trained_head, load_classifier, random_head
-from reward_recipes.modeling.packing import choose_classifier_path
+from reward_recipes.modeling.packing import choose_path, states_read
 from reward_recipes.modeling.scores import Conversation, Score, Tools
 from reward_recipes.modeling.source import find_model
 
@@ -24,7 +25,9 @@ class RewardModel:
         self.model, self.setup, self.tokenizer = model.eval(), setup, setup.tokenizer
         self.device = model.get_input_embeddings().weight.device
         self.pad_id = model.config.get_text_config().pad_token_id
-        reason = choose_classifier_path(model, model, packing, setup.max_length, setup.dtype, self.device)
+        reason = choose_path(
+            model, packing, setup.max_length, partial(states_read, model, model, self.device), setup.dtype
+        )
         self.packed = reason is None
         if reason and packing == "auto":
             print(f"Using padded batches for {setup.source.name}: {reason}.", file=sys.stderr)
@@ -72,14 +75,15 @@ class RewardModel:
     ) -> list[Score]:
         """Like `score`, with each conversation's length, whether it was cut, and a regression model's attributes."""
         scoring.check_conversations(conversations)
-        return self._score(encode(self.tokenizer, conversations, tools), scoring.prompt_keys(conversations))
+        return self.score_ids(encode(self.tokenizer, conversations, tools), scoring.prompt_keys(conversations))
 
     def describe(self) -> dict[str, Any]:
         """Everything that the rewards depend on."""
         return self.setup.describe(self.model)
 
     @torch.no_grad()
-    def _score(self, whole: Sequence[Ids], prompts: Sequence[str]) -> list[Score]:
+    def score_ids(self, whole: Sequence[Ids], prompts: Sequence[str]) -> list[Score]:
+        """Encoded conversations. Those with equal `prompts` are kept in one row, which only saves time."""
         if not whole:
             return []
         sequences = [self.setup.cut(ids) for ids in whole]

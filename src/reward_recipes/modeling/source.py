@@ -38,6 +38,10 @@ class Notes:
     """The BitsAndBytesConfig of the base while an adapter was trained."""
     base_dtype: str | None = None
     base_fingerprint: str | None = None
+    reference: str | None = None
+    """The model that DPO started from, with its hub commit and its fingerprint."""
+    reference_revision: str | None = None
+    reference_fingerprint: str | None = None
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / NOTES_FILE, NOTES_VERSION, asdict(self))
@@ -67,6 +71,11 @@ class Source:
         if self.adapter and self.adapter.get("task_type") == "SEQ_CLS":
             return True
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that does not depend on the working directory."""
+        return self.name if self.revision else str(self.folder.resolve())
 
     @property
     def owns_tokenizer(self) -> bool:

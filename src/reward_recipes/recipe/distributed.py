@@ -14,8 +14,8 @@ from accelerate import PartialState
 
 from reward_recipes.errors import UserError
 from reward_recipes.hardware import Hardware
-from reward_recipes.recipe.reading import read_yaml
 from reward_recipes.recipe.schema import Recipe
+from reward_recipes.settings import read_yaml
 from reward_recipes.starter import starter_folder
 
 _LAUNCHER_VARIABLES = {

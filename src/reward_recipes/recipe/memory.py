@@ -31,6 +31,7 @@ class Shape:
     intermediate: int
     queries: int
     keys: int
+    vocabulary: int
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def measure_shape(model: Any, recipe: Recipe) -> Shape:
         intermediate=experts or getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
         queries=heads * head_size,
         keys=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
+        vocabulary=config.vocab_size,
     )
 
 
@@ -90,6 +92,32 @@ def activation_bytes(shape: Shape, recipe: Recipe, precision: Precision, tokens:
     return tokens * (kept + in_flight)
 
 
+def policy_terms(
+    shape: Shape,
+    recipe: Recipe,
+    sharding: Sharding,
+    precision: Precision,
+    hardware: Hardware,
+    tokens: int,
+    generated: int,
+    reward_model_parameters: int,
+) -> dict[str, float]:
+    """What DPO and RLOO need beyond a reward model's run. `generated` counts a rank's tokens in a step."""
+    if not recipe.trains_policy:
+        return {}
+    size = 2 if precision.weights == "bfloat16" else 4
+    # TRL makes logits a block at a time, and sums the gradient of the output layer in fp32.
+    logits = 12 * min(tokens, 4096) * min(shape.vocabulary, 32768)
+    terms: dict[str, float] = {"logits": logits + (0 if recipe.use_peft else 4 * shape.vocabulary * shape.hidden)}
+    if recipe.method == "rloo":
+        whole, sharded = shape.parameters * size, sharding.stage == 3
+        terms["generation"] = generated * 2 * shape.layers * shape.keys * size + whole * sharded
+        terms["reward model"] = reward_model_parameters * (4 if hardware.gpu_memory is None else 2)
+        if recipe.setting("beta") and not recipe.use_peft:
+            terms["reference model"] = whole / (hardware.ranks if sharded else 1)
+    return terms
+
+
 def estimate(
     shape: Shape,
     recipe: Recipe,
@@ -98,6 +126,7 @@ def estimate(
     hardware: Hardware,
     tokens: int,
     checkpointing: bool,
+    more: dict[str, float],
 ) -> Memory:
     size = 2 if precision.weights == "bfloat16" else 4
     stage, ranks = sharding.stage, hardware.ranks
@@ -128,6 +157,7 @@ def estimate(
 
     gpu = {"weights": weights, "gradients": gradients, "optimiser": optimiser}
     gpu |= {"activations": activation_bytes(shape, recipe, precision, tokens, checkpointing), "working copies": working}
+    gpu |= more
     host: dict[str, float] = {"processes": hardware.ranks_per_host * (1 if hardware.gpu_memory is None else 4) * GIB}
     offloaded = ["optimiser", "gradients"] * sharding.offload_optimizer + ["weights"] * sharding.offload_parameters
     for term in list(gpu) if hardware.gpu_memory is None else offloaded:

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
@@ -11,12 +12,14 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from reward_recipes.errors import UserError
 from reward_recipes.hardware import GIB, Hardware
+from reward_recipes.inference.http import is_address
 from reward_recipes.modeling.loading import skeleton
-from reward_recipes.modeling.source import Source
+from reward_recipes.modeling.source import Source, find_model
 from reward_recipes.recipe.distributed import Precision, Sharding, choose_precision
 from reward_recipes.recipe.inputs import Inputs
-from reward_recipes.recipe.memory import Memory, Shape, estimate, measure_shape
+from reward_recipes.recipe.memory import Memory, Shape, estimate, measure_shape, policy_terms
 from reward_recipes.recipe.schema import Recipe
 
 CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
@@ -31,6 +34,8 @@ class Plan:
     hardware: Hardware
     shape: Shape
     inputs: Inputs | None = None
+    reward_model_parameters: int = 0
+    """Of the one that RLOO loads beside the policy."""
 
     @property
     def precision(self) -> Precision:
@@ -38,11 +43,12 @@ class Plan:
 
     @cached_property
     def longest_example(self) -> int:
-        sides = 2 if self.recipe.method == "bt" else 1
+        sides = 2 if self.recipe.method in ("bt", "dpo") else 1
+        to_come = self.recipe.setting("max_completion_length") if self.recipe.method == "rloo" else 0
         longest = sides * self.recipe.max_length
         if self.inputs:
             examples = self.inputs.splits["train"].examples
-            longest = min(longest, sides * max(len(ids) for example in examples for ids in example.sequences))
+            longest = min(longest, sides * max(len(ids) for each in examples for ids in each.sequences) + to_come)
         return longest
 
     @cached_property
@@ -74,7 +80,8 @@ class Plan:
         if not self.inputs:
             return None
         batches = len(self.inputs.splits["train"].examples) / self.recipe.global_batch_size
-        per_epoch = math.floor(batches) if self.recipe.setting("dataloader_drop_last") else math.ceil(batches)
+        drops_last = self.recipe.setting("dataloader_drop_last") or self.recipe.method == "rloo"
+        per_epoch = math.floor(batches) if drops_last else math.ceil(batches)
         return math.ceil(per_epoch * self.recipe.setting("num_train_epochs"))
 
     @property
@@ -94,13 +101,20 @@ class Plan:
         # The output shares its files with a checkpoint. Without one, it is a third of a checkpoint at most.
         return self.memory.checkpoint * (self.checkpoints_on_disk or 1 / 3)
 
+    @property
+    def rank_share(self) -> int:
+        """A rank's examples in a step; for RLOO, its completions."""
+        samples = self.recipe.setting("num_generations") if self.recipe.method == "rloo" else 1
+        return math.ceil(self.recipe.global_batch_size * samples / self.hardware.ranks)
+
     def row_tokens(self, budget: int) -> int:
-        share = math.ceil(self.recipe.global_batch_size / self.hardware.ranks) * self.longest_example
-        return max(min(budget, share), self.longest_example)
+        return max(min(budget, self.rank_share * self.longest_example), self.longest_example)
 
     def _memory(self, checkpointing: bool, budget: int) -> Memory:
         tokens = self.row_tokens(budget)
-        return estimate(self.shape, self.recipe, self.sharding, self.precision, self.hardware, tokens, checkpointing)
+        run = self.shape, self.recipe, self.sharding, self.precision, self.hardware
+        more = policy_terms(*run, tokens, self.rank_share * self.longest_example, self.reward_model_parameters)
+        return estimate(*run, tokens, checkpointing, more)
 
     def _excess(self, memory: Memory, share: float) -> list[str]:
         places = {
@@ -115,7 +129,12 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, source: Source, sharding: Sharding, hardware: Hardware, inputs: Inputs | None) -> Plan:
-    return Plan(recipe, sharding, hardware, measure_shape(skeleton(source), recipe), inputs)
+    shape, beside = measure_shape(skeleton(source, policy=recipe.trains_policy), recipe), 0
+    if recipe.reward_model and not is_address(recipe.reward_model):
+        beside = shape.parameters  # one that is still to be trained is taken to be of the policy's size
+        with suppress(UserError):
+            beside = skeleton(find_model(recipe.reward_model, None, recipe.trust_remote_code)).num_parameters()
+    return Plan(recipe, sharding, hardware, shape, inputs, beside)
 
 
 def remedies(plan: Plan) -> list[str]:

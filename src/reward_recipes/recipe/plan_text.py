@@ -53,5 +53,6 @@ def describe(plan: Plan) -> str:
         examples = plan.inputs.splits["train"].examples
         tokens = sum(tokens_needed([example]) for example in examples)
         lines += ["", "Data", *(f"  {name}: {split}" for name, split in plan.inputs.splits.items())]
-        lines.append(f"  {tokens:,} tokens an epoch; {plan.steps:,} steps of {recipe.global_batch_size}")
+        what = "prompt tokens" if recipe.method == "rloo" else "tokens"
+        lines.append(f"  {tokens:,} {what} an epoch; {plan.steps:,} steps of {recipe.global_batch_size}")
     return "\n".join(lines)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from reward_recipes.errors import UserError, raise_together, suggestion
@@ -18,59 +17,11 @@ from reward_recipes.recipe.schema import (
     unmet_switch,
     upstream_keys,
 )
+from reward_recipes.settings import parse_value, read_yaml
 
-LARGEST_FILE = 2**20
 REQUIRED = ("model_name_or_path", "dataset", "output_dir")
-PATH_KEYS = (*REQUIRED, "validation_pairs", "accelerate_config", "chat_template_path")
+PATH_KEYS = (*REQUIRED, "validation_pairs", "reward_model", "accelerate_config", "chat_template_path")
 _LAX = ConfigDict(coerce_numbers_to_str=True)
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads scalars as YAML 1.2 does: `1e-6` is a number, while `no` and `12:00:00` are text."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # a few lines of them can stand for gigabytes
-            raise yaml.MarkedYAMLError(problem="a recipe takes no aliases", problem_mark=self.peek_event().start_mark)
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise UserError(f"{path} is larger than 1 MiB, which no file of settings is. Check the name.")
-        raw = path.read_bytes()
-        content = yaml.load(_decode(raw).replace("\N{NO-BREAK SPACE}", " "), _Loader)
-    except OSError as error:
-        raise UserError(
-            f"Cannot read {path}: {error.strerror}. `reward-recipes init .` writes the shipped files."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: {error.problem}. Write one `key: value` a line.") from None
-    except (yaml.YAMLError, RecursionError):
-        raise UserError(f"{path} is not YAML. Write one `key: value` a line.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds no settings. Write one `key: value` a line.")
-    return {str(key): value for key, value in content.items()}
 
 
 def read_recipe(path: Path, arguments: Sequence[str] = ()) -> Recipe:
@@ -105,9 +56,8 @@ def read_recipe(path: Path, arguments: Sequence[str] = ()) -> Recipe:
             switch, needed = unmet
             # Turning a switch off on the command line sets aside what the file says under it.
             if key in overrides or switch not in overrides:
-                faults.append(
-                    f"`{key}` takes effect only with `{switch}: {str(needed).lower()}`. Set that, or remove it."
-                )
+                wanted = " or ".join(f"`{switch}: {str(each).lower()}`" for each in needed)
+                faults.append(f"`{key}` takes effect only with {wanted}. Set that, or remove it.")
             del values[key]
     own: dict[str, Any] = dict.fromkeys(REQUIRED, "") | {key: values.pop(key) for key in own_keys() if key in values}
     recipe = Recipe(**own, upstream=values)
@@ -118,11 +68,15 @@ def read_recipe(path: Path, arguments: Sequence[str] = ()) -> Recipe:
 def _imply_strategies(values: dict[str, Any]) -> None:
     if "eval_steps" in values:
         values.setdefault("eval_strategy", "steps")
-    if values.get("save_strategy") == "best":
-        values.setdefault("metric_for_best_model", "loss")
+    if values.get("save_strategy") == "best" or values.get("load_best_model_at_end"):
+        values.setdefault("metric_for_best_model", _measures(values.get("method"))[0])
     if values.get("load_best_model_at_end") and not values.keys() & {"save_strategy", "save_steps"}:
         values["save_strategy"] = (UPSTREAM_DEFAULTS | values)["eval_strategy"]
         values |= {"save_steps": values["eval_steps"]} if "eval_steps" in values else {}
+
+
+def _measures(method: str | None) -> list[str]:
+    return ["reward"] if method == "rloo" else ["loss", "accuracy"]
 
 
 def parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -143,10 +97,7 @@ def parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
         elif key in PATH_KEYS and words[0] != "null":
             yield key, words[0]
         else:
-            try:
-                yield key, yaml.load(words[0], _Loader)
-            except yaml.YAMLError:
-                yield key, words[0]
+            yield key, parse_value(words[0])
 
 
 def _convert(value: Any, hint: Any) -> Any:
@@ -158,19 +109,12 @@ def _convert(value: Any, hint: Any) -> Any:
     return adapter.validate_python(value, strict=isinstance(value, bool))
 
 
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
 def _conflicts(recipe: Recipe) -> Iterator[str]:
     if recipe.load_in_4bit and recipe.load_in_8bit:
         yield "`load_in_4bit` and `load_in_8bit` are both set. Keep one."
     if recipe.quantized and not recipe.use_peft:
         yield "Quantised weights cannot be trained. Add `use_peft: true`."
-    if recipe.attn_implementation not in (None, "sdpa") and recipe.packing is not False:
+    if recipe.attn_implementation not in (None, "sdpa") and recipe.packing is not False and recipe.method != "rloo":
         yield "`attn_implementation` takes effect only with `packing: false`. Set that, or remove it."
     if recipe.time_limit and not re.fullmatch(r"\d+(\.\d+)?|(\d+-)?\d+:\d\d:\d\d", recipe.time_limit):
         yield f"`time_limit` is {recipe.time_limit!r}. Give minutes, or hours:minutes:seconds."
@@ -185,5 +129,17 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
     saves_each = saving[0] == "best" or saving == validation or saving[0] == validation[0] == "epoch"
     if recipe.setting("load_best_model_at_end") and not (validates and saves_each):
         yield "`load_best_model_at_end` needs a checkpoint at each validation. Set `save_steps` to `eval_steps`."
-    if str(recipe.setting("metric_for_best_model") or "loss").removeprefix("eval_") not in ("loss", "accuracy"):
-        yield "`metric_for_best_model` should be `loss` or `accuracy`."
+    measures = _measures(recipe.method)
+    if str(recipe.setting("metric_for_best_model") or measures[0]).removeprefix("eval_") not in measures:
+        yield f"`metric_for_best_model` should be `{'` or `'.join(measures)}`."
+    if recipe.lora_task_type not in (None, recipe.task_type):
+        yield f"`method: {recipe.method}` needs `lora_task_type: {recipe.task_type}`. Remove the key."
+    if recipe.method == "dpo" and not recipe.setting("beta"):
+        yield "`beta` is 0, with which DPO has no gradient. Raise it: 0.1 is usual."
+    if recipe.method == "rloo":
+        if not recipe.reward_model:
+            yield "`method: rloo` needs `reward_model`: a folder, a hub id or the address of `reward-recipes serve`."
+        if recipe.setting("max_completion_length") >= recipe.max_length:
+            yield "`max_completion_length` leaves no room for a prompt within `max_length`. Change either."
+        if recipe.setting("mask_truncated_completions") and recipe.missing_eos_penalty is not None:
+            yield "`mask_truncated_completions` leaves nothing for `missing_eos_penalty` to act on. Keep one."

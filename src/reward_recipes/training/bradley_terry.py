@@ -2,15 +2,16 @@
 
 import torch
 
+from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.losses import bradley_terry
 from reward_recipes.training.steps import MicroBatch
-from reward_recipes.training.trainer import Outputs, PackedTrainer
+from reward_recipes.training.trainer import Outputs
 
 MOST_STRENGTHS = 10
 """Beyond this many distinct strengths, such as score differences, they are rounded for the log."""
 
 
-class BradleyTerryTrainer(PackedTrainer):
+class BradleyTerryTrainer(ClassifierTrainer):
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         chosen, rejected = outputs.view(-1, 2).unbind(dim=1)
         losses = bradley_terry(self.recipe.loss, chosen - rejected, self.targets(examples, outputs)[:, 0])

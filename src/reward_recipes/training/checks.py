@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from transformers.integrations import get_available_reporting_integrations
@@ -9,9 +10,11 @@ from transformers.integrations import get_available_reporting_integrations
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
 from reward_recipes.hardware import this_hardware
+from reward_recipes.inference.rewards import Rewards
 from reward_recipes.modeling.packing import obstacle, refuse_if_required
 from reward_recipes.modeling.scoring import skips_last_token
 from reward_recipes.modeling.source import Source, find_model
+from reward_recipes.outputs import check_apart
 from reward_recipes.recipe.distributed import choose_sharding, missing_packages, set_up_faults
 from reward_recipes.recipe.inputs import check_data, load_inputs
 from reward_recipes.recipe.plan import Plan, disk_faults, make_plan
@@ -19,6 +22,7 @@ from reward_recipes.recipe.plan_text import verdict
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training import record, run_folder
 from reward_recipes.training.model import check_start
+from reward_recipes.training.rloo import rloo_faults
 
 
 def check_before_loading(recipe: Recipe, subject: str) -> tuple[Source, Plan]:
@@ -42,6 +46,11 @@ def check_before_loading(recipe: Recipe, subject: str) -> tuple[Source, Plan]:
         if recipe.attribute_weights == "fit":
             pairs_to_tune_on(Path(str(recipe.validation_pairs)))
         inputs = load_inputs(recipe, source) if source else None
+    if recipe.reward_model:
+        with noting():
+            check_apart(folder, Path(recipe.reward_model))
+            fingerprint = Rewards(recipe.reward_model, {"trust_remote_code": recipe.trust_remote_code}).identity
+            inputs = inputs and replace(inputs, fingerprints=inputs.fingerprints | {"reward_model": fingerprint})
     if source:
         with noting():
             plan = make_plan(recipe, source, sharding, this_hardware(recipe.setting("use_cpu")), inputs)
@@ -53,7 +62,9 @@ def check_before_loading(recipe: Recipe, subject: str) -> tuple[Source, Plan]:
 
     if source and plan:
         faults += set_up_faults(recipe, sharding, plan.precision)
-        if plan.steps == 0:
+        if recipe.method == "rloo":
+            faults += rloo_faults(plan)
+        elif plan.steps == 0:
             faults.append("`dataloader_drop_last` leaves no step. Lower `global_batch_size`, or remove the key.")
         if not recipe.skip_plan and not sharding.fsdp and not is_finished(recipe):
             shortfalls = [verdict(plan)] * bool(plan.shortfalls) + list(disk_faults(plan, source))
@@ -66,8 +77,11 @@ def check_before_loading(recipe: Recipe, subject: str) -> tuple[Source, Plan]:
 
 
 def notices(plan: Plan, source: Source) -> Iterator[str]:
-    """Where a reward model that training starts from does not keep its rewards."""
+    """What a user might not expect: prompts left over, and a starting model that does not keep its rewards."""
     assert plan.inputs is not None
+    left_over = len(plan.inputs.splits["train"].examples) % plan.recipe.global_batch_size
+    if plan.recipe.method == "rloo" and left_over:
+        yield f"RLOO takes only whole steps, so each epoch leaves out {left_over} of the prompts."
     if source.has_head and plan.recipe.method == "regression" and not source.notes.attributes:
         yield f"{source.name} does not predict ratings, so regression starts with a new head."
     elif source.has_head and not source.adapter and skips_last_token(source, plan.inputs.tokenizer):

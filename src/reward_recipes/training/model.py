@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.adapters import lora_targets, streamline_lora, text_backbone
 from reward_recipes.modeling.head import head_modules, install_head, read_head
-from reward_recipes.modeling.loading import attach_trained_head, load_classifier, parse_dtype, skeleton
+from reward_recipes.modeling.loading import attach_trained_head, load_classifier, load_policy, parse_dtype, skeleton
 from reward_recipes.modeling.source import Source
 from reward_recipes.outputs import check_apart
 from reward_recipes.recipe.distributed import Precision, Sharding
@@ -40,7 +40,11 @@ def check_start(recipe: Recipe, source: Source, sharding: Sharding) -> None:
         raise UserError(
             f"{source.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
         )
-    model = skeleton(source)
+    if recipe.trains_policy and any("lm_head" in name for name in recipe.lora_modules_to_save or ()):
+        raise UserError(
+            "TRL reads `lm_head` past its wrapper, so it would not train. Take it out of `lora_modules_to_save`."
+        )
+    model = skeleton(source, policy=recipe.trains_policy)
     for key, names in (
         ("lora_modules_to_save", model.named_modules()),
         ("lora_target_parameters", model.named_parameters()),
@@ -83,16 +87,21 @@ def build_model(
     options: dict[str, Any] = {"attn_implementation": recipe.attn_implementation} if recipe.attn_implementation else {}
     if sharding.stage != 3 and not sharding.fsdp:
         options["device_map"] = {"": device}
-    model, missing = load_classifier(source, dtype, settings, **options)
+    if recipe.trains_policy:
+        model, missing = load_policy(source, dtype, settings, **options), set[str]()
+    else:
+        model, missing = load_classifier(source, dtype, settings, **options)
     model.config.get_text_config().pad_token_id = model.config.pad_token_id = inputs.tokenizer.pad_token_id
     # PEFT records this name, and a relative one would tie the adapter to the working directory.
-    model.name_or_path = source.root.name if source.root.revision else str(source.root.folder.resolve())
+    model.name_or_path = source.root.lasting_name
     if recipe.disable_dropout:
         _disable_dropout(model)
 
     own_modules = head_modules(model)
     set_seed(recipe.setting("seed"))
-    if source.has_head and (recipe.method == "bt" or source.notes.attributes == inputs.attributes):
+    if recipe.trains_policy:
+        own_modules = []  # LoRA leaves a language model's output layer as it is
+    elif source.has_head and (recipe.method == "bt" or source.notes.attributes == inputs.attributes):
         model = attach_trained_head(model, missing, source, trained_dtype, recipe.method == "bt", trainable=True)
     else:
         own_modules += _new_modules(model, missing, source)
@@ -105,7 +114,8 @@ def build_model(
         fp32 = trained_dtype == torch.float32
         model = get_peft_model(model, config, autocast_adapter_dtype=fp32, revision=source.root.revision)
     _settle_trained_parameters(model, recipe, trained_dtype)
-    if precision.bf16 or dtype == torch.float32:  # otherwise nothing but PEFT casts bf16 inputs for fp32 factors
+    # Without autocast only PEFT casts bf16 inputs for fp32 factors, and only PEFT can switch them off, as RLOO does.
+    if (precision.bf16 or dtype == torch.float32) and recipe.method != "rloo":
         streamline_lora(model)
     if recipe.torch_compile:
         _compile_layers(model)
@@ -131,10 +141,10 @@ def _new_modules(model: Any, missing: set[str], source: Source) -> list[str]:
 def _lora_config(recipe: Recipe, model: Any, own_modules: list[str]) -> LoraConfig:
     saved = [*own_modules, *(recipe.lora_modules_to_save or ())]
     return LoraConfig(
-        task_type=recipe.lora_task_type,
+        task_type=recipe.task_type,
         target_modules=[name for name in lora_targets(model, recipe.lora_target_modules) if name not in saved],
         target_parameters=recipe.lora_target_parameters,
-        modules_to_save=saved,
+        modules_to_save=saved or None,
         lora_dropout=recipe.lora_dropout,
         **{name: getattr(recipe, key) for key, name in _LORA_KEYS.items()},
     )

@@ -34,14 +34,30 @@ _FREE_TO_CHANGE = (
     *("micro_batch_tokens", "packing", "gradient_checkpointing", "activation_", "accelerate_config", "bf16", "dtype"),
     *("time_limit", "skip_", "overwrite", "save_", "eval_", "log", "report_to", "run_name", "project", "trackio_"),
     *("disable_tqdm", "ddp_", "torch_", "use_cpu", "trust_remote_code", "attn_implementation", "debug"),
+    *("reward_model", "vllm_", "num_completions_to_print"),
 )
+
+_REWARD_CARD = """A reward model {origin}, by reward-recipes.
+A higher reward means a better response. Rewards can be compared between responses to one prompt.
+
+```python
+from reward_recipes import RewardModel
+
+model = RewardModel.load("{name}")
+model.score([[{{"role": "user", "content": "Is it far?"}}, {{"role": "assistant", "content": "Ten miles."}}]])
+```
+
+`reward-recipes export` makes a folder that plain Transformers loads."""
+_POLICY_CARD = """A language model {origin}, by reward-recipes.
+`AutoModelForCausalLM.from_pretrained("{name}")` loads it."""
 
 
 def identity(plan: Plan, source: Source) -> dict[str, Any]:
     """Everything that must be the same for a checkpoint to belong to this run."""
     assert plan.inputs is not None
     recipe, tokenizer = plan.recipe, plan.inputs.tokenizer
-    settings = {key: getattr(recipe, key) for key in own_keys()} | {key: recipe.setting(key) for key in upstream_keys()}
+    settings = {key: getattr(recipe, key) for key in own_keys() if key != "lora_task_type"}
+    settings |= {key: recipe.setting(key) for key in upstream_keys(recipe.method)}
     found = {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
     found |= {f"the content of {key}": value for key, value in plan.inputs.fingerprints.items()}
     found |= {
@@ -58,12 +74,13 @@ def identity(plan: Plan, source: Source) -> dict[str, Any]:
 
 def describe_run(plan: Plan, source: Source) -> dict[str, Any]:
     assert plan.inputs is not None
+    data = Path(plan.recipe.dataset)
     return {
         "finished": False,
         "identity": identity(plan, source),
         "data": {
             "fingerprint": plan.inputs.fingerprints["dataset"],
-            "source": read_manifest(Path(plan.recipe.dataset)).get("source"),
+            "source": data.name if data.is_file() else read_manifest(data).get("source"),
             "splits": {name: split.summary() for name, split in plan.inputs.splits.items()},
             "described": {name: str(split) for name, split in plan.inputs.splits.items()},
         },
@@ -91,10 +108,17 @@ def write_model_card(folder: Path, recipe: Recipe, source: Source, run: dict[str
     header = ModelCardData(
         base_model=source.root.name if source.root.revision else None,
         library_name="peft" if recipe.use_peft else "transformers",
-        pipeline_tag="text-classification",
-        tags=["reward-model", "reward-recipes", "trl"],
+        pipeline_tag="text-generation" if recipe.trains_policy else "text-classification",
+        tags=[recipe.method if recipe.trains_policy else "reward-model", "reward-recipes", "trl"],
     )
-    method = f"the {recipe.loss} Bradley-Terry loss" if recipe.method == "bt" else "regression on ratings"
+    method = {
+        "bt": f"the {recipe.loss} Bradley-Terry loss",
+        "regression": "regression on ratings",
+        "dpo": f"the {recipe.loss} DPO loss",
+        "rloo": f"RLOO against `{recipe.reward_model}`",
+    }[recipe.method]
+    name, origin = folder.resolve().name, f"trained from `{source.name}` on `{recipe.dataset}` with {method}"
+    text = (_POLICY_CARD if recipe.trains_policy else _REWARD_CARD).format(name=name, origin=origin)
     facts = {"Data source": run["data"]["source"]}
     facts |= {f"Data, {name}": text for name, text in run["data"]["described"].items()}
     facts |= {"Data fingerprint": run["data"]["fingerprint"], "Step": run["step"], "Hardware": run["hardware"]}
@@ -102,27 +126,7 @@ def write_model_card(folder: Path, recipe: Recipe, source: Source, run: dict[str
     facts |= run["versions"]
     table = "\n".join(f"| {name} | {str(value).replace('|', '/')} |" for name, value in facts.items())
     (folder / "README.md").write_text(
-        f"""---
-{header.to_yaml()}
----
-
-# {folder.resolve().name}
-
-A reward model trained from `{source.name}` on `{recipe.dataset}` with {method}, by reward-recipes.
-A higher reward means a better response. Rewards can be compared between responses to one prompt.
-
-```python
-from reward_recipes import RewardModel
-
-model = RewardModel.load("{folder.resolve().name}")
-model.score([[{{"role": "user", "content": "Is it far?"}}, {{"role": "assistant", "content": "Ten miles."}}]])
-```
-
-`reward-recipes export` makes a folder that plain Transformers loads. `recipe.yaml` repeats the run.
-
-| | |
-|---|---|
-{table}
-""",
+        f"---\n{header.to_yaml()}\n---\n\n# {name}\n\n{text} `recipe.yaml` repeats the run.\n\n"
+        f"| | |\n|---|---|\n{table}\n",
         encoding="utf-8",
     )

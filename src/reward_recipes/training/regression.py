@@ -11,9 +11,10 @@ from scipy.special import expit, log_expit
 from reward_recipes.modeling.source import Notes
 from reward_recipes.recipe.inputs import Inputs
 from reward_recipes.recipe.schema import Recipe
+from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.losses import squared_error
 from reward_recipes.training.steps import MicroBatch, by_prompt
-from reward_recipes.training.trainer import Outputs, PackedTrainer
+from reward_recipes.training.trainer import Outputs
 
 RIDGE = 0.01
 """Keeps fitted weights finite when the attributes separate the validation pairs perfectly."""
@@ -41,7 +42,7 @@ def fit_weights(differences: np.ndarray) -> list[float]:
     return minimize(loss_and_slope, np.zeros(differences.shape[1]), jac=True, tol=1e-9).x.tolist()
 
 
-class RegressionTrainer(PackedTrainer):
+class RegressionTrainer(ClassifierTrainer):
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         offsets = torch.tensor(self.notes.offsets).to(outputs.device, non_blocking=outputs.is_cuda)
         return squared_error(outputs + offsets, self.targets(examples, outputs))

@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from transformers import Trainer, get_scheduler
-from trl import RewardConfig
+from transformers import Trainer, TrainingArguments, get_scheduler
 
 from reward_recipes.errors import UserError
 from reward_recipes.hardware import use_all_cores
 from reward_recipes.modeling.source import Notes, Source
+from reward_recipes.outputs import lock
 from reward_recipes.recipe.distributed import start_ranks
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.reading import read_recipe
-from reward_recipes.recipe.schema import UPSTREAM_DEFAULTS
+from reward_recipes.recipe.schema import CONFIGS
 from reward_recipes.training import record, run_folder
 from reward_recipes.training.bradley_terry import BradleyTerryTrainer
 from reward_recipes.training.checks import check_before_loading, is_finished, notices
+from reward_recipes.training.dpo import DpoTrainer
 from reward_recipes.training.model import build_model, quantization
 from reward_recipes.training.regression import RegressionTrainer, regression_notes
-from reward_recipes.training.safety import StopInTime
-from reward_recipes.training.trainer import PackedTrainer
+from reward_recipes.training.rloo import RlooTrainer, rloo_arguments
+from reward_recipes.training.safety import SafeRun, StopInTime
 
 
 def train(path: Path, overrides: Sequence[str] = ()) -> None:
@@ -39,24 +40,26 @@ def train(path: Path, overrides: Sequence[str] = ()) -> None:
     if finished:
         say(f"{folder} already holds this run, finished. Pass --overwrite to train it again.")
     else:
-        with run_folder.lock(folder) if args.should_save else nullcontext():
+        with lock(folder) if args.should_save else nullcontext():
             _train(plan, source, args)
     gather_object([None])
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
 
-def trainer_arguments(plan: Plan, source: Source) -> RewardConfig:
+def trainer_arguments(plan: Plan, source: Source) -> TrainingArguments:
     recipe = plan.recipe
     hidden_size = source.config.get_text_config().hidden_size
-    settings = {"ddp_find_unused_parameters": False} | UPSTREAM_DEFAULTS | recipe.upstream
+    settings = {"ddp_find_unused_parameters": False} | recipe.passed_on
+    if recipe.method == "rloo":
+        settings |= rloo_arguments(plan, source)
+    else:
+        settings |= {"max_length": recipe.max_length, "per_device_train_batch_size": 1}
     settings |= start_ranks(plan.sharding, plan.hardware, hidden_size, recipe.setting("ddp_timeout"))
     try:
-        args = RewardConfig(
+        args = CONFIGS[recipe.method](
             output_dir=recipe.output_dir,
-            max_length=recipe.max_length,
             bf16=plan.precision.bf16,
-            per_device_train_batch_size=1,
             logging_nan_inf_filter=False,
             disable_dropout=False,  # done as the model is built, sparing `lora_dropout`
             **settings,
@@ -64,7 +67,7 @@ def trainer_arguments(plan: Plan, source: Source) -> RewardConfig:
         _try_optimiser(args)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"Transformers refuses the recipe's settings: {error}") from None
-    if args.activation_offloading and args.use_cpu:
+    if getattr(args, "activation_offloading", False) and args.use_cpu:
         raise UserError("`activation_offloading` moves activations off a GPU, and there is none. Remove it.")
     if args.n_gpu > 1:
         raise UserError(
@@ -73,14 +76,14 @@ def trainer_arguments(plan: Plan, source: Source) -> RewardConfig:
     return args
 
 
-def _try_optimiser(args: RewardConfig) -> None:
+def _try_optimiser(args: TrainingArguments) -> None:
     """On one parameter, so that a bad setting does not wait for the weights to load."""
     optimiser_class, settings = Trainer.get_optimizer_cls_and_kwargs(args)
     optimiser = optimiser_class([torch.nn.Parameter(torch.zeros(1, device=args.device))], **settings)
     get_scheduler(args.lr_scheduler_type, optimiser, 1, 1000, args.lr_scheduler_kwargs)
 
 
-def build_trainer(plan: Plan, source: Source, args: RewardConfig) -> PackedTrainer:
+def build_trainer(plan: Plan, source: Source, args: TrainingArguments) -> SafeRun:
     recipe, inputs = plan.recipe, plan.inputs
     assert inputs is not None
     checkpointing, budget = gather_object([plan.choice])[0]  # ranks must cut a step alike, whatever their cards
@@ -90,6 +93,16 @@ def build_trainer(plan: Plan, source: Source, args: RewardConfig) -> PackedTrain
     notes = Notes(recipe.method, recipe.max_length, quantization=quantization(recipe))
     if recipe.use_peft:
         notes = replace(notes, base_dtype=plan.precision.weights, base_fingerprint=source.root.fingerprint())
+    if recipe.method == "rloo":
+        return RlooTrainer(model, args, recipe, inputs, notes, plan.row_tokens(budget))
+    if recipe.method == "dpo":
+        notes = replace(
+            notes,
+            reference=source.lasting_name,
+            reference_revision=source.revision,
+            reference_fingerprint=source.fingerprint(),
+        )
+        return DpoTrainer(model, args, recipe, inputs, notes, budget)
     if recipe.method == "regression":
         return RegressionTrainer(
             model, args, recipe, inputs, regression_notes(notes, recipe, inputs, source.notes), budget
@@ -97,7 +110,7 @@ def build_trainer(plan: Plan, source: Source, args: RewardConfig) -> PackedTrain
     return BradleyTerryTrainer(model, args, recipe, inputs, notes, budget)
 
 
-def _train(plan: Plan, source: Source, args: RewardConfig) -> None:
+def _train(plan: Plan, source: Source, args: TrainingArguments) -> None:
     folder, say = Path(args.output_dir), args.distributed_state.print
     stop, run = StopInTime(plan.recipe), record.describe_run(plan, source)
     say(f"Data: {run['data']['source']}")
@@ -126,7 +139,7 @@ def _train(plan: Plan, source: Source, args: RewardConfig) -> None:
         _finish(trainer, source, run)
 
 
-def _finish(trainer: PackedTrainer, source: Source, run: dict[str, Any]) -> None:
+def _finish(trainer: SafeRun, source: Source, run: dict[str, Any]) -> None:
     args = trainer.args
     folder, say = Path(args.output_dir), args.distributed_state.print
     step, best = trainer.state.global_step, trainer.state.best_global_step
@@ -153,13 +166,16 @@ def _finish(trainer: PackedTrainer, source: Source, run: dict[str, Any]) -> None
 
 
 def _validation(history: list[dict[str, Any]], step: int) -> dict[str, float]:
-    entry: dict[str, Any] = next(
-        (each for each in reversed(history) if each["step"] == step and "eval_loss" in each), {}
-    )
+    entries = [each for each in history if each["step"] == step and "eval_runtime" in each]
+    entry: dict[str, Any] = entries[-1] if entries else {}
     timings = ("_runtime", "_per_second")
     return {key[5:]: value for key, value in entry.items() if key.startswith("eval_") and not key.endswith(timings)}
 
 
 def _headline(metrics: dict[str, float]) -> str:
+    if "cut_off" in metrics:
+        return "reward {reward:.3f} (the model's score {score:.3f}), {length:.0f} tokens, {cut_off:.0%} cut off".format(
+            **metrics
+        )
     shares = [f"{name.replace('_', ' ')} {value:.1%}" for name, value in metrics.items() if name.startswith("accuracy")]
     return ", ".join([*shares, f"loss {metrics['loss']:.3f}"]).replace("accuracy strength", "strength")

@@ -3,18 +3,15 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.source import ADAPTER_CONFIG
-from reward_recipes.outputs import read_versioned, write_versioned
+from reward_recipes.outputs import LOCK, read_versioned, write_versioned
 
-RUN, WHOLE, STOP, LOCK = "run.json", "whole.json", "STOP", ".lock"
+RUN, WHOLE, STOP, REFERENCE = "run.json", "whole.json", "STOP", "reference.json"
 VERSION = 1
 _TRAINING_STATE = (
     "optimizer",
@@ -25,6 +22,7 @@ _TRAINING_STATE = (
     "zero_to_fp32",
     "trainer_state",
     WHOLE,
+    REFERENCE,
 )
 
 
@@ -55,24 +53,6 @@ def check_may_use(folder: Path, identity: dict[str, Any] | None, overwrite: bool
             f"{folder} holds a run that differs in {', '.join(changes)}. "
             "Undo that to carry on, name another `output_dir`, or replace the run with --overwrite."
         )
-
-
-@contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """The system releases it when the process ends, however it ends."""
-    held = FileLock(folder / LOCK)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with suppress(NotImplementedError):  # some cluster file systems have no locks
-            held.acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another run is writing to {folder}. Wait for it, or name another `output_dir`.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write in {folder}: {error.strerror}. Name another `output_dir`.") from None
-    try:
-        yield
-    finally:
-        held.release()
 
 
 def tidy(folder: Path, overwrite: bool) -> list[Path]:

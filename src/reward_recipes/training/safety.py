@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 from accelerate.utils import gather_object
-from transformers import AutoModelForSequenceClassification, Trainer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainerCallback
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.source import Notes
@@ -19,8 +19,21 @@ from reward_recipes.training import run_folder
 
 
 class SafeRun(Trainer):
-    recipe: Recipe
-    notes: Notes
+    """Goes before one of TRL's trainers, whose other arguments are `keywords`."""
+
+    packed = False
+
+    def __init__(self, model: Any, args: Any, recipe: Recipe, notes: Notes, **keywords: Any) -> None:
+        self.recipe, self.notes = recipe, notes
+        trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
+        super().__init__(model, args=args, **keywords)
+        if recipe.quantized and not self.is_deepspeed_enabled:
+            for parameter, data in trained:  # TRL has made them bf16, which loses small updates
+                parameter.data = data
+        if recipe.trains_policy:
+            model.config.use_cache = True  # it is saved, and whoever generates wants it; training passes its own
+            if "ref" in getattr(model, "peft_config", ()):
+                model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
 
     def check_finite(self, finite: bool, what: str) -> None:
         if not all(gather_object([bool(finite)])):
@@ -68,7 +81,8 @@ class SafeRun(Trainer):
             super()._load_from_checkpoint(checkpoint, model)
             return
         # Some families rename tensors as they save. The Trainer would skip those with a warning.
-        saved = AutoModelForSequenceClassification.from_pretrained(
+        auto_class = AutoModelForCausalLM if self.recipe.trains_policy else AutoModelForSequenceClassification
+        saved = auto_class.from_pretrained(
             checkpoint, dtype=torch.float32, trust_remote_code=self.recipe.trust_remote_code
         )
         self.model.load_state_dict(saved.state_dict())

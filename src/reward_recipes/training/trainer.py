@@ -1,19 +1,20 @@
-"""TRL's RewardTrainer on the packed path, with a step of `global_batch_size` examples on any number of ranks."""
+"""Training on the packed path, with a step of `global_batch_size` examples on any number of ranks."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
+from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
-from trl import RewardConfig, RewardTrainer
 
-from reward_recipes.modeling.batches import head_outputs
+from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.examples import Example, tokens_needed
-from reward_recipes.modeling.packing import choose_classifier_path
+from reward_recipes.modeling.packing import choose_path
 from reward_recipes.modeling.source import Notes
 from reward_recipes.recipe.inputs import Inputs
 from reward_recipes.recipe.schema import Recipe
@@ -21,33 +22,34 @@ from reward_recipes.training.safety import SafeRun
 from reward_recipes.training.steps import MicroBatch, Steps, cut_step
 
 Outputs = dict[Example, torch.Tensor]
-"""Each example's head outputs, one row per sequence."""
+"""Each example's outputs, one row per sequence."""
 
 
-class PackedTrainer(SafeRun, RewardTrainer):
-    """To the Trainer a whole step is one batch. A method adds `losses` and `summarise`."""
+class PackedTrainer(SafeRun):
+    """Goes before one of TRL's trainers. To the Trainer a whole step is one batch."""
 
     def __init__(
-        self, model: Any, args: RewardConfig, recipe: Recipe, inputs: Inputs, notes: Notes, budget: int
+        self, model: Any, args: TrainingArguments, recipe: Recipe, inputs: Inputs, notes: Notes, budget: int
     ) -> None:
-        self.recipe, self.inputs, self.notes, self.budget = recipe, inputs, notes, budget
-        self.packed = False
+        self.inputs, self.budget = inputs, budget
         self.seen: list[tuple[MicroBatch, torch.Tensor]] = []
-        trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         # The examples are tokenised already. TRL and the loggers want only to know how many there are.
         train, validation = (
             Dataset.from_dict({"row": range(len(inputs.splits[name].examples))}) for name in ("train", "validation")
         )
-        model.config.num_labels = 1  # TRL checks this, though only its own loss depends on it
-        super().__init__(model, args, train_dataset=train, eval_dataset=validation, processing_class=inputs.tokenizer)
-        model.config.id2label = dict(enumerate(inputs.attributes or ["LABEL_0"]))
-        model.config.label2id = {name: index for index, name in model.config.id2label.items()}
-        if recipe.quantized and not self.is_deepspeed_enabled:
-            for parameter, data in trained:  # TRL has made them bf16, which loses small updates
-                parameter.data = data
+        data = {"train_dataset": train, "eval_dataset": validation, "processing_class": inputs.tokenizer}
+        super().__init__(model, args, recipe, notes, **data)
+
+    def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
+        """One row per sequence. `model` is wrapped."""
+        raise NotImplementedError
+
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
+        """One hidden state per sequence, for the start-up check of the packed path."""
+        raise NotImplementedError
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
-        """One loss per example, from head outputs that have one row per sequence."""
+        """One loss per example, from outputs that have one row per sequence."""
         raise NotImplementedError
 
     def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
@@ -70,20 +72,19 @@ class PackedTrainer(SafeRun, RewardTrainer):
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
         return replace(dataloader, skip=num_batches)
 
-    def get_total_train_batch_size(self, args: RewardConfig) -> int:
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self.recipe.global_batch_size
 
     def _prepare_for_training(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
         wrapped, steps = super()._prepare_for_training(*arguments, **keywords)
         # Only now can a ZeRO-3 model run. Every rank gets the same verdict.
         wrapped.eval()
-        reason = choose_classifier_path(
+        reason = choose_path(
             self.model,
-            wrapped,
             self.recipe.packing,
             self.recipe.max_length,
+            partial(self.final_states, wrapped),
             torch.bfloat16 if self.args.bf16 else self.model.get_input_embeddings().weight.dtype,
-            self.args.device,
             worst_of_ranks=lambda distance: max(gather_object([distance])),
         )
         self.packed = reason is None
@@ -153,10 +154,8 @@ class PackedTrainer(SafeRun, RewardTrainer):
 
     def _forward(self, model: Any, examples: MicroBatch) -> torch.Tensor:
         # A rank without work still makes the pass: the others wait for it in every layer.
-        filler = [self.inputs.splits["train"].examples[0].sequences[0][:2]]
-        sequences = [ids for example in examples for ids in example.sequences] or filler
-        pad_id = self.processing_class.pad_token_id
-        return head_outputs(model, sequences, packed=self.packed, pad_id=pad_id, device=self.args.device)
+        filler = Example((self.inputs.splits["train"].examples[0].sequences[0][:2],), (), 0, start=1)
+        return self.outputs(model, examples or [filler])
 
     def _examples(self, prefix: str) -> list[Example]:
         return [

@@ -1,0 +1,31 @@
+launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# SmolLM2-135M-Instruct as a policy, with LoRA and the scaled DPO loss, on the synthetic, model-labelled sample.
+#   make sample
+#   accelerate launch recipes/demo_dpo.yaml
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+
+# Model
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+
+# Data and method
+dataset: data/sample/pairs
+method: dpo
+loss: scaled
+beta: 0.1
+max_length: 1024
+
+# Optimisation
+global_batch_size: 8
+num_train_epochs: 1
+learning_rate: 2e-4
+lr_scheduler_type: linear
+warmup_steps: 3
+
+# Output
+output_dir: outputs/demo_dpo
+logging_steps: 5
+report_to: none
+# settings go above this line """

@@ -1,0 +1,48 @@
+launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# Llama-3.1-8B-Instruct as a policy, with LoRA and REINFORCE (RLOO) on HelpSteer2's prompts.
+#   make prep
+#   accelerate launch recipes/llama8b_bt_lora.yaml
+#   accelerate launch recipes/llama8b_rloo.yaml
+# Hardware: 8 × 80 GB, each with its own copy of the reward model. On fewer, lower global_batch_size in step.
+# Values: ours, untuned. The 4 samples a prompt are those reported, second-hand, for HelpSteer2-Preference
+# (arXiv 2410.01257). Its KL coefficient is for a mean over tokens, and does not carry over to TRL's sum.
+# Run at this size: no, only in miniature.
+
+# Model
+model_name_or_path: meta-llama/Llama-3.1-8B-Instruct
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+
+# Data and method
+dataset: data/helpsteer2/pairs  # only its prompts; or a file of prompts
+method: rloo
+reward_model: outputs/llama8b_bt_lora  # or the address of `reward-recipes serve`
+num_generations: 4
+beta: 0.01
+temperature: 1.0
+max_completion_length: 1024
+max_length: 3072
+missing_eos_penalty: 1.0
+
+# Optimisation
+global_batch_size: 64  # prompts
+num_train_epochs: 1
+learning_rate: 2e-5
+lr_scheduler_type: constant_with_warmup
+warmup_steps: 10
+max_grad_norm: 1.0
+
+# Hardware
+accelerate_config: accelerate_configs/ddp.yaml
+bf16: true
+
+# Output
+output_dir: outputs/llama8b_rloo
+eval_on_start: true
+eval_steps: 25
+num_generations_eval: 1
+save_steps: 25
+logging_steps: 1
+report_to: none
+# settings go above this line """

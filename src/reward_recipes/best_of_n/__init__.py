@@ -1,0 +1,1 @@
+"""Pick the best of N responses, and measure what that gains."""

@@ -1,0 +1,61 @@
+"""The candidates for each prompt: sampled now, or made elsewhere."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reward_recipes.data import Row, read_candidates
+from reward_recipes.data.columns import numbered
+from reward_recipes.data.messages import Message
+from reward_recipes.errors import UserError
+from reward_recipes.inference.calls import Calls
+from reward_recipes.inference.generator import Generator
+from reward_recipes.inference.sampling import sample
+
+MOST_CANDIDATES = 1024
+
+
+@dataclass
+class Candidate:
+    response: list[Message]
+    columns: dict[str, Any]
+    """The other columns of the row that it came from."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """`finished`, `truncated`, and what each model makes of it: `reward`, `against` and `referee`."""
+
+
+@dataclass
+class Pool:
+    prompt: list[Message]
+    columns: dict[str, Any]
+    candidates: list[Candidate] = field(default_factory=list)
+
+
+def read_pools(path: Path, answered: bool) -> list[Pool]:
+    """With responses, the rows of one prompt make one pool. Without, each row is a pool, empty as yet."""
+    pools: dict[Any, Pool] = {}
+    for number, (row, prompt, responses) in enumerate(read_candidates(path, answered)):
+        columns = _other_columns(row, answered)
+        pool = pools.setdefault(json.dumps(prompt, sort_keys=True) if answered else number, Pool(prompt, columns))
+        pool.candidates += [Candidate(response, columns) for response in responses]
+        if len(pool.candidates) > MOST_CANDIDATES:
+            raise UserError(f"{row.where}: this prompt has over {MOST_CANDIDATES:,} responses. Keep fewer.")
+    if not pools:
+        raise UserError(f"{path} has no rows. Give it rows with a `prompt`.")
+    return list(pools.values())
+
+
+def fill(pools: list[Pool], calls: Calls, generator: Generator, n: int) -> None:
+    wanted = [(pool, number) for pool in pools for number in range(n)]
+    replies = sample(calls, "generator", generator, [(pool.prompt, number) for pool, number in wanted])
+    for (pool, _), reply in zip(wanted, replies, strict=True):
+        if reply:
+            response = [{"role": "assistant", "content": reply.text}]
+            pool.candidates.append(Candidate(response, pool.columns, {"finished": reply.finished}))
+
+
+def _other_columns(row: Row, answered: bool) -> dict[str, Any]:
+    responses = ["response", "responses", *numbered(row, "response")] * answered
+    taken = {row.headers.get(name) for name in ("prompt", "system", *responses)}
+    return {name: value for name, value in row.original.items() if name not in taken}

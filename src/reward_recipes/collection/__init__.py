@@ -1,0 +1,1 @@
+"""Prompts to labelled pairs: the four steps, and the labelling page."""

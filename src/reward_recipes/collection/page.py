@@ -1,0 +1,137 @@
+"""The labelling page's server. The browser is told neither origins, grades nor which side is which."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from reward_recipes import web
+from reward_recipes.collection.ballots import Ballots, Vote
+from reward_recipes.collection.markdown import to_html
+from reward_recipes.data import NEITHER
+from reward_recipes.data.messages import text_of
+from reward_recipes.errors import UserError
+
+LARGEST_BODY = 2**16
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+Attribute = Literal["helpfulness", "correctness", "coherence", "complexity", "verbosity"]
+
+
+def _one_spelling(name: str) -> str:
+    name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    if not name or not name.isprintable():
+        raise ValueError("it should be a name, in characters that can be seen")
+    return name
+
+
+def _check_strength(strength: int) -> int:
+    if abs(strength) not in (1, 2, 3) and strength != NEITHER:
+        raise ValueError(f"it should be -3 to -1 for the left, 1 to 3 for the right, or {NEITHER} for neither")
+    return strength
+
+
+class Person(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    name: Annotated[str, Field(max_length=60), AfterValidator(_one_spelling)]
+
+
+class Choice(Person):
+    pair: str
+
+
+class Ballot(Choice):
+    """As the pair was shown."""
+
+    strength: Annotated[int, AfterValidator(_check_strength)]
+    justification: str = Field("", max_length=5000)
+    ratings: list[dict[Attribute, Annotated[int, Field(ge=0, le=4)]]] = Field([{}, {}], min_length=2, max_length=2)
+
+
+def mirrored(vote: Vote) -> Vote:
+    """The same vote with the responses the other way round, in its words too."""
+    other = {"1": "2", "2": "1"}
+    words = re.sub(r"(?i)(\bresponse\s*#?)([12])\b", lambda match: match[1] + other[match[2]], vote.justification)
+    return Vote(NEITHER if vote.strength == NEITHER else -vote.strength, words, vote.ratings[::-1])
+
+
+def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
+    def view(name: str) -> dict[str, Any]:
+        """What every action is answered with: the pair to look at next, and the progress."""
+        taken, shown = ballots.take(name), None
+        if taken:
+            pair, vote = taken
+            swapped = ballots.is_swapped(pair.id, name)
+            shown = {
+                "id": pair.id,
+                "turns": [{"role": turn["role"], **_both_ways(text_of([turn]))} for turn in pair.prompt],
+                "responses": [_both_ways(text) for text in pair.responses[:: -1 if swapped else 1]],
+                "vote": vote and vars(mirrored(vote) if swapped else vote),
+            }
+        return {"pair": shown, "progress": ballots.progress(name), "attributes": get_args(Attribute)}
+
+    def mark(body: Choice, state: str, vote: Vote | None = None) -> None:
+        if not ballots.mark(body.pair, body.name, state, vote):
+            raise HTTPException(404, "`pair`: it has not been shown to this person. Reload the page.")
+
+    def cast(body: Ballot) -> None:
+        vote = Vote(body.strength, body.justification.strip(), body.model_dump()["ratings"])
+        mark(body, "voted", mirrored(vote) if ballots.is_swapped(body.pair, body.name) else vote)
+
+    app = web.guarded_app(host, token, public=FILES)
+
+    def add_action(path: str, shape: type[Person], act: Callable[[Any], None]) -> None:
+        async def answer(request: Request) -> dict[str, Any]:
+            body = await web.read_body(request, shape, LARGEST_BODY)
+            try:
+                await run_in_threadpool(act, body)
+                return await run_in_threadpool(view, body.name)
+            except UserError as error:
+                raise HTTPException(503, str(error)) from None
+
+        app.post(path)(answer)
+
+    add_action("/api/next", Person, lambda _: None)
+    add_action("/api/vote", Ballot, cast)
+    add_action("/api/skip", Choice, lambda body: mark(body, "skipped"))
+    add_action("/api/undo", Choice, lambda body: mark(body, "open"))
+    add_action("/api/skipped", Person, lambda body: ballots.bring_back_skipped(body.name))
+
+    def static(request: Request) -> Response:
+        name, kind = FILES[request.url.path]
+        return Response((Path(__file__).parent / "static" / name).read_bytes(), headers=HEADERS, media_type=kind)
+
+    for path in FILES:
+        app.get(path)(static)
+    return app
+
+
+def open_page(folder: Path, host: str, port: int) -> None:
+    token, ballots = web.token_for(host), Ballots(folder)
+    progress = ballots.progress()
+    # What follows the # stays in the browser. The token itself is not printed, since this output may be logged.
+    link = f"{{url}}/#token=TOKEN, with the value of {web.TOKEN_VARIABLE}" if token else "{url}"
+    with web.reserve(host, port) as listener:
+        counts = f"{progress['votes']:,} of {progress['wanted']:,} votes are in."
+        web.run(build_app(ballots, host, token), listener, f"{counts} Open {link} (Ctrl-C stops the server)")
+    print(f"The votes are stored. Write them out with: reward-recipes label {folder} --export FILE")
+
+
+def _both_ways(text: str) -> dict[str, str]:
+    return {"text": text, "html": to_html(text)}

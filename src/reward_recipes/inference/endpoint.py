@@ -1,0 +1,78 @@
+"""Samples from an OpenAI-compatible endpoint, which may ignore `n` and the temperature without saying so."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from reward_recipes.errors import UserError
+from reward_recipes.inference.generator import Generator, Reply
+from reward_recipes.inference.http import Client, Refused
+from reward_recipes.modeling.scores import Conversation
+
+PROBE = [{"role": "user", "content": "Invent one short, odd sentence about anything you like."}]
+# Without the second, `transformers serve` stays greedy at any temperature. Other servers may refuse the field.
+WAYS_TO_SAMPLE: list[dict[str, Any]] = [{}, {"generation_config": json.dumps({"do_sample": True, "top_k": 0})}]
+
+
+class Endpoint:
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+        self.client = Client(str(generator.url), generator.api_key_env, generator.timeout, generator.retries)
+
+    def replies(self, messages: Conversation, count: int, more: dict[str, Any]) -> Iterator[list[Reply]]:
+        """`count` replies, as each request brings them. What a server leaves out is asked for again."""
+        settings = self.generator.model_dump(include={"model", "temperature", "top_p", "max_tokens"})
+        body = settings | more | self.generator.extra | {"messages": list(messages)}
+        body, most = {key: value for key, value in body.items() if value is not None}, count
+        while count and not self.client.stopping.is_set():
+            asked = min(count, most)
+            try:
+                found = self.client.ask("/chat/completions", body | ({"n": asked} if asked > 1 else {}), _read)[:count]
+            except Refused:
+                if asked == 1:
+                    raise
+                most = 1  # some servers refuse `n`
+                continue
+            count -= len(found)
+            yield found
+
+    def way_to_sample(self, pay: Callable[[int], None]) -> tuple[dict[str, Any], list[Reply]]:
+        """The fields that make this server sample, and the replies that it took to find out. `pay` may raise."""
+        pay(2)
+        spent: list[Reply] = []
+        for way in WAYS_TO_SAMPLE:
+            try:
+                texts = set()
+                for _ in range(3):
+                    pay(int(len(spent) >= 2))
+                    spent += next(self.replies(PROBE, 1, way | {"temperature": max(self.generator.temperature, 1.0)}))
+                    texts.add(spent[-1].text)
+                    if len(texts) > 1:
+                        return way, spent
+            except Refused:
+                if not way:
+                    raise
+        raise UserError(
+            f"{self.generator.model} at {self.client.url} does not sample: it gave the same reply three times at "
+            "temperature 1. Turn sampling on in the server, and any cache or fixed seed off."
+        )
+
+
+def _read(reply: Any) -> list[Reply]:
+    choices = [choice for choice in reply["choices"] if _text(choice).strip()]
+    if not choices:
+        raise Refused("an empty reply")
+    usage = reply.get("usage") or {}
+    tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
+    # Usage is given for the whole request, so the first reply carries it.
+    return [
+        Reply(_text(choice), choice.get("finish_reason") != "length", *(tokens if index == 0 else ()))
+        for index, choice in enumerate(choices)
+    ]
+
+
+def _text(choice: Any) -> str:
+    content = choice["message"].get("content") or ""
+    if isinstance(content, list):
+        content = "".join(part["text"] for part in content if part["type"] == "text")
+    return content.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair

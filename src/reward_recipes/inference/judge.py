@@ -1,0 +1,70 @@
+"""A language model grades a response from 1 to 5, by a rubric."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reward_recipes.data.messages import text_of
+from reward_recipes.errors import UserError
+from reward_recipes.inference.calls import Calls
+from reward_recipes.inference.generator import Generator, Reply
+from reward_recipes.inference.sampling import sample
+from reward_recipes.modeling.scores import Conversation
+from reward_recipes.settings import read_text
+
+REMINDER = "That has no grade that I can read. Reply with one line, `Grade: N`, where N is a whole number from 1 to 5."
+_LABEL = r"""\b(?:grade|score|rating)["'*_`]*(?:\s+is(?=\W{1,4}\d)|\s*[:=])[\s"'*_`\[]{0,12}"""
+# Not the start of 10, 4.5, 3-4, 1 to 5 or 4/10.
+_GRADE = r"([1-5])(?:\.0)?(?:[*\s]*(?:/|out of)\s*5)?(?![.,]?\d|\w|[*\s]{0,3}(?:[-–/]|to|or|out of)\s*\d)"
+
+
+@dataclass(frozen=True)
+class Judge:
+    name: str
+    generator: Generator
+    rubric: str
+    attempts: int
+
+    def grades(self, calls: Calls, conversations: Sequence[Conversation]) -> list[int | None]:
+        """None where no attempt gave a grade that can be read. A retry shows the judge its reply, and asks again."""
+        grades: list[int | None] = [None] * len(conversations)
+        asking = {index: [{"role": "user", "content": self._filled(each)}] for index, each in enumerate(conversations)}
+        for _ in range(self.attempts):
+            replies = sample(calls, self.name, self.generator, [(messages, 0) for messages in asking.values()])
+            for (index, messages), reply in zip(list(asking.items()), replies, strict=True):
+                grades[index] = read_grade(reply) if reply else None
+                if reply is None or reply.pending or grades[index]:
+                    del asking[index]
+                else:
+                    messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": REMINDER}]
+            if not asking:
+                break
+        return grades
+
+    def _filled(self, conversation: Conversation) -> str:
+        """In one pass, so that braces in a prompt stay text."""
+        *prompt, response = conversation
+        turns = "\n\n".join(f"{message['role'].capitalize()}: {text_of([message])}" for message in prompt)
+        values = {"conversation": turns, "response": text_of([response])}
+        return re.sub(r"\{(conversation|response)\}", lambda match: values[match[1]], self.rubric)
+
+
+def read_rubric(path: Path) -> str:
+    text = read_text(path).replace("\r\n", "\n").strip()
+    if absent := [name for name in ("{conversation}", "{response}") if name not in text]:
+        raise UserError(f"The rubric {path} lacks {absent[0]}. Put that where the judge should read it.")
+    return text
+
+
+def read_grade(reply: Reply) -> int | None:
+    """The last `Grade: N`, or a lone N. In a reply that was cut off, only one that stands whole at its start."""
+    text = reply.text.rpartition("</think>")[2].strip(" \t\r\n*`#")
+    labels = list(re.finditer(_LABEL, text, re.IGNORECASE))
+    if not labels:
+        found = re.fullmatch(rf"\[*{_GRADE}\]*\.?", text) if reply.finished else None
+    else:
+        found = re.match(_GRADE, text[labels[-1].end() :])
+        if not reply.finished and (labels[-1].start() > 0 or "\n" not in text[labels[-1].end() :]):
+            return None
+    return int(found[1]) if found else None

@@ -1,0 +1,60 @@
+"""Concurrent requests to shared packed rows, on the one thread that runs the model."""
+
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from reward_recipes.modeling.batches import Ids
+from reward_recipes.modeling.reward_model import RewardModel
+from reward_recipes.modeling.scores import Score
+
+ROWS_AT_ONCE = 8
+"""A round takes waiting requests until it has this many rows' worth of tokens. Nobody waits for it to fill."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    sequences: Sequence[Ids]
+    prompts: Sequence[str]
+    result: Future[list[Score]] = field(default_factory=Future)
+
+
+class Batcher:
+    def __init__(self, model: RewardModel) -> None:
+        self.model, self.rounds = model, 0
+        self.jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, sequences: Sequence[Ids], prompts: Sequence[str]) -> Future[list[Score]]:
+        self.jobs.put(job := _Job(sequences, prompts))
+        return job.result
+
+    def _work(self) -> None:
+        most = ROWS_AT_ONCE * self.model.setup.token_budget(self.model.device)
+        while True:
+            jobs = [self.jobs.get()]
+            tokens = sum(map(len, jobs[0].sequences))
+            with suppress(queue.Empty):
+                while tokens < most:
+                    jobs.append(self.jobs.get_nowait())
+                    tokens += sum(map(len, jobs[-1].sequences))
+            self._score([job for job in jobs if job.result.set_running_or_notify_cancel()])
+
+    def _score(self, jobs: list[_Job]) -> None:
+        self.rounds += 1
+        sequences = [ids for job in jobs for ids in job.sequences]
+        try:
+            scores = iter(self.model.score_ids(sequences, [prompt for job in jobs for prompt in job.prompts]))
+        except Exception as error:  # whatever it is, this thread must live, and only the request at fault may fail
+            if len(jobs) == 1:
+                jobs[0].result.set_exception(error.with_traceback(None))  # its frames hold the row's tensors
+                return
+        else:
+            for job in jobs:
+                job.result.set_result([next(scores) for _ in job.sequences])
+            return
+        for job in jobs:
+            self._score([job])

@@ -1,0 +1,107 @@
+"""What the scoring server and the labelling page share: where they listen, whom they answer, and how much they read."""
+
+import base64
+import hmac
+import os
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import uvicorn
+from fastapi import Depends, FastAPI, HTTPException, Request
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from reward_recipes.errors import UserError, described
+from reward_recipes.inference.http import TOKEN_VARIABLE, is_loopback
+
+SHORTEST_TOKEN = 16
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def token_for(host: str, other_cure: str = "") -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    make = f"`export {TOKEN_VARIABLE}=$(openssl rand -hex 16)`"
+    if token and not (len(token) >= SHORTEST_TOKEN and token.isascii() and token.isprintable()):
+        raise UserError(f"{TOKEN_VARIABLE} should have {SHORTEST_TOKEN} or more ASCII characters. Run {make}.")
+    if not token and not is_loopback(host):
+        raise UserError(
+            f"Other machines can reach {host or 'every address'}, so it needs a token. Run {make}{other_cure}."
+        )
+    return token or None
+
+
+def guarded_app(host: str, token: str | None, public: Collection[str]) -> FastAPI:
+    """An app that refuses other sites' pages, and whoever lacks `token`. Paths in `public` hold no data."""
+
+    async def admit(request: Request) -> None:
+        if request.url.path in public:
+            return
+        headers = request.headers
+        own, site = headers.get("host", ""), headers.get("sec-fetch-site")
+        origin = headers.get("origin", own).rpartition("://")[2]
+        if site not in ("same-origin", "none") and (site or origin != own):
+            raise HTTPException(403, "Requests from another site's page are refused.")
+        if token and not hmac.compare_digest(_offered(headers.get("authorization", "")), token.encode()):
+            raise HTTPException(401, "Send the token as `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
+        # Another site can point a name of its own at 127.0.0.1, and its pages then count as ours.
+        if not token and is_loopback(host) and not _names_loopback(own):
+            raise HTTPException(403, f"Ask for localhost or 127.0.0.1. Behind a proxy, set {TOKEN_VARIABLE}.")
+
+    return FastAPI(dependencies=[Depends(admit)], openapi_url=None)  # its documentation pages load scripts from afar
+
+
+async def read_body(request: Request, shape: type[Body], limit: int) -> Body:
+    """413 as soon as it is known to be over `limit` bytes, and 422 with the field's name if it is not a `shape`."""
+    content = bytearray()
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less at a time.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    with suppress(ClientDisconnect):
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > limit:
+                raise too_large
+    try:
+        return shape.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        faults = [fault | {"loc": fault["loc"] or ("body",)} for fault in error.errors(include_input=False)[:3]]
+        raise HTTPException(422, " ".join(map(described, faults))) from None
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Bound at once, so that a port in use is found before a model loads."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host.") from None
+    return listener
+
+
+def run(app: FastAPI, listener: socket.socket, announcement: str) -> None:
+    """Until Ctrl-C or SIGTERM, after which the requests under way are finished. `announcement` holds `{url}`."""
+    listener.listen(2048)
+    host, port = listener.getsockname()[:2]
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    print(announcement.replace("{url}", f"http://{host}:{port}"), flush=True)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75)).run([listener])
+
+
+def _offered(authorization: str) -> bytes:
+    """Also as the password of http://x:TOKEN@host, for clients that take nothing but an address."""
+    scheme, _, value = authorization.partition(" ")
+    with suppress(ValueError):
+        return base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else value.strip().encode()
+    return b""
+
+
+def _names_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    return False

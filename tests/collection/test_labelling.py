@@ -1,0 +1,246 @@
+"""The page's server and the export, without a browser."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from html.parser import HTMLParser
+
+import httpx2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import read_lines
+from servers import in_process, in_thread
+
+from reward_recipes.collection.markdown import to_html
+from reward_recipes.collection.page import build_app
+from reward_recipes.data import load_split
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+
+        def start(ballots, token=None):
+            url = stack.enter_context(in_thread(build_app(ballots, "127.0.0.1", token)))
+            return stack.enter_context(httpx2.Client(base_url=url, trust_env=False, timeout=60))
+
+        yield start
+
+
+def act(client, action, name, **fields):
+    return client.post(f"/api/{action}", json={"name": name, **fields}).raise_for_status().json()
+
+
+def vote(client, name, pair, strength, **fields):
+    """`strength` is for the good answer, wherever it is shown."""
+    good = 1 if pair["responses"][0]["text"].startswith("good") else 2
+    fields = {
+        "strength": strength if good == 2 or strength == -100 else -strength,
+        "justification": f"Response {good} is good. And @response {3 - good} is not.",
+        "ratings": [{"helpfulness": 4}, {"helpfulness": 1, "verbosity": 0}][:: 1 if good == 1 else -1],
+    } | fields
+    return act(client, "vote", name, pair=pair["id"], **fields)
+
+
+def test_concurrent_labellers_lose_no_vote_and_every_sign_maps_back(tmp_path, cli, offer, serve):
+    client, cast, sides = serve(offer(30, votes=2)), [], set()
+
+    def label(name):
+        view = act(client, "next", name)
+        while pair := view["pair"]:
+            assert "hidden-model" not in str(view) and "grade" not in str(view)
+            sides.add((pair["id"], pair["responses"][0]["text"][:4]))
+            view = vote(client, name, pair, 2)
+            cast.append((pair["id"], name))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(label, ["one", "two", "three"]))
+    assert len(cast) == len(set(cast)) == 60 and len(sides) > 30  # some pairs were seen both ways round
+    printed = cli(
+        "label", tmp_path, "--export", tmp_path / "votes.jsonl", "--export-ratings", tmp_path / "ratings.jsonl"
+    )
+    assert "the same way in 100.0%" in printed and "judge agrees on 100.0% of the 30" in printed
+    rows = read_lines(tmp_path / "votes.jsonl")
+    assert len(rows) == 30 and {row["preference_strength"] for row in rows} == {-2, 2}
+    for row in rows:
+        good = 1 if row["response_1"].startswith("good") else 2
+        assert [each["strength"] for each in row["all_preferences_unprocessed"]] == [-2 if good == 1 else 2] * 2
+        assert (row["preference_statement"], row["preference_elaboration"]) == (
+            f"Response {good} is good.",
+            f"And @response {3 - good} is not.",
+        )
+    cli("prep", tmp_path / "ratings.jsonl", "--out", tmp_path / "ratings")
+    rated = {
+        (row["response"][0]["content"][:4], row["helpfulness"], row["verbosity"])
+        for row in load_split(tmp_path / "ratings", "train")
+    }
+    assert rated == {("good", 4, None), ("poor", 1, 0)}
+
+
+def test_votes_are_combined_by_the_three_closest(tmp_path, cli, offer, serve):
+    polls = [[3, 3, 2, -3], [-1, -2, -2, 3], [1, -1, 1, -1], [3, -3, 3, -3], [-100, -100, -100, 1], [2, 2]]
+    client = serve(offer(6, votes=4))
+    assert "Label more" in cli("label", tmp_path, "--export", tmp_path / "votes.jsonl", status=2)
+    for person in range(4):
+        view = act(client, "next", f"person {person}")
+        for poll in polls:
+            view = vote(client, f"person {person}", view["pair"], poll[person]) if person < len(poll) else None
+    offer(0, votes=4)  # a new filter withdraws them all, and the votes still count
+    printed = cli("label", tmp_path, "--export", tmp_path / "votes.jsonl")
+    assert all(
+        f"{reason}: 1" in printed for reason in ("votes disagree", "neither response is valid", "fewer than 4 votes")
+    )
+    assert "50.0% of the 2 pairs" in printed and f"in {(3 + 3 + 2 + 2 + 3 + 1) / 31:.1%}" in printed
+    found = {}
+    for row in read_lines(tmp_path / "votes.jsonl"):
+        sign = -1 if row["response_1"].startswith("good") else 1
+        found[row["prompt"]] = (
+            sign * row["preference_strength"],
+            sorted(sign * each["strength"] for each in row["three_most_similar_preferences"]),
+        )
+    assert (found["Question 0"], found["Question 1"], found["Question 2"][0], len(found)) == (
+        (3, [2, 3, 3]),
+        (-2, [-2, -2, -1]),
+        0,
+        3,
+    )
+    assert "Wrote 4 pairs" in cli(
+        "label", tmp_path, "--export", tmp_path / "votes.jsonl", "--min-votes", 2, "--overwrite"
+    )
+
+
+def test_undo_skip_and_a_pair_left_open(offer, serve, monkeypatch):
+    client = serve(ballots := offer(3, votes=1))
+    first = act(client, "next", "One")["pair"]
+    theirs = act(client, "next", "two")["pair"]
+    assert act(client, "next", " one ")["pair"] == first != theirs
+    for _ in range(2):  # as when a reply is lost
+        view = vote(client, "one", first, 3, justification="Response 1!")
+    assert (view["progress"]["votes"], view["progress"]["last"]) == (1, first["id"])
+    assert act(client, "skip", "one", pair=view["pair"]["id"])["pair"] is None
+    assert act(client, "skipped", "one")["pair"] == view["pair"]
+    undone = act(client, "undo", "one", pair=first["id"])["pair"]
+    assert (undone["responses"], undone["vote"]["justification"], ballots.voted()) == (
+        first["responses"],
+        "Response 1!",
+        [],
+    )
+
+    monkeypatch.setattr("reward_recipes.collection.ballots.HELD_SECONDS", 0)
+    view = act(client, "next", "three")
+    while view["pair"]:
+        view = vote(client, "three", view["pair"], 1)
+    vote(client, "two", theirs, 2)  # late, and still kept
+    assert [list(votes) for _, votes in ballots.voted()] == [["three"], ["three", "two"], ["three"]]
+
+
+def test_requests_that_are_refused_store_nothing(cli, tmp_path, offer, serve):
+    client = serve(ballots := offer(1, votes=1))
+    good = {"name": "one", "pair": act(client, "next", "one")["pair"]["id"], "strength": 1}
+    for change in (
+        {"strength": 0},
+        {"strength": True},
+        {"name": " "},
+        {"ratings": [{"helpfulness": 5}, {}]},
+        {"ratings": [{"x": 1}, {}]},
+    ):
+        reply = client.post("/api/vote", json=good | change)
+        assert reply.status_code == 422 and f"`{next(iter(change))}" in reply.text
+    assert client.post("/api/vote", json=good | {"name": "two"}).status_code == 404
+    assert client.post("/api/vote", json=good | {"justification": "x" * 70_000}).status_code == 413
+    for headers in (
+        {"Origin": "http://other.example"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "other.example"},
+    ):
+        assert client.post("/api/vote", json=good, headers=headers).status_code == 403
+    assert serve(ballots, "0123456789abcdef").post("/api/vote", json=good).status_code == 401
+    assert ballots.voted() == []
+    assert "needs a token" in cli("label", tmp_path, "--host", "0.0.0.0", status=2)
+    assert "no pairs to label" in cli("label", tmp_path / "absent", status=2)
+
+
+def test_a_newer_or_damaged_file_is_refused(cli, tmp_path, offer):
+    with offer(1, votes=1).database.transaction() as sql:
+        sql.execute("PRAGMA user_version = 99")
+    assert "format version 99" in cli("label", tmp_path, "--export", tmp_path / "votes.jsonl", status=2)
+    (tmp_path / "labels.sqlite").write_text("damaged " * 99)
+    assert "restore it from a copy" in cli("label", tmp_path, "--export", tmp_path / "votes.jsonl", status=2)
+
+
+@pytest.mark.slow
+def test_an_acknowledged_vote_survives_a_kill(tmp_path, offer):
+    ballots = offer(2, votes=1)
+    with in_process("label", tmp_path) as (url, _, process), httpx2.Client(base_url=url, trust_env=False) as client:
+        vote(client, "one", act(client, "next", "one")["pair"], 3)
+        process.kill()
+    assert [abs(votes["one"].strength) for _, votes in ballots.voted()] == [3]
+
+
+PIECES = [
+    "<script>",
+    "<img src=x onerror=a>",
+    "<!--",
+    "![a](http://x/y)",
+    "[a](javascript:b)",
+    "[a]: ",
+    '"',
+    "<http://x>",
+]
+PIECES += [
+    "\n",
+    "```",
+    "```html\n",
+    '```"><b ',
+    "> " * 45,
+    "- ",
+    "*",
+    "|a|\n|:-:|\n|",
+    "&lt;",
+    " ",
+    "\\(",
+    '[a](/b "<i>")',
+]
+ALLOWED = {
+    "p",
+    "br",
+    "div",
+    "span",
+    "pre",
+    "code",
+    "em",
+    "strong",
+    "ul",
+    "li",
+    "hr",
+    "blockquote",
+    "table",
+    "thead",
+    "tbody",
+    "tr",
+    "th",
+    "td",
+    "h2",
+}
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
+def test_markdown_gives_only_harmless_tags(text):
+    class Check(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            assert tag in ALLOWED and {name for name, _ in attributes} <= {"class", "style"}
+
+    Check().feed(to_html(text))
+
+
+def test_markdown_is_rendered_and_hides_nothing():
+    html = to_html("**bold**\n\n```python\nif a < b: pass\n```\n\n[site](http://a.example) \\(x\\)\n\n[note]: unseen")
+    assert "<strong>bold</strong>" in html and '<span class="k">if</span>' in html
+    assert (
+        re.sub("<.*?>", "", html).split()
+        == ["bold", "if", "a", "&lt;", "b:", "pass", "site", "(http://a.example)", "\\(x\\)", "[note]:", "unseen"]
+    )
+    assert "deep" in to_html("> " * 60 + "deep")
