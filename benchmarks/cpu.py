@@ -1,6 +1,6 @@
 """Training and scoring beside stock TRL and plain Transformers, on real pairs, in turn and several times.
 
-python -m benchmarks.cpu [--short] [--only training scaling scoring balance] [--data DIR] [--repeats 3]
+python -m benchmarks.cpu [--short] [--only training scaling scoring serving balance] [--data DIR] [--repeats 3]
 
 --short keeps the pairs and cuts the model to its first three layers. Run it on idle cores.
 """
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
-from benchmarks import scoring
+from benchmarks import scoring, serving
 from benchmarks.contenders import ON_GPU, Job, Result, check_agreement, isolated, matrix_product_peak, ours, stock
 from benchmarks.synthetic import write_prepared
 from reward_recipes.data import read_pairs
@@ -27,7 +27,7 @@ from reward_recipes.hardware import GIB
 from reward_recipes.modeling.examples import tokenise_split, tokens_needed
 from reward_recipes.training.steps import Steps, cut_step
 
-PARTS = ("training", "scaling", "scoring", "balance")
+PARTS = ("training", "scaling", "scoring", "serving", "balance")
 SHARED = Path("../shared/data")
 BATCH = 8
 LOSS_TOLERANCE = 0.1 if ON_GPU else 1e-3
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS)
     options = parser.parse_args()
     repeats = options.repeats or (1 if options.short else 3)
-    parts = options.only or [part for part in PARTS if not (options.short and part == "scaling")]
+    parts = options.only or [part for part in PARTS if not (options.short and part in ("scaling", "serving"))]
 
     rows, _ = read_pairs(options.data, "train" if Path(options.data).is_dir() else None)
     if options.pairs % BATCH or not 0 < options.pairs <= len(rows):
@@ -136,6 +136,7 @@ def main() -> None:
             "training": partial(training, job, repeats),
             "scaling": partial(scaling, job, drawn, folder),
             "scoring": partial(scoring.compare, model, options.rewardbench, rows, repeats),
+            "serving": partial(serving.compare, model, random.Random(0).sample(rows, len(rows)), repeats),
             "balance": partial(balance, model, rows),
         }
         print(f"{options.model}{', first 3 layers' * options.short}, {torch.get_num_threads()} threads")

@@ -239,8 +239,17 @@ def test_markdown_gives_only_harmless_tags(text):
 def test_markdown_is_rendered_and_hides_nothing():
     html = to_html("**bold**\n\n```python\nif a < b: pass\n```\n\n[site](http://a.example) \\(x\\)\n\n[note]: unseen")
     assert "<strong>bold</strong>" in html and '<span class="k">if</span>' in html
-    assert (
-        re.sub("<.*?>", "", html).split()
-        == ["bold", "if", "a", "&lt;", "b:", "pass", "site", "(http://a.example)", "\\(x\\)", "[note]:", "unseen"]
-    )
+    assert re.sub("<.*?>", "", html).split() == [
+        "bold",
+        "if",
+        "a",
+        "&lt;",
+        "b:",
+        "pass",
+        "site",
+        "(http://a.example)",
+        "\\(x\\)",
+        "[note]:",
+        "unseen",
+    ]
     assert "deep" in to_html("> " * 60 + "deep")

@@ -51,7 +51,7 @@ def best_of_n(job: Job, given: dict[str, Any]) -> None:
         pools = read_pools(job.file, answered=generator is None)
     except InvalidRow as error:
         raise UserError(f"{error}{' For prompts alone, give --generator.' * ('no response' in str(error))}") from None
-    models, judge = _reward_models(job, given), job.judge and read_judge(job.judge)
+    models, judge = _reward_models(job, given), read_judge(job.judge) if job.judge else None
     settings = {
         "file": file_fingerprint(job.file),
         "generator": generator and key_of(generator.identity(), n),

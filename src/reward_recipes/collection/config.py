@@ -31,23 +31,23 @@ class Prompts(Settings):
 
 class Responses(Settings):
     models: list[str] = Field(min_length=1, max_length=32)
-    samples: int = Field(1, ge=1, le=8)
+    samples: int = Field(default=1, ge=1, le=8)
     pairs: PositiveInt = 1
-    max_similarity: float = Field(0.9, ge=0, le=1)
+    max_similarity: float = Field(default=0.9, ge=0, le=1)
     keep_cut_off: bool = False
 
 
 class Filter(Settings):
     judge: str
     rubric: Place = str(RUBRIC)
-    attempts: int = Field(3, ge=1, le=10)
+    attempts: int = Field(default=3, ge=1, le=10)
     keep: dict[Grade, list[Grade]] = {1: [2, 3, 4], 2: [3, 4, 5], 3: [4, 5], 4: [5]}
     """A grade, and those beside which it is kept, in either order."""
 
 
 class Label(Settings):
-    votes: int = Field(3, ge=1, le=20)
-    validation_share: float = Field(0.05, ge=0, lt=1)
+    votes: int = Field(default=3, ge=1, le=20)
+    validation_share: float = Field(default=0.05, ge=0, lt=1)
 
 
 class Config(Settings):

@@ -18,16 +18,16 @@ class Generator(Settings):
 
     model: str = Field(min_length=1)
     system: str | None = None
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    max_tokens: int = Field(1024, ge=1)
-    concurrency: int = Field(8, ge=1, le=1024)
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    max_tokens: int = Field(default=1024, ge=1)
+    concurrency: int = Field(default=8, ge=1, le=1024)
     """Requests in flight, or for a local model the size of a batch."""
 
     url: str | None = None
-    api_key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
-    timeout: float = Field(300, gt=0, le=86400)
-    retries: int = Field(6, ge=0, le=100)
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    timeout: float = Field(default=300, gt=0, le=86400)
+    retries: int = Field(default=6, ge=0, le=100)
     extra: dict[str, JsonValue] = {}
     """Further fields of each request. A null takes one out."""
 

@@ -78,7 +78,7 @@ class Client:
                     if reply.is_success:
                         return read(reply.json())
                 except Refused as error:
-                    kind, cause = Refused, error
+                    kind, cause = Refused, str(error)
                 except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     cause = f"a malformed reply, with {cause}"
                 pause = max(pause, _retry_after(reply))

@@ -76,7 +76,7 @@ def _way_to_sample(calls: Calls, generator: Generator) -> dict[str, Any]:
     key = key_of("way to sample", generator.url, generator.model, generator.extra)
     if found := calls.get([key]):
         return dict(found[key])
-    way, spent = {}, [Reply("")] * 2
+    way, spent = dict[str, Any](), [Reply("")] * 2
     if not calls.dry:
         way, spent = Endpoint(generator).way_to_sample(calls.require)
         calls.put({key: way})

@@ -45,7 +45,7 @@ def prompt_splits(recipe: Recipe, tokenizer: Any, positions: float) -> tuple[lis
 
 def _carved(path: Path) -> dict[str, list[dict[str, Any]]]:
     """By a hash, so that the order of the rows does not decide what is held out."""
-    rows = [{"prompt": prompt, "tools": row.get("tools")} for row, prompt in read_prompts(path)]
+    rows: list[dict[str, Any]] = [{"prompt": prompt, "tools": row.get("tools")} for row, prompt in read_prompts(path)]
     if len(keys := sorted({prompt_key(row["prompt"]) for row in rows})) < 2:
         raise UserError(f"{path} has {len(keys)} different prompts. Give it two or more: one is held out.")
     held_out = set(keys[: min(max(round(HELD_OUT_SHARE * len(keys)), 1), MOST_HELD_OUT)])

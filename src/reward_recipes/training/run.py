@@ -42,8 +42,9 @@ def train(path: Path, overrides: Sequence[str] = ()) -> None:
     else:
         with lock(folder) if args.should_save else nullcontext():
             _train(plan, source, args)
-    gather_object([None])
     if torch.distributed.is_initialized():
+        # Not a gather: gloo frees its tensors on another thread, which aborts a process that is already exiting.
+        torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 
 
