@@ -43,8 +43,7 @@ def compare(model: str, pairs: list[dict[str, Any]], repeats: int) -> None:
         finally:
             server.terminate()
     for side, each in times.items():
-        print(
-            f"{side}: {statistics.median(each):.1f} s ({min(each):.1f} to {max(each):.1f}) for {len(bodies)} conversations"
-        )
+        print(f"{side}: {statistics.median(each):.1f} s ({min(each):.1f} to {max(each):.1f})")
     share = statistics.median(times["offline"]) / statistics.median(times["served"])
-    print(f"The server has {share:.0%} of the offline throughput, and the rewards agree to {distance:.1e}.", flush=True)
+    print(f"On {len(bodies)} conversations, the server has {share:.0%} of the offline throughput.")
+    print(f"The rewards agree to {distance:.1e}.", flush=True)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from runs import ROOT, run_command, write_rows
 
-from benchmarks import memory, scoring
+from benchmarks import memory, scoring, serving
 from benchmarks.contenders import Job, check_agreement
 from reward_recipes.data import load_split
 
@@ -36,3 +36,9 @@ def test_the_cpu_benchmark_scores_as_plain_transformers_does(tmp_path, reward_mo
         str(reward_model), str(write_rows(tmp_path / "rows.jsonl", rows)), load_split(prepared / "pairs", "train"), 1
     )
     assert capsys.readouterr().out.count("times as fast") == 2
+
+
+@pytest.mark.slow
+def test_the_serving_benchmark_gets_the_offline_rewards(reward_model, prepared, capsys):
+    serving.compare(str(reward_model), load_split(prepared / "pairs", "train"), 1)
+    assert float(capsys.readouterr().out.rpartition("agree to ")[2].rstrip(".\n")) < 1e-4

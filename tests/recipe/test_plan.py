@@ -82,6 +82,10 @@ def test_the_70b_recipe_fits_one_node_only_with_offload(plan):
         ("llama8b_bt", 8, 40),
         ("llama8b_bt", 4, 80),
         ("llama8b_bt_lora", 1, 24),
+        ("llama8b_dpo", 8, 40),
+        ("llama8b_dpo", 4, 80),
+        ("llama70b_dpo", 8, 80),
+        ("llama8b_rloo", 8, 80),
     ],
 )
 def test_recipes_fit_the_hardware_that_their_headers_name(plan, name, gpus, memory):
