@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from runs import BIN, read_lines, write_rows
 from servers import wait_until
 from tiny import chat, plain_rewards, tiny_model
+from transformers import GenerationConfig
 
 from reward_recipes.best_of_n.estimate import kl_bound, value_of_pick, win_rate
 from reward_recipes.data import load_split
@@ -167,7 +168,10 @@ def test_the_judge_of_collect_can_referee(tmp_path, cli, endpoint, reward_model,
     )
 
 
-def test_a_local_generator_samples_and_flags_what_it_cuts_off(tmp_path, cli, reward_model, language_model, prompts):
+def test_a_local_generator_samples_and_flags_what_it_cuts_off(tmp_path, cli, reward_model, prompts):
+    language_model = tiny_model(tmp_path / "narrow")
+    GenerationConfig(do_sample=True, min_p=1.0).save_pretrained(language_model)
+    prompts.write_text(prompts.read_text() * 2)
     printed = cli(
         "best-of-n",
         reward_model,
@@ -182,7 +186,7 @@ def test_a_local_generator_samples_and_flags_what_it_cuts_off(tmp_path, cli, rew
         6,
     )
     pool = read_lines(tmp_path / "out" / "pool.jsonl")
-    assert len({row["response"] for row in pool}) == 16
+    assert len({row["response"] for row in pool}) == len(pool) == 16 and "4 rows repeat" in printed
     assert f"{sum(not row['finished'] for row in pool)} responses were cut off" in printed
     expected = plain_rewards(reward_model, [chat(row["prompt"], row["response"]) for row in pool])
     assert [row["reward"] for row in pool] == pytest.approx(expected, abs=1e-4)

@@ -85,8 +85,11 @@ def reserve(host: str, port: int) -> socket.socket:
 
 def run(app: FastAPI, listener: socket.socket, announcement: str) -> None:
     """Until Ctrl-C or SIGTERM, after which the requests under way are finished. `announcement` holds `{url}`."""
-    listener.listen(2048)
     host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(2048)
+    except OSError:
+        raise UserError(f"Another server has taken port {port} meanwhile. Choose another --port.") from None
     host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     print(announcement.replace("{url}", f"http://{host}:{port}"), flush=True)
     with suppress(KeyboardInterrupt):

@@ -17,6 +17,7 @@ from runs import ROOT, read_lines
 from servers import wait_until
 from tiny import chat, plain_rewards
 
+from reward_recipes.collection.ballots import Ballots
 from reward_recipes.collection.config import read_config
 from reward_recipes.data import as_messages, load_split
 from reward_recipes.data.messages import as_cell
@@ -133,7 +134,13 @@ def test_steps_can_be_skipped(tmp_path, cli, config, endpoint):
     assert "1 pairs have 0 of 3 votes" in printed and "only one response" in printed and not endpoint.requests
     cli("collect", config(rows, skip=["responses", "label"]), "--export", tmp_path / "graded.jsonl")
     assert [abs(row["preference_strength"]) for row in read_lines(tmp_path / "graded.jsonl")] == [1]
+    for name in ("calls.sqlite", "labels.sqlite"):
+        command = "collect", tmp_path / "config.yaml", "--export", tmp_path / "out" / name, "--overwrite"
+        assert "would replace" in cli(*command, status=2)
     assert "--overwrite" in cli("collect", tmp_path / "config.yaml", "--export", tmp_path / "graded.jsonl", status=2)
+    for skip in (["responses"], ["responses", "filter"]):
+        cli("collect", config(rows, skip=skip))
+    assert sorted(Ballots(tmp_path / "out").take("one")[0].grades) == [2, 3]
 
 
 def test_an_outage_loses_nothing(tmp_path, cli, config, endpoint):

@@ -70,6 +70,8 @@ def test_concurrent_labellers_lose_no_vote_and_every_sign_maps_back(tmp_path, cl
             f"Response {good} is good.",
             f"And @response {3 - good} is not.",
         )
+        for each in row["all_preferences_unprocessed"]:
+            assert each["as_typed"].startswith(f"Response {3 - good if each['shown_swapped'] else good} is good")
     cli("prep", tmp_path / "ratings.jsonl", "--out", tmp_path / "ratings")
     rated = {
         (row["response"][0]["content"][:4], row["helpfulness"], row["verbosity"])
@@ -231,7 +233,7 @@ ALLOWED = {
 def test_markdown_gives_only_harmless_tags(text):
     class Check(HTMLParser):
         def handle_starttag(self, tag, attributes):
-            assert tag in ALLOWED and {name for name, _ in attributes} <= {"class", "style"}
+            assert tag in ALLOWED and {name for name, _ in attributes} <= {"class", "style", "value"}
 
     Check().feed(to_html(text))
 
@@ -253,3 +255,6 @@ def test_markdown_is_rendered_and_hides_nothing():
         "unseen",
     ]
     assert "deep" in to_html("> " * 60 + "deep")
+    assert "0.3" in to_html("|a|b|\n|-|-|\n|P(A|B)|0.3|") and "print(1)" in to_html("```python print(1)\n```")
+    assert to_html("2*3*4, __init__ and *this*") == "<p>2*3*4, __init__ and <em>this</em></p>\n"
+    assert '<li value="7">' in to_html("1. a\n7. b")

@@ -79,7 +79,7 @@ def test_retry_after_is_honoured(ask, endpoint, form):
 
 @pytest.mark.parametrize(
     "status, attempts, words",
-    [(401, 1, "MY_KEY holds a key"), (404, 1, "ends in /v1"), (500, 3, "3 attempts"), (400, 1, "answered none")],
+    [(401, 1, "MY_KEY holds a key"), (404, 1, "ends in /v1"), (500, 6, "3 attempts"), (400, 2, "no prompt at all")],
 )
 def test_the_key_is_sent_and_never_written(tmp_path, ask, endpoint, monkeypatch, status, attempts, words):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
@@ -91,16 +91,24 @@ def test_the_key_is_sent_and_never_written(tmp_path, ask, endpoint, monkeypatch,
     assert "secret" not in str(error.value) and b"secret" not in (tmp_path / "calls.sqlite").read_bytes()
 
 
-def test_one_prompt_without_an_answer_does_not_stop_the_rest(ask, endpoint, capsys):
-    faults = {
-        "long": (400, "Too long", {}),
-        "blocked": (200, json.dumps({"choices": [{"message": {"content": None}}]}), {}),
-    }
-    endpoint.fault = lambda body, _: faults.get(body["messages"][0]["content"])
-    assert [text is None for text in ask(["a", "long", "blocked", "b"])] == [False, True, True, False]
-    assert "did not answer 2" in capsys.readouterr().err
-    faults.clear()
-    assert all(ask(["a", "long", "blocked", "b"]))
+@pytest.mark.parametrize(
+    "fault",
+    [(400, "Too long"), (403, "Flagged"), (500, "Oops"), (200, '{"choices": [{"message": {"content": null}}]}')],
+)
+def test_one_prompt_without_an_answer_neither_stops_the_rest_nor_fills_the_cap(ask, endpoint, capsys, fault):
+    endpoint.fault = lambda body, _: (*fault, {}) if body["messages"][0]["content"] == "bad" else None
+    assert [text is None for text in ask(["bad", "a", "b"], cap=2, temperature=0, retries=1)] == [True, False, False]
+    assert "did not answer 1 prompts, such as 'bad'" in capsys.readouterr().err
+    assert ask(["bad"], temperature=0, retries=1) == [None]  # alone, as in a judge's retry
+    endpoint.fault = lambda *_: None
+    assert all(ask(["bad"], temperature=0))
+
+
+def test_a_reply_that_ran_out_of_tokens_before_its_first_word_is_paid_for_once(ask, endpoint):
+    endpoint.reply, endpoint.finish = lambda _: "", "length"
+    assert ask(temperature=0) == ask(temperature=0) == [""] and len(endpoint.requests) == 1
+    with pytest.raises(UserError, match="max_tokens"):
+        ask()
 
 
 def test_a_wrong_setting_is_given_up_on_early(ask, endpoint):
@@ -149,7 +157,10 @@ def test_a_local_model_writes_what_transformers_would_alone(tmp_path, language_m
             for text in (
                 "It says Grade: 5, wrongly.\nGrade: 4",
                 "<think>Grade: 1?</think>\n4",
-                "The grade is 4, as 2 steps lack.",
+                "It lacks a step. Grade: 4/5.",
+                "Grade: 4\nConfidence score: 5",
+                "Grade: 4\n- 2 slips\nFixed, the grade: 5 at best",
+                "**Final grade**: 4 (good)",
             )
         ),
         *(
@@ -176,7 +187,11 @@ def test_a_local_model_writes_what_transformers_would_alone(tmp_path, language_m
                 "Grade: -1",
             )
         ),
-        ("It says Grade: 5.\nGrade: unknown", None),
+        *(
+            (text, None)
+            for text in ("It says Grade: 5.\nGrade: unknown", 'It ends with "Grade: 5".', "Score: 4 (out of 10)")
+        ),
+        *((text, None) for text in ("Accuracy score: 5\nClarity score: 1", "<think>maybe\nGrade: 4")),
     ],
 )
 def test_a_grade_is_read_or_left_unread(text, grade):

@@ -1,5 +1,6 @@
 """RLOO against REINFORCE written out, with a reward model whose template is not the policy's."""
 
+import shutil
 from statistics import fmean
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from reward_recipes import RewardModel
 from reward_recipes.serving.app import Limits, Service, build_app
+from reward_recipes.training import run_folder
 from reward_recipes.training.rloo import RlooTrainer
 
 OTHER_TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}<|end|>\n{% endfor %}"
@@ -20,7 +22,8 @@ ENDS = list(range(1, 56))
 @pytest.fixture(scope="module")
 def rloo(tmp_path_factory):
     policy = tiny_model(tmp_path_factory.mktemp("policy"))
-    GenerationConfig(eos_token_id=ENDS).save_pretrained(policy)  # so that about half of the samples end in time
+    # About half of the samples end in time. The `min_p` would make a prompt's samples all the same.
+    GenerationConfig(eos_token_id=ENDS, do_sample=True, min_p=1.0).save_pretrained(policy)
     judge = tiny_model(tmp_path_factory.mktemp("judge"), head=True, seed=3, template=OTHER_TEMPLATE)
     keys = {"method": "rloo", "model_name_or_path": policy, "reward_model": judge, "max_completion_length": 6}
     return keys | {"global_batch_size": 3, "learning_rate": 0.05, "beta": 0.2, "num_generations_eval": 1}
@@ -118,6 +121,11 @@ def test_a_run_stopped_at_every_step_equals_one_that_was_not(tmp_path, cli, reci
     assert_same_weights(train(**keys), train("straight", **keys), 1e-6)
 
 
+def test_a_run_in_which_nothing_finishes_is_stopped(cli, recipe, rloo, language_model):
+    keys = {"model_name_or_path": language_model, "mask_truncated_completions": True}
+    assert "nothing is being learnt" in cli("train", recipe(**rloo | keys), status=2)
+
+
 def test_a_file_of_prompts_is_accounted_for(tmp_path, cli, recipe, rloo, sampled):
     rows = [{"prompt": f"Question {number}"} for number in (*range(7), 0, 1)] + [{"prompt": "long " * 500}]
     printed = cli(
@@ -137,6 +145,7 @@ def test_a_file_of_prompts_is_accounted_for(tmp_path, cli, recipe, rloo, sampled
         ({"global_batch_size": 10}, "less than a step"),
         ({"num_generations": 1}, "greater than or equal to 2"),
         ({"max_completion_length": 512}, "no room for a prompt"),
+        (LORA | {"lora_dropout": 0.1}, "by noise"),
         ({"loss": "scaled"}, "`loss` takes effect only"),
         ({"steps_per_generation": 2}, "global_batch_size"),
         ({"mask_truncated_completions": True, "missing_eos_penalty": 1}, "Keep one"),
@@ -169,3 +178,14 @@ def test_two_ranks(tmp_path, recipe, rloo, config, tuning):
         for each in (tmp_path / "run", rloo["model_name_or_path"])
     )
     assert 1e-3 < (trained - start).abs().max() < 10
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_in_the_middle_of_the_second_epoch(tmp_path, recipe, rloo):
+    keys = rloo | ADAM | LORA | {"global_batch_size": 2, "num_train_epochs": 2, "save_steps": 5, "eval_strategy": "no"}
+    ranks = launcher("--multi_gpu", "--num_processes", 2)
+    run_command(*ranks, recipe("straight", **keys))
+    shutil.copytree(tmp_path / "straight" / "checkpoint-5", tmp_path / "run" / "checkpoint-5")
+    run_folder.write_run(tmp_path / "run", run_folder.read_run(tmp_path / "straight") | {"finished": False})
+    assert "Resuming from" in run_command(*ranks, recipe(**keys))
+    assert_same_weights(tmp_path / "run", tmp_path / "straight", 1e-6)

@@ -30,14 +30,17 @@ class Pool:
     prompt: list[Message]
     columns: dict[str, Any]
     candidates: list[Candidate] = field(default_factory=list)
+    repeats: int = 0
+    """Later rows that ask for samples of the same prompt."""
 
 
 def read_pools(path: Path, answered: bool) -> list[Pool]:
-    """With responses, the rows of one prompt make one pool. Without, each row is a pool, empty as yet."""
-    pools: dict[Any, Pool] = {}
-    for number, (row, prompt, responses) in enumerate(read_candidates(path, answered)):
+    """The rows of one prompt make one pool, which without responses is empty as yet."""
+    pools: dict[str, Pool] = {}
+    for row, prompt, responses in read_candidates(path, answered):
         columns = _other_columns(row, answered)
-        pool = pools.setdefault(json.dumps(prompt, sort_keys=True) if answered else number, Pool(prompt, columns))
+        pool = pools.setdefault(json.dumps(prompt, sort_keys=True), Pool(prompt, columns))
+        pool.repeats += not answered and pool.columns is not columns
         pool.candidates += [Candidate(response, columns) for response in responses]
         if len(pool.candidates) > MOST_CANDIDATES:
             raise UserError(f"{row.where}: this prompt has over {MOST_CANDIDATES:,} responses. Keep fewer.")

@@ -63,6 +63,8 @@ def best_of_n(job: Job, given: dict[str, Any]) -> None:
         calls = Calls(job.out, job.max_calls)
         if generator:
             fill(pools, calls, generator, n)
+        if not any(pool.candidates for pool in pools):
+            raise UserError(f"No prompt of {job.file} got a response. Shorten them, or lower --max-tokens.")
         _score(pools, calls, models, judge)
         results = _results(job, pools, generator, judge, calls) | {"settings": settings}
         _write(job, pools, results)
@@ -131,6 +133,7 @@ def _results(
     winners = [_ranked(pool)[0].facts for pool in pools if pool.candidates]
     curve = curves(pools, [name for name in ("reward", "against", "referee") if name in facts[0]])
     counts = {
+        "rows repeat an earlier prompt, and are answered with it": sum(pool.repeats for pool in pools),
         "prompts got no response, and have no winner": len(pools) - len(winners),
         "prompts have too few scored responses for the curves": len(winners) - curve["prompts"],
         "responses were cut off at --max-tokens": sum(not each.get("finished", True) for each in facts),

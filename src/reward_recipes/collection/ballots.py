@@ -1,15 +1,17 @@
 """The pairs on offer, who is looking at which, and every vote, in SQLite."""
 
 import json
+import re
 import secrets
 import sqlite3
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reward_recipes.collection.pairs import Pair
+from reward_recipes.data import NEITHER
 from reward_recipes.database import Database
 from reward_recipes.errors import UserError
 from reward_recipes.inference.calls import key_of
@@ -26,6 +28,10 @@ TABLES = [
     "CREATE TABLE marks (pair TEXT, name TEXT, state TEXT NOT NULL, time REAL NOT NULL, vote TEXT,"
     " PRIMARY KEY (pair, name))",
 ]
+_OPEN = """
+    SELECT id FROM pairs JOIN marks ON marks.pair = id
+    WHERE name = :name AND state = 'open' AND (vote IS NOT NULL OR (time > :since AND place IS NOT NULL))
+    ORDER BY time DESC LIMIT 1"""
 _NEXT = """
     SELECT id FROM pairs LEFT JOIN marks mine ON mine.pair = id AND mine.name = :name
     WHERE place IS NOT NULL AND (mine.state IS NULL OR mine.state = 'open') AND :votes > (
@@ -42,6 +48,14 @@ class Vote:
     justification: str = ""
     ratings: list[dict[str, int]] = field(default_factory=lambda: [{}, {}])
 
+    def mirrored(self) -> "Vote":
+        """With the responses the other way round, in its words too. Twice gives back what was typed."""
+        other = {"1": "2", "2": "1"}
+        words = re.sub(
+            r"(?i)(\bresponse\s*#?)([12])\b(?!\.\d)", lambda found: found[1] + other[found[2]], self.justification
+        )
+        return Vote(NEITHER if self.strength == NEITHER else -self.strength, words, self.ratings[::-1])
+
 
 class Ballots:
     def __init__(self, folder: Path, create: bool = False) -> None:
@@ -54,6 +68,9 @@ class Ballots:
         with self.database.transaction() as sql:
             before = {row["id"] for row in sql.execute("SELECT id FROM pairs WHERE place IS NOT NULL")}
             sql.execute("UPDATE pairs SET place = NULL")
+            # A run that skips the filter does not take away the grades of an earlier one.
+            grades = {row["id"]: json.loads(row["pair"])["grades"] for row in sql.execute("SELECT id, pair FROM pairs")}
+            pairs = [replace(pair, grades=pair.grades or grades.get(pair.id)) for pair in pairs]
             rows = [(pair.id, place, json.dumps(asdict(pair))) for place, pair in enumerate(pairs)]
             sql.executemany("REPLACE INTO pairs VALUES (?, ?, ?)", rows)
             sql.execute("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", (secrets.token_hex(16),))
@@ -74,8 +91,7 @@ class Ballots:
         """The pair that this person opened last, or else the first that needs them."""
         with self.database.transaction() as sql:
             asked = {"name": name, "votes": _setting(sql, "votes"), "since": time.time() - HELD_SECONDS}
-            own = "SELECT pair FROM marks WHERE name = :name AND state = 'open' AND (time > :since OR vote IS NOT NULL)"
-            found = sql.execute(f"{own} ORDER BY time DESC", asked).fetchone() or sql.execute(_NEXT, asked).fetchone()
+            found = sql.execute(_OPEN, asked).fetchone() or sql.execute(_NEXT, asked).fetchone()
             if not found:
                 return None
             _mark(sql, found[0], name, "open")
@@ -117,6 +133,10 @@ class Ballots:
             "skipped": sum(row["state"] == "skipped" for row in done),
             "last": done[-1]["pair"] if done else None,
         }
+
+    def undone(self) -> int:
+        with self.database.transaction() as sql:
+            return sql.execute("SELECT count(*) FROM marks WHERE state = 'open' AND vote IS NOT NULL").fetchone()[0]
 
     def voted(self) -> list[tuple[Pair, dict[str, Vote]]]:
         """Every pair that has a vote, whether still offered or not, with each person's."""

@@ -1,5 +1,6 @@
 """The keys of a config for `collect`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -16,7 +17,7 @@ Step = Literal["prompts", "responses", "filter", "label"]
 STEPS: tuple[str, ...] = get_args(Step)
 RUBRIC = Path("collect_configs/rubric.md")
 Grade = Annotated[int, Field(ge=1, le=5)]
-Place = Annotated[str, Field(min_length=1), AfterValidator(lambda text: str(Path(text).expanduser()))]
+Place = Annotated[str, Field(min_length=1), AfterValidator(lambda text: os.path.expanduser(text))]  # noqa: PTH111
 
 
 class Prompts(Settings):

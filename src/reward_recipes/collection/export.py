@@ -32,7 +32,7 @@ def export_votes(
     """Returns what was written and left out, and how well the votes agree."""
     ballots = Ballots(folder)
     voted, share, needed = ballots.voted(), ballots.setting("validation_share"), min_votes or ballots.setting("votes")
-    rows, dropped = _preferences(voted, needed, share)
+    rows, dropped = _preferences(ballots, voted, needed, share)
     rated, lines = list(_ratings(voted, share)), []
     left_out = "".join(f" Left out, {reason}: {count:,}." for reason, count in dropped.most_common())
     if out and not rows:
@@ -50,10 +50,14 @@ def export_votes(
         ties = sum(not row["preference_strength"] for row in rows)
         lines.append(f"Wrote {len(rows):,} pairs to {out}, {ties:,} of them ties, which `prep` drops.{left_out}")
     lines += [f"Wrote {len(rated):,} rated responses to {ratings}."] * bool(ratings)
+    if undone := ballots.undone():
+        lines.append(f"{undone:,} votes were undone and not saved again, and do not count.")
     return [*lines, *_agreement(voted, rows)]
 
 
-def _preferences(voted: Voted, needed: int, share: float) -> tuple[list[dict[str, Any]], Counter[str]]:
+def _preferences(
+    ballots: Ballots, voted: Voted, needed: int, share: float
+) -> tuple[list[dict[str, Any]], Counter[str]]:
     rows, dropped = [], Counter[str]()
     for pair, by_name in voted:
         votes = list(by_name.values())
@@ -72,12 +76,18 @@ def _preferences(voted: Voted, needed: int, share: float) -> tuple[list[dict[str
                 | {
                     "three_most_similar_preferences": closest,
                     "all_preferences_unprocessed": [
-                        {"strength": v.strength, "justification": v.justification} for v in votes
+                        _unprocessed(vote, ballots.is_swapped(pair.id, name)) for name, vote in by_name.items()
                     ],
                     "provenance": "labelling page",
                 }
             )
     return rows, dropped
+
+
+def _unprocessed(vote: Vote, swapped: bool) -> dict[str, Any]:
+    """Words such as "the first" are not renumbered, so what was typed goes along, with the order that was seen."""
+    typed = (vote.mirrored() if swapped else vote).justification
+    return {"strength": vote.strength, "justification": vote.justification, "shown_swapped": swapped, "as_typed": typed}
 
 
 def _closest(votes: list[Vote], strength: int) -> Sequence[Vote]:

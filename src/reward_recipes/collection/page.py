@@ -1,6 +1,5 @@
 """The labelling page's server. The browser is told neither origins, grades nor which side is which."""
 
-import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +34,8 @@ Attribute = Literal["helpfulness", "correctness", "coherence", "complexity", "ve
 
 
 def _one_spelling(name: str) -> str:
-    name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
+    name = " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
     if not name or not name.isprintable():
         raise ValueError("it should be a name, in characters that can be seen")
     return name
@@ -64,13 +64,6 @@ class Ballot(Choice):
     ratings: list[dict[Attribute, Annotated[int, Field(ge=0, le=4)]]] = Field([{}, {}], min_length=2, max_length=2)
 
 
-def mirrored(vote: Vote) -> Vote:
-    """The same vote with the responses the other way round, in its words too."""
-    other = {"1": "2", "2": "1"}
-    words = re.sub(r"(?i)(\bresponse\s*#?)([12])\b", lambda match: match[1] + other[match[2]], vote.justification)
-    return Vote(NEITHER if vote.strength == NEITHER else -vote.strength, words, vote.ratings[::-1])
-
-
 def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
     def view(name: str) -> dict[str, Any]:
         """What every action is answered with: the pair to look at next, and the progress."""
@@ -82,7 +75,7 @@ def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
                 "id": pair.id,
                 "turns": [{"role": turn["role"], **_both_ways(text_of([turn]))} for turn in pair.prompt],
                 "responses": [_both_ways(text) for text in pair.responses[:: -1 if swapped else 1]],
-                "vote": vote and vars(mirrored(vote) if swapped else vote),
+                "vote": vote and vars(vote.mirrored() if swapped else vote),
             }
         return {"pair": shown, "progress": ballots.progress(name), "attributes": get_args(Attribute)}
 
@@ -92,7 +85,7 @@ def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
 
     def cast(body: Ballot) -> None:
         vote = Vote(body.strength, body.justification.strip(), body.model_dump()["ratings"])
-        mark(body, "voted", mirrored(vote) if ballots.is_swapped(body.pair, body.name) else vote)
+        mark(body, "voted", vote.mirrored() if ballots.is_swapped(body.pair, body.name) else vote)
 
     app = web.guarded_app(host, token, public=FILES)
 

@@ -5,12 +5,14 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from reward_recipes.collection import steps
+from reward_recipes.collection.ballots import FILE as LABELS
 from reward_recipes.collection.ballots import Ballots
 from reward_recipes.collection.config import STEPS, Config, read_config
 from reward_recipes.collection.export import export_graded
 from reward_recipes.collection.funnel import Stage, dry_run_lines, funnel_lines
 from reward_recipes.collection.pairs import Pair, Prompt
 from reward_recipes.errors import UserError, suggestion
+from reward_recipes.inference.calls import FILE as CALLS
 from reward_recipes.inference.calls import Calls, claimed
 from reward_recipes.inference.rewards import Rewards
 from reward_recipes.outputs import check_apart, staged_file, write_versioned
@@ -38,7 +40,7 @@ def collect(
     if overwrite and not export:
         raise UserError("--overwrite replaces only the file of --export. To start afresh, name another `output_dir`.")
     if export:
-        check_apart(export, Path(config.input), path)
+        check_apart(export, Path(config.input), path, folder / CALLS, folder / LABELS)
     prompts = steps.read_input(config, answered="responses" in wanted and "responses" in config.skip)
 
     with (
@@ -49,7 +51,8 @@ def collect(
         try:
             pairs = _run(config, wanted, prompts, calls, stages)
         except (UserError, KeyboardInterrupt):
-            print(*([] if dry_run else funnel_lines(stages)), sep="\n", end="\n" * bool(stages))
+            if not dry_run:
+                print(*funnel_lines(stages), f"This run made {calls.made:,} calls, which are stored.", sep="\n")
             raise
         if dry_run:
             print(*dry_run_lines(stages, config.filter.attempts if config.filter else 1), sep="\n")

@@ -31,7 +31,7 @@ def read_input(config: Config, answered: bool) -> list[Prompt]:
     for number, (row, messages, responses) in enumerate(read_candidates(path, answered)):
         cells = {tidy(name): value for name, value in row.original.items()}
         seen |= cells.keys()
-        category = " ".join(str(cells[column]).casefold().split()) if cells.get(column) is not None else None
+        category = tidy(str(cells[column])).replace("_", " ") if cells.get(column) is not None else None
         prompt = prompts.setdefault(key_of(messages) if answered else number, Prompt(messages, category or None))
         if any(len(response) > 1 or response[0].get("tool_calls") for response in responses):
             raise UserError(f"{row.where}: a response has several turns or calls a tool. Give each as one text.")

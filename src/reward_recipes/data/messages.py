@@ -168,7 +168,8 @@ def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tu
 def no_such_columns(row: Row, wanted: str) -> InvalidRow:
     found = ", ".join(map(shown, list(row.original)[:20]))
     return InvalidRow(
-        f"{row.where}: expected {wanted}; found {found}. Rename them, or use `prep --column prompt=NAME`."
+        f"{row.where}: expected {wanted}; found {found}. "
+        "Name them so in a header, or for `prep` use --column prompt=NAME."
     )
 
 

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from reward_recipes.errors import UserError
 from reward_recipes.inference.generator import Generator, Reply
-from reward_recipes.inference.http import Client, Refused
+from reward_recipes.inference.http import Client, Failed, Refused
 from reward_recipes.modeling.scores import Conversation
 
 PROBE = [{"role": "user", "content": "Invent one short, odd sentence about anything you like."}]
 # Without the second, `transformers serve` stays greedy at any temperature. Other servers may refuse the field.
 WAYS_TO_SAMPLE: list[dict[str, Any]] = [{}, {"generation_config": json.dumps({"do_sample": True, "top_k": 0})}]
+STOPPED = ("length", "content_filter")
 
 
 class Endpoint:
@@ -27,7 +29,7 @@ class Endpoint:
         while count and not self.client.stopping.is_set():
             asked = min(count, most)
             try:
-                found = self.client.ask("/chat/completions", body | ({"n": asked} if asked > 1 else {}), _read)[:count]
+                found = self._ask(body, asked)[:count]
             except Refused:
                 if asked == 1:
                     raise
@@ -35,6 +37,26 @@ class Endpoint:
                 continue
             count -= len(found)
             yield found
+
+    def _ask(self, body: dict[str, Any], count: int) -> list[Reply]:
+        ask = partial(self.client.ask, "/chat/completions", read=_read)
+        request = body | ({"n": count} if count > 1 else {})
+        try:
+            return ask(request)
+        except Failed:
+            if body["messages"] == PROBE or self.client.stopping.is_set():
+                raise
+        ask(body | {"messages": PROBE})  # if this fails too, the server is down
+        try:
+            return ask(request)
+        except Failed as error:
+            raise Refused(f"It answers other prompts, but {error}") from None
+
+    def check_answers(self, way: dict[str, Any]) -> None:
+        try:
+            next(self.replies(PROBE, 1, way), None)
+        except Refused as error:
+            raise UserError(f"{self.generator.model} answers no prompt at all: {error}") from None
 
     def way_to_sample(self, pay: Callable[[int], None]) -> tuple[dict[str, Any], list[Reply]]:
         """The fields that make this server sample, and the replies that it took to find out. `pay` may raise."""
@@ -46,6 +68,8 @@ class Endpoint:
                 for _ in range(3):
                     pay(int(len(spent) >= 2))
                     spent += next(self.replies(PROBE, 1, way | {"temperature": max(self.generator.temperature, 1.0)}))
+                    if not spent[-1].text.strip():
+                        raise UserError(f"{self.generator.model} wrote nothing within `max_tokens`. Raise it.")
                     texts.add(spent[-1].text)
                     if len(texts) > 1:
                         return way, spent
@@ -59,14 +83,15 @@ class Endpoint:
 
 
 def _read(reply: Any) -> list[Reply]:
-    choices = [choice for choice in reply["choices"] if _text(choice).strip()]
+    # One that was stopped before its first word, as a model that thinks may be, has been paid for like any other.
+    choices = [choice for choice in reply["choices"] if _text(choice).strip() or choice.get("finish_reason") in STOPPED]
     if not choices:
         raise Refused("an empty reply")
     usage = reply.get("usage") or {}
     tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
     # Usage is given for the whole request, so the first reply carries it.
     return [
-        Reply(_text(choice), choice.get("finish_reason") != "length", *(tokens if index == 0 else ()))
+        Reply(_text(choice), choice.get("finish_reason") not in STOPPED, *(tokens if index == 0 else ()))
         for index, choice in enumerate(choices)
     ]
 

@@ -69,7 +69,7 @@ class Generator(Settings):
 class Reply:
     text: str
     finished: bool = True
-    """False if `max_tokens` cut it off."""
+    """False if `max_tokens` or a provider's filter cut it off."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     pending: bool = False

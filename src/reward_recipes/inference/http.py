@@ -25,6 +25,10 @@ class Refused(UserError):
     """The server works, but has no answer to this one request."""
 
 
+class Failed(UserError):
+    """Either the server is down, or it fails on this one request."""
+
+
 def is_address(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
@@ -66,7 +70,8 @@ class Client:
     def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Value]) -> Value:
         """POST `body`, or without one GET. A reply that `read` fails on, or finds `Refused`, is asked for again."""
         for attempt in range(self.retries + 1):
-            kind, pause = UserError, min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE) * random.uniform(0.75, 1.25)
+            kind: type[UserError] = Failed
+            pause = min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE) * random.uniform(0.75, 1.25)
             try:
                 reply = self._exchange(path, body)
             except httpx2.HTTPError as error:
@@ -74,6 +79,7 @@ class Client:
             else:
                 cause = f"status {reply.status_code}: {self._masked(reply.text)[:300].strip() or 'no body'}"
                 self._check_worth_retrying(reply.status_code, path, cause)
+                kind = UserError if reply.status_code == 429 else kind
                 try:
                     if reply.is_success:
                         return read(reply.json())
@@ -106,7 +112,8 @@ class Client:
             raise Refused(f"{self.url}{path} refuses the request ({cause}).")
         if status in (401, 403):
             state = "holds a key that it does not take" if self.key else "is not set"
-            raise UserError(f"{self.url} wants a key ({cause}), and {self.key_variable} {state}.")
+            kind = Failed if status == 403 else UserError  # some providers moderate prompts with a 403
+            raise kind(f"{self.url} wants a key ({cause}), and {self.key_variable} {state}.")
         if 300 <= status < 500 and status not in (408, 409, 425, 429):
             hint = " An OpenAI-compatible address mostly ends in /v1." * ("completions" in path)
             raise UserError(f"{self.url}{path} gives {cause}. Check the address and the model's name.{hint}")

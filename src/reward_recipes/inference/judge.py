@@ -14,9 +14,15 @@ from reward_recipes.modeling.scores import Conversation
 from reward_recipes.settings import read_text
 
 REMINDER = "That has no grade that I can read. Reply with one line, `Grade: N`, where N is a whole number from 1 to 5."
-_LABEL = r"""\b(?:grade|score|rating)["'*_`]*(?:\s+is(?=\W{1,4}\d)|\s*[:=])[\s"'*_`\[]{0,12}"""
+_COLON = r"""["*_`]*\s*[:=][\s"*_`\[]{0,12}"""
+_LINE_START = r"""^[ \t*_`#{"-]{0,12}(?:final |overall )?"""
+# A label counts at the start of a line or at the very end, where it is no quotation. Other words only without `grade`.
+_LABELS = [
+    re.compile(rf"{_LINE_START}grade{_COLON}|(?<![\"'\w])grade{_COLON}(?=[\d/ *\].]{{1,12}}\Z)", re.I | re.M),
+    re.compile(rf"{_LINE_START}(?:score|rating){_COLON}", re.I | re.M),
+]
 # Not the start of 10, 4.5, 3-4, 1 to 5 or 4/10.
-_GRADE = r"([1-5])(?:\.0)?(?:[*\s]*(?:/|out of)\s*5)?(?![.,]?\d|\w|[*\s]{0,3}(?:[-–/]|to|or|out of)\s*\d)"
+_GRADE = r"([1-5])(?:\.0)?(?:[*( ]*(?:/|out of) *5)?(?![.,]?\d|\w|[*( ]{0,4}(?:[-–/]|to|or|out of) *\d)"
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,12 @@ def read_rubric(path: Path) -> str:
 def read_grade(reply: Reply) -> int | None:
     """The last `Grade: N`, or a lone N. In a reply that was cut off, only one that stands whole at its start."""
     text = reply.text.rpartition("</think>")[2].strip(" \t\r\n*`#")
-    labels = list(re.finditer(_LABEL, text, re.IGNORECASE))
+    labels = next((found for label in _LABELS if (found := list(label.finditer(text)))), None)
+    if text.startswith("<think>"):
+        return None
     if not labels:
-        found = re.fullmatch(rf"\[*{_GRADE}\]*\.?", text) if reply.finished else None
+        grade = re.fullmatch(rf"\[*{_GRADE}\]*\.?", text) if reply.finished else None
     else:
-        found = re.match(_GRADE, text[labels[-1].end() :])
-        if not reply.finished and (labels[-1].start() > 0 or "\n" not in text[labels[-1].end() :]):
-            return None
-    return int(found[1]) if found else None
+        rest = text[labels[-1].end() :]
+        grade = re.match(_GRADE, rest) if reply.finished or (labels[-1].start() == 0 and "\n" in rest) else None
+    return int(grade[1]) if grade else None

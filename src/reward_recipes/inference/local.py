@@ -7,6 +7,7 @@ import torch
 from transformers import GenerationConfig
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from reward_recipes.errors import UserError
 from reward_recipes.inference.generator import Generator, Reply
 from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.encoding import encode, position_limit
@@ -19,13 +20,21 @@ from reward_recipes.modeling.source import find_model
 class LocalModel:
     def __init__(self, generator: Generator) -> None:
         gc.collect()  # the model before this one, whose layers refer to each other
-        setup = set_up(source := find_model(generator.model))
+        try:
+            setup = set_up(source := find_model(generator.model))
+            self.model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map).eval()
+        except UserError as error:
+            cure = (
+                "A generator takes no options for loading: if it needs one, put it behind a server, and give its url."
+            )
+            raise UserError(f"{error} {cure}") from None
         self.tokenizer, self.generator = setup.tokenizer, generator
-        self.model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map).eval()
         self.positions = position_limit(source.config, self.tokenizer) or torch.inf
         own = self.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, get_chat_template_end_of_turn_token_id(self.tokenizer)]
         self.ends = [end for end in [*ends, *(own if isinstance(own, list) else [own])] if end is not None]
+        # Its own settings would fill in whatever ours leave open, and narrow the distribution unseen.
+        (self.model.get_base_model() if source.adapter else self.model).generation_config = GenerationConfig()
 
     def encode(self, messages: Conversation) -> Ids | None:
         """None if the prompt leaves no room for `max_tokens`."""
@@ -35,12 +44,10 @@ class LocalModel:
     @torch.no_grad()
     def replies(self, prompts: Sequence[Ids], seed: int) -> list[Reply]:
         generator, width = self.generator, max(map(len, prompts))
-        # Each is spelt out, or the model's own generation_config.json would narrow the distribution unseen.
         sampling = {"temperature": generator.temperature, "top_p": generator.top_p, "top_k": 0}
         config = GenerationConfig(
             max_new_tokens=generator.max_tokens,
             do_sample=generator.temperature > 0,
-            repetition_penalty=1.0,
             eos_token_id=self.ends,
             pad_token_id=self.ends[0],
             use_cache=True,

@@ -1,5 +1,7 @@
 """Samples for many prompts: those that are stored, and the rest made now and stored one by one."""
 
+import itertools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -8,19 +10,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from reward_recipes.errors import UserError
+from reward_recipes.data.messages import text_of
 from reward_recipes.inference.calls import Calls, key_of
 from reward_recipes.inference.endpoint import Endpoint
 from reward_recipes.inference.generator import Generator, Reply
 from reward_recipes.inference.http import Refused
 from reward_recipes.modeling.scores import Conversation
 
-MOST_REFUSALS = 20
-"""A model that has refused this many requests and answered none is wrongly set up."""
+CHECK_EVERY = 20
+"""At the first refusal and after this many more, a plain prompt shows whether the server refuses everything."""
 
 Work = list[tuple[Conversation, list[str]]]
 """Each prompt, with the keys of the samples that it still needs."""
 Keep = Callable[[list[str], list[Reply]], None]
+Refuse = Callable[[Conversation, str], None]
 
 
 def sample(
@@ -38,30 +41,8 @@ def sample(
 
     way = _way_to_sample(calls, generator) if missing and generator.url and generator.temperature else {}
     if missing and not calls.dry:
-        allowed = list(missing)[: calls.allow(len(missing))]
-        work: dict[str, tuple[Conversation, list[str]]] = {}
-        for key in allowed:
-            work.setdefault(key_of(missing[key]), (_with_system(missing[key], generator.system), []))[1].append(key)
-        with tqdm(total=len(allowed), desc=name, unit=" calls", leave=False, disable=None) as progress:
-
-            def keep(done: list[str], replies: list[Reply]) -> None:
-                results = dict(zip(done, map(asdict, replies), strict=True))
-                calls.put(results)
-                stored.update(results)
-                progress.update(len(done))
-
-            if generator.url:
-                refusals = _run_remote(generator, way, list(work.values()), keep, stored)
-            else:
-                refusals = _run_here(generator, list(work.values()), keep) if work else []
-        if refusals and not stored:
-            raise UserError(f"{generator.model} answered none of {len(refusals)} requests: {refusals[0]}")
-        if refusals:
-            print(
-                f"{generator.model} did not answer {len(refusals)} requests. The first: {refusals[0]}", file=sys.stderr
-            )
-        if len(allowed) < len(missing):
-            raise calls.cap_reached()
+        _make(calls, name, generator, way, missing)
+        stored |= calls.get(missing)
 
     replies = [
         Reply(**stored[key]) if key in stored else Reply(key, pending=True) if calls.dry else None for key in keys
@@ -69,6 +50,36 @@ def sample(
     for key, reply in zip(keys, replies, strict=True):
         calls.count(key, key in missing, *((reply.prompt_tokens, reply.completion_tokens) if reply else ()))
     return replies
+
+
+def _make(calls: Calls, name: str, generator: Generator, way: dict[str, Any], missing: dict[str, Conversation]) -> None:
+    waiting, refusals, answered = list(missing), list[str](), set[str]()
+
+    def keep(keys: list[str], replies: list[Reply]) -> None:
+        calls.put(dict(zip(keys, map(asdict, replies), strict=True)))
+        answered.update(keys)
+        progress.update(len(keys))
+
+    def refuse(messages: Conversation, cause: str) -> None:
+        refusals.append(f"{text_of(messages[-1:])[:60]!r}: {cause}")
+
+    with tqdm(total=len(missing), desc=name, unit=" calls", leave=False, disable=None) as progress:
+        while allowed := waiting[: calls.allow(len(waiting))]:
+            work: dict[str, tuple[Conversation, list[str]]] = {}
+            for key in allowed:
+                work.setdefault(key_of(missing[key]), (_with_system(missing[key], generator.system), []))[1].append(key)
+            try:
+                if generator.url:
+                    _run_remote(generator, way, list(work.values()), keep, refuse)
+                else:
+                    _run_here(generator, list(work.values()), keep, refuse)
+            finally:
+                calls.made -= len(set(allowed) - answered)  # or prompts without an answer would fill every run's cap
+            waiting = waiting[len(allowed) :]
+    if refusals:
+        print(f"{generator.model} did not answer {len(refusals)} prompts, such as {refusals[0]}", file=sys.stderr)
+    if waiting:
+        raise calls.cap_reached()
 
 
 def _way_to_sample(calls: Calls, generator: Generator) -> dict[str, Any]:
@@ -93,9 +104,9 @@ def _with_system(messages: Conversation, system: str | None) -> Conversation:
     return [{"role": "system", "content": system}, *messages]
 
 
-def _run_remote(generator: Generator, way: dict[str, Any], work: Work, keep: Keep, stored: dict[str, Any]) -> list[str]:
-    """Returns the refusals. After an error or Ctrl-C, the requests in flight still finish and are stored."""
-    endpoint, refusals = Endpoint(generator), []
+def _run_remote(generator: Generator, way: dict[str, Any], work: Work, keep: Keep, refuse: Refuse) -> None:
+    """After an error or Ctrl-C, the requests in flight still finish and are stored."""
+    endpoint, refused = Endpoint(generator), itertools.count()
 
     def run(messages: Conversation, keys: list[str]) -> None:
         try:
@@ -103,30 +114,35 @@ def _run_remote(generator: Generator, way: dict[str, Any], work: Work, keep: Kee
                 keep(keys[: len(replies)], replies)
                 keys = keys[len(replies) :]
         except Refused as error:
-            refusals.append(str(error))
+            if next(refused) % CHECK_EVERY == 0:
+                endpoint.check_answers(way)
+            refuse(messages, str(error))
 
     pool = ThreadPoolExecutor(generator.concurrency)
     try:
         for future in as_completed([pool.submit(run, *each) for each in work]):
             future.result()
-            if len(refusals) >= MOST_REFUSALS and not stored:
-                break
+    except KeyboardInterrupt:
+        print("\nWaiting for the requests in flight, to store them. Ctrl-C again gives them up.", file=sys.stderr)
+        raise
     finally:
         endpoint.client.stopping.set()
-        pool.shutdown(cancel_futures=True)
-    return refusals
+        try:
+            pool.shutdown(cancel_futures=True)
+        except KeyboardInterrupt:
+            os._exit(130)  # a plain exit would wait for those threads again
 
 
-def _run_here(generator: Generator, work: Work, keep: Keep) -> list[str]:
+def _run_here(generator: Generator, work: Work, keep: Keep, refuse: Refuse) -> None:
     from reward_recipes.inference.local import LocalModel
 
-    model = LocalModel(generator)
-    encoded = [(model.encode(messages), keys) for messages, keys in work]
-    rows = sorted(
-        ((key, ids) for ids, keys in encoded if ids is not None for key in keys), key=lambda row: -len(row[1])
-    )
+    model, rows = LocalModel(generator), []
+    for messages, wanted in work:
+        if (ids := model.encode(messages)) is None:
+            refuse(messages, f"with `max_tokens`, it takes more than the model's {model.positions} positions.")
+        else:
+            rows += [(key, ids) for key in wanted]
+    rows.sort(key=lambda row: -len(row[1]))
     for start in range(0, len(rows), generator.concurrency):
         keys, prompts = zip(*rows[start : start + generator.concurrency], strict=True)
         keep(list(keys), model.replies(prompts, seed=int(keys[0][:8], 16)))
-    too_long = f"the prompt and `max_tokens` take more than its {model.positions} positions."
-    return [too_long for ids, _ in encoded if ids is None]

@@ -100,7 +100,7 @@ def policy_terms(
     hardware: Hardware,
     tokens: int,
     generated: int,
-    reward_model_parameters: int,
+    reward_model_bytes: float,
 ) -> dict[str, float]:
     """What DPO and RLOO need beyond a reward model's run. `generated` counts a rank's tokens in a step."""
     if not recipe.trains_policy:
@@ -112,7 +112,7 @@ def policy_terms(
     if recipe.method == "rloo":
         whole, sharded = shape.parameters * size, sharding.stage == 3
         terms["generation"] = generated * 2 * shape.layers * shape.keys * size + whole * sharded
-        terms["reward model"] = reward_model_parameters * (4 if hardware.gpu_memory is None else 2)
+        terms["reward model"] = reward_model_bytes
         if recipe.setting("beta") and not recipe.use_peft:
             terms["reference model"] = whole / (hardware.ranks if sharded else 1)
     return terms

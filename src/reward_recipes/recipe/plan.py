@@ -34,7 +34,7 @@ class Plan:
     hardware: Hardware
     shape: Shape
     inputs: Inputs | None = None
-    reward_model_parameters: int = 0
+    reward_model_bytes: float = 0
     """Of the one that RLOO loads beside the policy."""
 
     @property
@@ -113,7 +113,7 @@ class Plan:
     def _memory(self, checkpointing: bool, budget: int) -> Memory:
         tokens = self.row_tokens(budget)
         run = self.shape, self.recipe, self.sharding, self.precision, self.hardware
-        more = policy_terms(*run, tokens, self.rank_share * self.longest_example, self.reward_model_parameters)
+        more = policy_terms(*run, tokens, self.rank_share * self.longest_example, self.reward_model_bytes)
         return estimate(*run, tokens, checkpointing, more)
 
     def _excess(self, memory: Memory, share: float) -> list[str]:
@@ -129,12 +129,19 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, source: Source, sharding: Sharding, hardware: Hardware, inputs: Inputs | None) -> Plan:
-    shape, beside = measure_shape(skeleton(source, policy=recipe.trains_policy), recipe), 0
-    if recipe.reward_model and not is_address(recipe.reward_model):
-        beside = shape.parameters  # one that is still to be trained is taken to be of the policy's size
-        with suppress(UserError):
-            beside = skeleton(find_model(recipe.reward_model, None, recipe.trust_remote_code)).num_parameters()
-    return Plan(recipe, sharding, hardware, shape, inputs, beside)
+    shape = measure_shape(skeleton(source, policy=recipe.trains_policy), recipe)
+    return Plan(recipe, sharding, hardware, shape, inputs, _reward_model_bytes(recipe, source, hardware))
+
+
+def _reward_model_bytes(recipe: Recipe, policy: Source, hardware: Hardware) -> float:
+    """As `score` would load it. One that is still to be trained is taken to be like the policy."""
+    if not recipe.reward_model or is_address(recipe.reward_model):
+        return 0
+    source = policy
+    with suppress(UserError):
+        source = find_model(recipe.reward_model, None, recipe.trust_remote_code)
+    size = 4 if hardware.gpu_memory is None else getattr(source.config.dtype, "itemsize", 4)
+    return skeleton(source).num_parameters() * (1.2 if source.notes.quantization else size)
 
 
 def remedies(plan: Plan) -> list[str]:

@@ -141,5 +141,7 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
             yield "`method: rloo` needs `reward_model`: a folder, a hub id or the address of `reward-recipes serve`."
         if recipe.setting("max_completion_length") >= recipe.max_length:
             yield "`max_completion_length` leaves no room for a prompt within `max_length`. Change either."
+        if recipe.lora_dropout or not recipe.disable_dropout:
+            yield "With dropout, RLOO would weigh its samples by noise. Remove `lora_dropout` and `disable_dropout`."
         if recipe.setting("mask_truncated_completions") and recipe.missing_eos_penalty is not None:
             yield "`mask_truncated_completions` leaves nothing for `missing_eos_penalty` to act on. Keep one."

@@ -27,7 +27,9 @@ from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.safety import SafeRun
 
-MISSING_EOS_PENALTY = 1.0
+MISSING_EOS_PENALTY, MOST_IDLE_STEPS = 1.0, 5
+# Left unset, these would come from the model's generation_config.json, and the samples would not be the policy's.
+PLAIN_SAMPLING = {"min_p": 0.0, "typical_p": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
 
 # TRL says that it ignores them, and then loads the reference with them.
 logging.getLogger("trl.trainer.rloo_trainer").addFilter(lambda record: "model_init_kwargs" not in record.getMessage())
@@ -59,7 +61,7 @@ def rloo_arguments(plan: Plan, source: Source) -> dict[str, Any]:
 
 class RlooTrainer(SafeRun, RLOOTrainer):
     def __init__(self, model: Any, args: RLOOConfig, recipe: Recipe, inputs: Inputs, notes: Notes, budget: int) -> None:
-        self.inputs, self.budget = inputs, budget
+        self.inputs, self.budget, self.idle_steps = inputs, budget, 0
         if len(set(gather_object([args.per_device_train_batch_size]))) > 1:
             raise UserError("The ranks' cards differ, and so would their batches. Set `micro_batch_tokens`.")
         name = str(recipe.reward_model)
@@ -69,6 +71,9 @@ class RlooTrainer(SafeRun, RLOOTrainer):
         train, validation = (self._dataset(inputs.splits[split]) for split in ("train", "validation"))
         data = {"train_dataset": train, "eval_dataset": validation, "processing_class": inputs.tokenizer}
         super().__init__(model, args, recipe, notes, reward_funcs=self.reward, **data)
+        for key, value in () if self.use_vllm else PLAIN_SAMPLING.items():
+            if getattr(self.generation_config, key) is None:
+                setattr(self.generation_config, key, value)
 
     def reward(self, prompts: list[Any], completion_ids: list[list[int]], **trl: Any) -> list[float | None]:
         """What TRL calls. A completion without a reward has no gradient, and no part in its neighbours' baseline."""
@@ -104,10 +109,24 @@ class RlooTrainer(SafeRun, RLOOTrainer):
         return [ids.tolist() for ids in encode(self.processing_class, prompts, generation_prompt=True)], None, {}
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> Any:
-        sampler = super()._get_train_sampler(dataset)
+        self.sampler = super()._get_train_sampler(dataset)
+        return self.sampler
+
+    def _run_epoch(self, model: Any, epoch: int, **others: Any) -> None:
         if self.shuffle_dataset:  # otherwise a resumed run would go through the first epoch's order again
-            sampler.set_epoch = lambda epoch: sampler.generator.manual_seed(self.args.seed + epoch)
-        return sampler
+            self.sampler.generator.manual_seed(self.args.seed + epoch)
+        super()._run_epoch(model, epoch, **others)
+
+    def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
+        rewards = super()._calculate_rewards(*arguments)  # of every rank
+        compared = (~rewards.isnan()).view(-1, self.num_generations).sum(dim=1).max() > 1
+        self.idle_steps = 0 if compared else self.idle_steps + 1
+        if self.idle_steps >= min(MOST_IDLE_STEPS, self.state.max_steps):
+            raise UserError(
+                f"For {self.idle_steps} steps no prompt had two finished completions, so nothing is being learnt. "
+                "Raise `max_completion_length`, or remove `mask_truncated_completions`."
+            )
+        return rewards
 
     def training_step(self, *arguments: Any) -> torch.Tensor:
         loss = super().training_step(*arguments)

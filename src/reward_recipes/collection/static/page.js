@@ -51,7 +51,7 @@ async function act(action, fields = {}) {
 function welcome(message = "") {
   state.view = null;
   complain(message);
-  for (const part of all("#standing, #tools, #task, #done, footer")) part.hidden = true;
+  for (const part of all("#standing, #tools, #task, #done, #undone, footer")) part.hidden = true;
   $("welcome").hidden = false;
   $("name").value = state.name ?? "";
   $("name").focus();
@@ -64,6 +64,7 @@ function show(view) {
   for (const part of all("#standing, #tools, footer")) part.hidden = false;
   for (const part of all("#task, #choices, .for-task")) part.hidden = !pair;
   $("done").hidden = Boolean(pair);
+  $("undone").hidden = !pair?.vote;
   $("leave").textContent = state.name;
   Object.assign($("bar"), { max: progress.wanted || 1, value: progress.votes });
   $("counts").textContent = `${progress.votes} of ${progress.wanted} votes · ${progress.yours} by you`;
@@ -193,7 +194,7 @@ document.addEventListener("keydown", (event) => {
 function start() {
   const linked = location.hash.match(/^#token=(.+)/);
   if (linked) {
-    sessionStorage.setItem("token", decodeURIComponent(linked[1]));
+    sessionStorage.setItem("token", linked[1].replace(/%(20|22|3C|3E|60)/g, decodeURIComponent)); // all that a browser escapes
     history.replaceState(null, "", location.pathname);
   }
   if (state.name) act("next");
