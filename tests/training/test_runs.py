@@ -199,3 +199,7 @@ def test_a_bare_launch_on_a_cpu_uses_every_core(tmp_path, recipe):
     cores = run_command(sys.executable, "-c", program, env=without_limit).strip()
     assert cores in run_command(*launcher(), path, env=without_limit)
     assert len(logged(tmp_path / "run", "loss")) == 1
+
+
+def test_a_run_that_is_all_warm_up_says_so(cli, recipe):
+    assert "learning rate of 0" in cli("train", recipe(warmup_steps=3, lr_scheduler_type="linear"))

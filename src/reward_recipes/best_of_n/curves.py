@@ -57,10 +57,10 @@ def charts(points: Sequence[dict[str, Any]]) -> dict[str, str]:
     counts, bounds = ([point[name] for point in points] for name in ("n", "kl_bound"))
     gains = new_axes("KL bound, in nats", "Gain, in standard deviations")
     for letter, colour in present:
-        for name, style, label in (("own_gain", "--", "itself"), ("referee_gain", "o-", "referee")):
+        for name, style, label in (("own_gain", "--", "own"), ("referee_gain", "o-", "referee")):
             if name in points[0][letter]:
                 values = [point[letter][name] for point in points]
-                gains.plot(bounds, values, style, color=colour, markersize=4, label=f"{letter} by {label}")
+                gains.plot(bounds, values, style, color=colour, markersize=4, label=f"{letter}: {label}")
     if "win_rate" not in points[0]["A"]:
         return {"gains": as_image(gains)}
 

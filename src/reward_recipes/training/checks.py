@@ -77,8 +77,10 @@ def check_before_loading(recipe: Recipe, subject: str) -> tuple[Source, Plan]:
 
 
 def notices(plan: Plan, source: Source) -> Iterator[str]:
-    """What a user might not expect: prompts left over, and a starting model that does not keep its rewards."""
+    """What a user might not expect: a run that is all warm-up, prompts left over, a start from other rewards."""
     assert plan.inputs is not None
+    if plan.steps and plan.steps <= plan.recipe.setting("warmup_steps"):
+        yield f"The run's {plan.steps} steps all lie within `warmup_steps`, and the first has a learning rate of 0."
     left_over = len(plan.inputs.splits["train"].examples) % plan.recipe.global_batch_size
     if plan.recipe.method == "rloo" and left_over:
         yield f"RLOO takes only whole steps, so each epoch leaves out {left_over} of the prompts."
