@@ -1,7 +1,10 @@
 """The client, the store of calls and the judge, against a scripted server."""
 
+import hashlib
 import json
+import sqlite3
 import time
+from contextlib import closing
 from email.utils import formatdate
 
 import pytest
@@ -42,6 +45,19 @@ def test_as_many_samples_come_as_were_asked_for_and_none_twice(ask, endpoint, ha
     four, six = ask(n=4), ask(n=6)
     assert six[:4] == four and len(set(six)) == 6 and ask(n=6) == six
     assert [body.get("n", 1) for body in without_probes(endpoint)] == asked
+
+
+def test_a_call_stored_in_format_1_is_found(tmp_path, ask, endpoint):
+    """If this key changed, users would pay again for all that they have."""
+    asked = (
+        '[["name", {"extra": {}, "max_tokens": 1024, "model": "m4", "temperature": 1.0, "top_p": 1.0}], '
+        '[{"content": "Hello", "role": "user"}], 0]'
+    )
+    with closing(sqlite3.connect(tmp_path / "calls.sqlite")) as sql, sql:
+        sql.executescript("CREATE TABLE calls (key TEXT PRIMARY KEY, result TEXT NOT NULL); PRAGMA user_version = 1")
+        key = hashlib.sha256(asked.encode()).hexdigest()[:32]
+        sql.execute("INSERT INTO calls VALUES (?, ?)", (key, '{"text": "Stored", "finished": true}'))
+    assert ask() == ["Stored"] and not endpoint.requests
 
 
 def test_a_greedy_server_is_made_to_sample_or_refused(ask, endpoint):
