@@ -2,7 +2,8 @@
 
 python -m benchmarks.cpu [--short] [--only training scaling scoring serving balance] [--data DIR] [--repeats 3]
 
---short keeps the pairs and cuts the model to its first three layers. Run it on idle cores.
+--short keeps the pairs, cuts the model to its first three layers, and leaves out scaling and serving. Run it on idle
+cores.
 """
 
 import argparse
@@ -42,10 +43,11 @@ def training(job: Job, repeats: int) -> None:
         "ours, no checkpointing": partial(isolated, ours, replace(job, checkpointing=False)),
     }
     results: dict[str, list[Result]] = {name: [] for name in runs}
-    distance, peak = 0.0, matrix_product_peak()
+    distance = peak = 0.0
     for repeat in range(repeats):
         # A round takes a quarter of an hour even so. The last two, which no target names, run once.
         for name, run in list(runs.items())[: 3 if repeat else None]:
+            peak = max(peak, matrix_product_peak())  # a shared machine has slow spells
             results[name].append(result := run())
             distance = max(distance, check_agreement(name, result.losses, results["ours"][0].losses, LOSS_TOLERANCE))
             print(f"  round {repeat + 1}, {name}: {result.seconds:.1f} s, {result.peak / GIB:.2f} GiB", flush=True)

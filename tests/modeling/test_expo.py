@@ -66,6 +66,7 @@ def test_adapters_of_different_bases_are_refused(tmp_path, train, cli):
     assert "different bases" in cli("expo", *runs, "--factor", 1.5, "--out", tmp_path / "out", status=2)
 
 
+@pytest.mark.slow
 def test_the_search_scores_weights_as_saved_and_float32_keeps_them_whole(tmp_path, cli, prepared):
     weak = tiny_model(tmp_path / "weak", head=True, dtype=torch.bfloat16)
     strong = tiny_model(tmp_path / "strong", head=True, dtype=torch.bfloat16)

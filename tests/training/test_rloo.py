@@ -103,6 +103,7 @@ def test_held_out_answers_are_kept_with_their_rewards(train, rloo):
     assert not (run / "ref").exists()
 
 
+@pytest.mark.slow
 def test_our_server_trains_as_the_local_model_does(cli, recipe, train, rloo):
     service = Service(RewardModel.load(rloo["reward_model"]), Limits(queue=5), 0.0, 1.0)
     with in_thread(build_app(service, "127.0.0.1", None)) as url:
@@ -112,6 +113,7 @@ def test_our_server_trains_as_the_local_model_does(cli, recipe, train, rloo):
     assert "Check the server" in cli("train", recipe("late", **rloo | {"reward_model": url}), status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
 def test_a_run_stopped_at_every_step_equals_one_that_was_not(tmp_path, cli, recipe, train, rloo, reward_model, tuning):
     keys = rloo | ADAM | tuning | {"num_train_epochs": 2, "micro_batch_tokens": 250}
