@@ -19,6 +19,7 @@ def test_the_head_to_head_runs_nine_variants_and_resumes(tmp_path, cli, recipe, 
     out = tmp_path / "out"
     command = "stages", first, recipe("second", **ADAM, **LORA), "--model", language_model, "--data", prepared
     command += "--out", out, "--head-to-head", "--seed", 7, "--loss", "margin"
+    assert "`beta` takes effect only" in cli(*command, "--beta", 0.1, status=2)
     assert "stopped before its end" in cli(*command, "--time_limit", 0)
     cli(*command)
 

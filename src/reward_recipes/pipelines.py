@@ -90,7 +90,8 @@ def _overrides_for(method: str, words: Sequence[str]) -> list[str]:
             key = word[2:].partition("=")[0].replace("-", "_")
             if key in REQUIRED:
                 raise UserError(f"--{key} differs from stage to stage. Use --model, --data and --out.")
-            keeping = (unmet_switch(key, {"method": method}) or [None])[0] != "method"
+            switch, needed = unmet_switch(key, {"method": method}) or ("", ())
+            keeping = switch != "method" or not {"regression", "bt"} & set(needed)  # a key of neither is refused later
         kept += [word] * keeping
     return kept
 

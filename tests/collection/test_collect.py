@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -175,12 +176,12 @@ def test_faults_and_a_kill_lose_nothing_and_repeat_no_stored_call(tmp_path, conf
             return 500, "", {}
         if chance.random() < 0.3:
             sent[kind := sent.total() % len(faults)] += 1
-            time.sleep(1.5 * (faults[kind][1] == "slow"))
+            time.sleep(4 * (faults[kind][1] == "slow"))
             return faults[kind]
 
     endpoint.fault = fault
     rows = [{"prompt": f"Question {number}"} for number in range(20)]
-    path = config(rows, {"timeout": 1, "retries": 12, "concurrency": 6})
+    path = config(rows, {"timeout": 3, "retries": 12, "concurrency": 6})
     quick = "import reward_recipes.inference.http as h, reward_recipes.cli as c; h.FIRST_PAUSE = 0.01; c.main()"
     command = [sys.executable, "-c", quick, "collect", path, "--export", tmp_path / "graded.jsonl"]
     with subprocess.Popen(command) as process:
@@ -199,6 +200,23 @@ def test_faults_and_a_kill_lose_nothing_and_repeat_no_stored_call(tmp_path, conf
     assert len(graded) == 20 and {text for text in kept if text.startswith("Quality")} == {
         row[f"response_{side}"] for row in graded for side in (1, 2)
     }
+
+
+@pytest.mark.slow
+def test_ctrl_c_waits_for_the_requests_in_flight(tmp_path, config, endpoint):
+    go = threading.Event()
+    endpoint.fault = lambda _, number: None if number <= 2 or go.wait(60) else (500, "", {})
+    start = "import signal, reward_recipes.cli as c; signal.signal(2, signal.default_int_handler); c.main()"
+    command = [sys.executable, "-c", start, "collect", config(model={"concurrency": 3})]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: len(endpoint.requests) == 2 + 3)
+        time.sleep(0.5)  # for the other requests to be queued
+        process.send_signal(signal.SIGINT)
+        assert any("Waiting for the requests" in line for line in process.stderr)
+        time.sleep(0.5)
+        go.set()
+        assert "Traceback" not in process.stderr.read()
+    assert stored(tmp_path) == {text for _, text in endpoint.answered[2:]} and len(endpoint.answered) == 2 + 3
 
 
 @pytest.mark.parametrize(
