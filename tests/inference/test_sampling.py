@@ -77,6 +77,7 @@ def test_requests_in_flight_are_bounded(ask, endpoint):
     assert endpoint.most_open == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["seconds", "date"])
 def test_retry_after_is_honoured(ask, endpoint, form):
     times = []

@@ -23,6 +23,7 @@ from reward_recipes.recipe.schema import own_keys
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, reward_model, path):
     recipe, text = read_recipe(path), path.read_text(encoding="utf-8")

@@ -90,6 +90,7 @@ def test_the_regular_loss_gives_stock_trls_weights_and_logs(tmp_path, train, dpo
         assert logged(run, key)[1:] == pytest.approx([entry[key] for entry in theirs[1:]], abs=2e-4, rel=1e-4), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", [{}, LORA, LORA | {"load_in_4bit": True}], ids=["full", "lora", "qlora"])
 def test_eval_gives_the_implicit_reward_that_training_validated(tmp_path, cli, train, dpo, prepared, tuning):
     base = tiny_model(tmp_path / "base", hidden_size=64)
@@ -117,6 +118,7 @@ def test_eval_gives_the_implicit_reward_that_training_validated(tmp_path, cli, t
     assert str(base) in cli("eval", run, "--data", prepared / "pairs", "--out", tmp_path / "again", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
 def test_a_resumed_run_keeps_its_reference(train, dpo, tuning):
     keys = dpo | ADAM | tuning | {"loss": "margin", "num_train_epochs": 2}

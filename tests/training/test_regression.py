@@ -92,6 +92,7 @@ def test_fitted_weights_are_the_optimum_on_the_validation_pairs(train, regressio
     assert logged(run, "eval_accuracy") == pytest.approx([(differences > 0).float().mean().item()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [{}, LORA])
 @pytest.mark.parametrize("first", [{}, LORA, {"attributes": ["helpfulness"], "attribute_weights": None}])
 def test_bradley_terry_starts_from_the_regression_reward(tmp_path, train, cli, regression, prepared, first, second):

@@ -40,6 +40,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys", "how"),
     [("llama", {}, "file"), ("llama", LORA | {"lora_dropout": 0.2}, "signal"), ("gemma3", {}, "file")],
