@@ -1,0 +1,123 @@
+"""Write a sample of every stored format, and the public surface, as the installed code makes them.
+
+Run it once on each release: `PYTHONPATH=tests python tests/release/freeze.py tests/release/COMMIT`.
+"""
+
+import json
+import shutil
+import sys
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import httpx2
+from runs import ADAM, CONVERSATIONS, LORA, logged, prepare_both, write_recipe, write_rows
+from servers import ScriptedEndpoint, in_process
+from surface import public_surface
+from tiny import tiny_model
+
+from reward_recipes import RewardModel
+from reward_recipes.cli import main
+from reward_recipes.evaluation import evaluate
+
+# Adapters and DPO runs record the absolute path of their base, so the samples are made in a neutral place.
+WORKSPACE = Path("/tmp/reward-recipes-samples")
+SHARED = ADAM | {"model_name_or_path": "base", "dataset": "pairs", "max_length": 512, "logging_steps": 1}
+REGRESSION = {"method": "regression", "dataset": "ratings", "attribute_weights": "fit", "validation_pairs": "pairs"}
+RUNS = {
+    "full": {"loss": "scaled"},
+    "lora": LORA | {"loss": "margin"},
+    "regression": REGRESSION,
+    "dpo": {"method": "dpo", "loss": "scaled", "beta": 0.3},
+    "rloo": LORA | {"method": "rloo", "reward_model": "full", "max_completion_length": 4},
+}
+STOPPED = ("full", "lora", "dpo")
+
+
+def run(*words):
+    try:
+        main([str(word) for word in words])
+    except SystemExit as stop:
+        assert not stop.code, words
+
+
+class InterruptedScorer:
+    """Scores one chunk of rows, and is then stopped with Ctrl-C."""
+
+    def __init__(self, model):
+        self.model, self.describe, self.chunks = model, model.describe, 0
+
+    def score_in_detail(self, *arguments):
+        self.chunks += 1
+        if self.chunks > 1:
+            raise KeyboardInterrupt
+        return self.model.score_in_detail(*arguments)
+
+
+def make_models():
+    tiny_model("base", hidden_size=16, intermediate_size=32, head_dim=4)
+    prepare_both(Path())
+    for name, keys in RUNS.items():
+        run("train", write_recipe(Path(f"{name}.yaml"), SHARED | keys | {"output_dir": name}))
+        for checkpoint in Path(name).glob("checkpoint-*"):
+            shutil.rmtree(checkpoint)
+    for name in STOPPED:
+        run("train", f"{name}.yaml", "--output_dir", f"{name}_stopped", "--time_limit", 0)
+    run("export", "lora", "--out", "export")
+    run("expo", "regression", "full", "--factor", 1.5, "--out", "expo")
+    models = ("full", "lora", "regression", "export", "expo", "full_stopped/checkpoint-1")
+    return {
+        "rewards": {name: RewardModel.load(name).score(CONVERSATIONS) for name in models},
+        "losses": {name: logged(Path(name), "loss") for name in RUNS},
+    }
+
+
+def make_evaluations():
+    rows = [{"prompt": f"Question {n}", "chosen": "It is good" + "!" * n, "rejected": "It is not"} for n in range(70)]
+    write_rows(Path("test.jsonl"), rows)
+    for name in ("full", "dpo"):
+        run("eval", name, "--data", "test.jsonl", "--out", f"{name}_eval")
+    run("compare", "full_eval", "dpo_eval", "--out", "comparison")
+    Path("dpo_eval/report.html").unlink()  # one report is sample enough, and each takes 280 kB
+    with suppress(KeyboardInterrupt):
+        evaluate(InterruptedScorer(RewardModel.load("full")), "test.jsonl", "stopped_eval")
+
+
+def make_collection():
+    write_rows(Path("prompts.jsonl"), [{"prompt": f"Question {number}"} for number in range(8)])
+    with ScriptedEndpoint() as endpoint:
+        config = {
+            "input": "prompts.jsonl",
+            "output_dir": "collection",
+            "models": {name: {"model": name, "url": endpoint.url} for name in ("m2", "m4", "judge")},
+            "prompts": {"current": "m2", "strong": "m4", "reward_model": "full", "epsilon": -100},
+            "responses": {"models": ["m2", "m4"]},
+            "filter": {"judge": "judge"},
+            "label": {"votes": 2, "validation_share": 0.3},
+        }
+        Path("collect.yaml").write_text(json.dumps(config, indent=1))
+        run("collect", "collect.yaml", "--export", "graded.jsonl")
+        sampling = "--generator", "m4", "--url", endpoint.url, "-n", 3
+        run("best-of-n", "full", "prompts.jsonl", "--out", "best_of_n", *sampling)
+    with in_process("label", "collection") as (url, _, _), httpx2.Client(base_url=url, trust_env=False) as page:
+        for name, count in (("script one", 6), ("script two", 5)):
+            view = page.post("/api/next", json={"name": name}).json()
+            for _ in range(count):
+                better = 1 if view["pair"]["responses"][0]["text"].startswith("Quality 4") else 2
+                vote = {
+                    "strength": 2 if better == 2 else -2,
+                    "justification": f"Response {better} is better. It states a higher quality.",
+                    "ratings": [{"helpfulness": 4}, {"helpfulness": 1}][:: 1 if better == 1 else -1],
+                }
+                view = page.post("/api/vote", json={"name": name, "pair": view["pair"]["id"], **vote}).json()
+    run("label", "collection", "--export", "votes.jsonl", "--export-ratings", "voted_ratings.jsonl")
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1]).resolve()
+    WORKSPACE.mkdir()
+    with chdir(WORKSPACE):
+        Path("expected.json").write_text(json.dumps(make_models(), indent=1) + "\n")
+        make_evaluations()
+        make_collection()
+        Path("surface.json").write_text(json.dumps(public_surface(), indent=1) + "\n")
+    shutil.move(WORKSPACE, target)

@@ -1,0 +1,113 @@
+"""The two promises: what a release stored still opens, and what it made public is still there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from freeze import RUNS, STOPPED, WORKSPACE
+from runs import CONVERSATIONS, assert_same_weights, logged, read_lines
+from surface import public_surface
+
+from reward_recipes import RewardModel
+from reward_recipes.data import load_split, prepare, read_manifest
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+@pytest.fixture(autouse=True)
+def samples(release, tmp_path, monkeypatch):
+    """Work in a copy, whose finished runs are told where their base has moved."""
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "samples"))
+    for path in [*Path().glob("*/adapter_config.json"), *Path().glob("*/reward_model.json")]:
+        path.write_text(path.read_text().replace(str(WORKSPACE), str(Path.cwd())))
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def assert_same_scores(folder, released_folder):
+    rows, released_rows = (read_lines(Path(each) / "scores.jsonl") for each in (folder, released_folder))
+    assert rows == [pytest.approx(row, abs=1e-4) for row in released_rows]
+    results, released = (read(Path(each) / "results.json") for each in (folder, released_folder))
+    assert results.keys() >= released.keys()
+    for key in ("benchmark", "rows", "accuracy", "length_bias", "data"):
+        assert results[key] == released[key]
+    for key in released["model"].keys() - {"reference"}:  # that one is a path
+        assert results["model"][key] == released["model"][key]
+
+
+def test_nothing_public_has_gone(release):
+    current = public_surface()
+    for part, lines in read("surface.json").items():
+        assert sorted(set(lines) - set(current[part])) == [], part
+
+
+def test_the_samples_are_small(release):
+    assert sum(path.stat().st_size for path in release.rglob("*") if path.is_file()) < 2_000_000
+
+
+@pytest.mark.parametrize("kind", ["pairs", "ratings"])
+def test_prepared_data_opens_and_its_source_gives_the_same_rows(cli, kind):
+    assert load_split(Path(kind), "train") == read_lines(Path(kind) / "train.jsonl") != []
+    assert "is up to date" in prepare([f"{kind}.jsonl"], Path(kind), reuse=True)
+    cli("prep", f"{kind}.jsonl", "--out", "again")
+    assert read_manifest(Path("again"))["fingerprint"] == read_manifest(Path(kind))["fingerprint"]
+
+
+def test_models_give_the_same_rewards():
+    for name, rewards in read("expected.json")["rewards"].items():
+        assert RewardModel.load(name).score(CONVERSATIONS) == pytest.approx(rewards, abs=1e-5), name
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_recognised_and_its_recipe_repeats_it(cli, name):
+    assert "already holds this run" in cli("train", f"{name}.yaml")
+    cli("train", f"{name}/recipe.yaml", "--output_dir", "again")
+    assert logged(Path("again"), "loss") == pytest.approx(read("expected.json")["losses"][name], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(cli, name):
+    assert "checkpoint-1" in cli("train", f"{name}.yaml", "--output_dir", f"{name}_stopped")
+    assert logged(Path(f"{name}_stopped"), "loss") == pytest.approx(read("expected.json")["losses"][name], abs=1e-4)
+    assert_same_weights(Path(f"{name}_stopped"), Path(name), tolerance=1e-3)
+
+
+def test_export_and_expo_are_recognised_as_ours(cli):
+    assert "already holds" in cli("expo", "regression", "full", "--factor", 1.5, "--out", "expo", "--reuse")
+    cli("export", "lora", "--out", "export", "--overwrite")
+    expected = read("expected.json")["rewards"]["export"]
+    assert RewardModel.load("export").score(CONVERSATIONS) == pytest.approx(expected, abs=1e-5)
+
+
+def test_finished_evaluations_are_reused_compared_and_repeated(cli):
+    assert "Already evaluated" in cli("eval", "full", "--data", "test.jsonl", "--out", "full_eval", "--reuse")
+    cli("compare", "full_eval", "dpo_eval", "--out", "again")
+    assert read("again/comparison.json")["evaluations"] == read("comparison/comparison.json")["evaluations"]
+    cli("eval", "dpo", "--data", "test.jsonl", "--out", "dpo_again")
+    assert_same_scores("dpo_again", "dpo_eval")
+
+
+def test_an_unfinished_evaluation_resumes(cli):
+    assert "64 of 70 rows" in cli("eval", "full", "--data", "test.jsonl", "--out", "stopped_eval")
+    assert_same_scores("stopped_eval", "full_eval")
+
+
+def test_no_stored_call_is_paid_for_again(release, cli, endpoint):
+    released_url = read("collect.yaml")["models"]["judge"]["url"]
+    Path("collect.yaml").write_text(Path("collect.yaml").read_text().replace(released_url, endpoint.url))
+    cli("collect", "collect.yaml", "--export", "graded_again.jsonl")
+    assert read_lines(Path("graded_again.jsonl")) == read_lines(Path("graded.jsonl"))
+    sampling = "--generator", "m4", "--url", endpoint.url, "-n", 3
+    cli("best-of-n", "full", "prompts.jsonl", "--out", "best_of_n", *sampling)
+    assert read_lines(Path("best_of_n/winners.jsonl")) == read_lines(release / "best_of_n/winners.jsonl")
+    assert endpoint.requests == []
+
+
+def test_votes_export_as_they_did(cli):
+    cli("label", "collection", "--export", "votes_again.jsonl", "--export-ratings", "voted_ratings_again.jsonl")
+    for name in ("votes", "voted_ratings"):
+        assert read_lines(Path(f"{name}_again.jsonl")) == read_lines(Path(f"{name}.jsonl")) != []
