@@ -22,6 +22,7 @@ from peft import LoraConfig
 from trl import RewardConfig, RewardTrainer
 
 from reward_recipes.data import load_split
+from reward_recipes.methods.bradley_terry import BradleyTerryRecipe
 from reward_recipes.modeling.examples import tokens_needed
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
@@ -65,14 +66,16 @@ class Result:
 def recipe_for(job: Job, folder: str, **keys: Any) -> Recipe:
     settings: dict[str, Any] = {"use_peft": job.lora, "gradient_checkpointing": job.checkpointing, "skip_plan": True}
     upstream = UPSTREAM | {"num_train_epochs": 1 + job.warm_up}
-    recipe = Recipe(job.model, str(job.pairs), folder, loss="margin", global_batch_size=job.global_batch_size)
+    recipe = BradleyTerryRecipe(
+        job.model, str(job.pairs), folder, loss="margin", global_batch_size=job.global_batch_size
+    )
     return replace(recipe, upstream=upstream, **settings | keys)
 
 
 def ours(job: Job, **keys: Any) -> Result:
     with quiet_folder() as folder:
-        source, plan = check_before_loading(recipe_for(job, folder, **keys), "the benchmark")
-        result = _timed(build_trainer(plan, source, trainer_arguments(plan, source)), job)
+        plan = check_before_loading(recipe_for(job, folder, **keys), "the benchmark")
+        result = _timed(build_trainer(plan, trainer_arguments(plan)), job)
     result.plan = _facts(plan)
     return result
 
@@ -161,7 +164,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
         "needed": tokens,
         "flops": tokens * linear + attended * 12 * shape.queries * shape.layers,
         "terms": terms,
-        "choice": plan.choice,
+        "choice": tuple(plan.micro_batching),
     }
 
 

@@ -25,7 +25,7 @@ from benchmarks.synthetic import write_prepared
 from reward_recipes.data import read_pairs
 from reward_recipes.errors import exit_on_user_error
 from reward_recipes.hardware import GIB
-from reward_recipes.modeling.examples import tokenise_split, tokens_needed
+from reward_recipes.modeling.examples import tokenize_split, tokens_needed
 from reward_recipes.training.steps import Steps, cut_step
 
 PARTS = ("training", "scaling", "scoring", "serving", "balance")
@@ -75,7 +75,7 @@ def scaling(job: Job, rows: list[dict[str, Any]], folder: Path) -> None:
 
 def balance(model: str, rows: list[dict[str, Any]]) -> None:
     """Arithmetic on the real lengths: the busiest rank's tokens over the mean, when a round waits for its slowest."""
-    examples = tokenise_split(rows, AutoTokenizer.from_pretrained(model), 4096, "The data").examples
+    examples = tokenize_split(rows, AutoTokenizer.from_pretrained(model), 4096, "The data").examples
     print("ranks  pairs a step  ours  dealt in order")
     for ranks, size in ((8, 64), (32, 64), (64, 64), (32, 256), (64, 256)):
         waited = dealt = total = 0

@@ -36,8 +36,8 @@ def agreement(job: Job) -> None:
     found = {}
     for bf16 in (False, True):
         with tempfile.TemporaryDirectory() as folder:
-            source, plan = check_before_loading(contenders.recipe_for(job, folder, bf16=bf16), "the check")
-            trainer = build_trainer(plan, source, trainer_arguments(plan, source))
+            plan = check_before_loading(contenders.recipe_for(job, folder, bf16=bf16), "the check")
+            trainer = build_trainer(plan, trainer_arguments(plan))
         model, device = trainer.model.train(), trainer.args.device
         examples = trainer.inputs.splits["train"].examples[:4]
         sequences = [ids for example in examples for ids in example.sequences]

@@ -36,9 +36,9 @@ class _Scales(TrainerCallback):
 
 def measure(job: Job) -> tuple[dict[str, float], dict[str, float]]:
     with quiet_folder() as folder:
-        source, plan = check_before_loading(recipe_for(job, folder), "the benchmark")
+        plan = check_before_loading(recipe_for(job, folder), "the benchmark")
         idle = 0 if ON_GPU else psutil.Process().memory_info().rss
-        trainer = build_trainer(plan, source, trainer_arguments(plan, source))
+        trainer = build_trainer(plan, trainer_arguments(plan))
         trainer.add_callback(scales := _Scales())
         trainer.train()
     planned = plan.memory.gpu if ON_GPU else plan.memory.host

@@ -99,6 +99,20 @@ def endpoint(monkeypatch):
     """A scripted OpenAI-compatible server on loopback, and short pauses before retries."""
     from servers import ScriptedEndpoint
 
-    monkeypatch.setattr("reward_recipes.inference.http.FIRST_PAUSE", 0.005)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.005)
     with ScriptedEndpoint() as server:
         yield server
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on loopback that serves the folders under `hub.root`, and an empty cache for it."""
+    from hub import LoopbackHub
+
+    server = LoopbackHub(tmp_path / "hub")
+    settings = {"ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hub_cache"), "HF_HUB_OFFLINE": False}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    yield server
+    server.go_down()

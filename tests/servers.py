@@ -60,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with server.lock:
                 server.requests.append(body)
-                server.headers.append(dict(self.headers))
+                server.headers.append(self.headers)
                 number, server.open = len(server.requests), server.open + 1
                 server.most_open = max(server.most_open, server.open)
             status, text, headers = server.fault(body, number) or server.answer(body)

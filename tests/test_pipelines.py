@@ -3,8 +3,8 @@ import json
 import pytest
 from runs import ADAM, LORA, logged
 
-from reward_recipes import pipelines
 from reward_recipes.cli import main
+from reward_recipes.methods import stages
 
 
 @pytest.mark.slow
@@ -14,7 +14,7 @@ def test_the_head_to_head_runs_nine_variants_and_resumes(tmp_path, cli, recipe, 
         with pytest.raises(SystemExit, match="0"):
             main(words[words.index("reward_recipes") + 1 :])
 
-    monkeypatch.setattr(pipelines, "_call", in_this_process)
+    monkeypatch.setattr(stages, "_call", in_this_process)
     first = recipe("first", method="regression", attributes=["helpfulness"], **ADAM, **LORA)
     out = tmp_path / "out"
     command = "stages", first, recipe("second", **ADAM, **LORA), "--model", language_model, "--data", prepared

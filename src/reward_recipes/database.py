@@ -13,17 +13,17 @@ class Database:
     """It keeps the rollback journal: WAL does not work on a cluster's shared disks."""
 
     def __init__(self, path: Path | None, version: int, tables: list[str]) -> None:
-        """Without a path, it is held in memory."""
+        """Open or create the file. Without a path, the database is held in memory."""
         self.path, self.lock = path, threading.Lock()
         with self._explained():
             self.connection = sqlite3.connect(path or ":memory:", 60, isolation_level=None, check_same_thread=False)
             self.connection.row_factory = sqlite3.Row
             self.connection.execute("PRAGMA synchronous = FULL")
         with self.transaction() as sql:
-            (found,) = sql.execute("PRAGMA user_version").fetchone()
-            if found > version:
-                raise UserError(f"{path} has format version {found}; this release reads up to {version}. Upgrade it.")
-            if not found:
+            (stored,) = sql.execute("PRAGMA user_version").fetchone()
+            if stored > version:
+                raise UserError(f"{path} has format version {stored}; this release reads up to {version}. Upgrade it.")
+            if not stored:
                 for table in tables:
                     sql.execute(table)
                 sql.execute(f"PRAGMA user_version = {version}")
@@ -39,5 +39,5 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            cure = "Check the disk's space and permissions; if the file is damaged, restore it from a copy."
-            raise UserError(f"Cannot use {self.path}: {error}. {cure}") from None
+            fix = "Check the disk's space and permissions; if the file is damaged, restore it from a copy."
+            raise UserError(f"Cannot use {self.path}: {error}. {fix}") from None

@@ -13,31 +13,35 @@ class UserError(Exception):
     """Something that the user can put right. The message says where it is and how."""
 
 
-def raise_together(faults: Sequence[str], subject: str) -> None:
-    """Report every fault at once, so that one round of edits can clear them all."""
-    if len(faults) == 1:
-        raise UserError(f"{subject}: {faults[0]}")
-    if faults:
-        raise UserError(f"{subject} has {len(faults)} problems:\n" + "\n".join(f"  - {fault}" for fault in faults))
+def raise_together(problems: Sequence[str], subject: str) -> None:
+    """Report every problem at once, so that one round of edits can clear them all."""
+    if len(problems) == 1:
+        raise UserError(f"{subject}: {problems[0]}")
+    if problems:
+        raise UserError("\n  - ".join([f"{subject} has {len(problems)} problems:", *problems]))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append that names the nearest choice, or nothing when none is near."""
+    """Return a sentence to append that names the nearest choice, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
-def described(fault: Mapping[str, Any]) -> str:
-    """One of pydantic's faults: the field, and what is wrong. Not its value, which may be huge or a secret."""
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+def describe_validation_error(error: Mapping[str, Any]) -> str:
+    """Name the field in one of pydantic's errors, and what is wrong. Its value may be huge or a secret."""
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
     causes = {"missing": "it is missing. Add it", "extra_forbidden": "there is no such key"}
-    cause = causes.get(fault["type"]) or fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    cause = causes.get(error["type"]) or error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"`{place[:120]}`: {cause.rstrip('.')}." if place else f"{cause.rstrip('.')}."
 
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Wraps every entry point."""
+    """Turn a UserError into one message and exit status 2. It wraps every entry point."""
     try:
         yield
     except UserError as error:

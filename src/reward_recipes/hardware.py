@@ -17,16 +17,14 @@ GIB = 2**30
 class Hardware:
     ranks: int
     ranks_per_host: int
-    gpu_memory: float | None
-    """Bytes on each GPU. None when training runs on the CPU."""
-    host_memory: float | None
-    """Bytes on each host. None when a plan was not told."""
+    gpu_memory: float | None  # Bytes on each GPU. None when training runs on the CPU.
+    host_memory: float | None  # Bytes on each host. None when a plan was not told.
     bf16: bool = True
 
     def __str__(self) -> str:
         if self.gpu_memory is None:
-            return f"{self.ranks} CPU process{'es' * (self.ranks > 1)}"
-        return f"{self.ranks} × {self.gpu_memory / GIB:.0f} GiB GPU{'s' * (self.ranks > 1)}"
+            return f"{self.ranks} CPU process{'es' if self.ranks > 1 else ''}"
+        return f"{self.ranks} × {self.gpu_memory / GIB:.0f} GiB GPU{'s' if self.ranks > 1 else ''}"
 
 
 def this_hardware(use_cpu: bool = False) -> Hardware:
@@ -39,7 +37,7 @@ def this_hardware(use_cpu: bool = False) -> Hardware:
 
 
 def supposed_hardware(gpus: int | None, gpu_memory: float | None, host: float | None, gpus_per_host: int) -> Hardware:
-    """Sizes are in GiB. What is not given is taken from this machine, except a rented host's memory."""
+    """Return the hardware of these sizes, in GiB. The rest is this machine's, except a rented host's memory."""
     here = this_hardware()
     card = gpu_memory * GIB if gpu_memory else here.gpu_memory
     if gpus and card is None:

@@ -10,7 +10,8 @@ def main(name: str) -> None:
     """Train the recipe that Python is running. Spawned workers run the file again under another name."""
     if name != "__main__":
         return
+    from reward_recipes.methods import read_recipe
     from reward_recipes.training.run import train
 
     with exit_on_user_error():
-        train(Path(sys.argv[0]), sys.argv[1:])
+        train(read_recipe(Path(sys.argv[0]), sys.argv[1:]), sys.argv[0])

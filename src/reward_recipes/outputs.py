@@ -1,4 +1,4 @@
-"""Outputs appear whole or not at all, carry a format version, and never replace finished work unasked."""
+"""Outputs appear complete or not at all, carry a format version, and never replace finished work unasked."""
 
 import json
 import os
@@ -16,7 +16,7 @@ LOCK = ".lock"
 
 
 def check_folder_is_free(path: Path, overwrite: bool, marker: str) -> None:
-    """`marker` names a file that our own output holds: `--overwrite` deletes no folder that lacks it."""
+    """Refuse a folder in use. Our own outputs hold `marker`, and `--overwrite` replaces no folder without it."""
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. Name a folder for the output.")
     if not path.exists() or not any(path.iterdir()):
@@ -28,7 +28,7 @@ def check_folder_is_free(path: Path, overwrite: bool, marker: str) -> None:
 
 
 def check_apart(output: Path, *inputs: Path) -> None:
-    """Replacing `output` must not delete what it is made from."""
+    """Refuse an `output` whose replacement would delete what it is made from."""
     for path in inputs:
         if path.resolve().is_relative_to(output.resolve()):
             raise UserError(f"Writing {output} would replace {path}, which it is made from. Name another output.")
@@ -68,7 +68,7 @@ def staged_file(path: Path, overwrite: bool) -> Iterator[Path]:
 
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
-    """The system releases it when the process ends, however it ends."""
+    """Hold the folder for this process. The system releases the lock however the process ends."""
     held = FileLock(folder / LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ def _beside(path: Path, suffix: str) -> Path:
 
 
 def write_lines(path: Path, rows: Iterable[dict[str, Any]], overwrite: bool = True) -> None:
-    """As JSON Lines."""
+    """Write JSON Lines."""
     with staged_file(path, overwrite) as stage, stage.open("w", encoding="utf-8") as lines:
         lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 

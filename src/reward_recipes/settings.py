@@ -1,78 +1,70 @@
-"""Files of settings: YAML as people write it."""
+"""Settings files, read as YAML 1.2: `1e-6` is a number, while `no` and `12:00:00` are text."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, AliasEvent, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from reward_recipes.charsets import detect_encoding
 from reward_recipes.errors import UserError
 
-LARGEST_FILE = 2**20
+MAX_FILE_SIZE = 2**20
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads scalars as YAML 1.2 does: `1e-6` is a number, while `no` and `12:00:00` are text."""
+class _Constructor(SafeConstructor):
+    """Keeps `007` and `2024-01-02` as text, since they name folders, runs and revisions."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # a few lines of them can stand for gigabytes
-            raise yaml.MarkedYAMLError(problem="aliases are not allowed", problem_mark=self.peek_event().start_mark)
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+    def construct_int(self, node: Any) -> int | str:
+        return node.value if re.match(r"[-+]?0.", node.value) else self.construct_yaml_int(node)
 
 
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_int)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
 
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > LARGEST_FILE:
+        if path.stat().st_size > MAX_FILE_SIZE:
             raise UserError(f"{path} is larger than 1 MiB, which no file of settings is. Check the name.")
-        return _decode(path.read_bytes())
+        content = path.read_bytes()
     except OSError as error:
-        raise UserError(
-            f"Cannot read {path}: {error.strerror}. `reward-recipes init .` writes the shipped files."
-        ) from None
+        fix = "`reward-recipes init .` writes the shipped files."
+        raise UserError(f"Cannot read {path}: {error.strerror}. {fix}") from None
+    return content.decode(detect_encoding(content, path) or "cp1252", errors="replace")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(read_text(path).replace("\N{NO-BREAK SPACE}", " "), _Loader)
-    except yaml.MarkedYAMLError as error:
+        content = _load(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
+    except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}, line {line}: {error.problem}. Write one `key: value` a line.") from None
-    except (yaml.YAMLError, RecursionError):
+    except (YAMLError, RecursionError, ValueError):
         raise UserError(f"{path} is not YAML. Write one `key: value` a line.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no settings. Write one `key: value` a line.")
     return {str(key): value for key, value in content.items()}
 
 
+def write_yaml(path: Path, settings: dict[str, Any]) -> None:
+    YAML().dump(settings, path)
+
+
 def parse_value(text: str) -> Any:
-    """One value, typed as it would be in such a file."""
+    """Return a command-line value with the type that it would have in a settings file."""
     try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+        return _load(text)
+    except (YAMLError, ValueError):
         return text
 
 
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+def _load(text: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    content = yaml.load(text)
+    # A few lines of aliases can stand for gigabytes, once something walks through them.
+    if alias := next((event for event in yaml.parse(text) if isinstance(event, AliasEvent)), None):
+        raise MarkedYAMLError(problem="aliases are not allowed", problem_mark=alias.start_mark)
+    return content

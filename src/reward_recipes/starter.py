@@ -1,6 +1,7 @@
 """The recipes, configs and prep scripts that ship with the package."""
 
 import shutil
+from filecmp import cmp
 from pathlib import Path
 
 from reward_recipes.errors import UserError
@@ -9,7 +10,7 @@ FOLDERS = ("recipes", "accelerate_configs", "collect_configs", "data_prep")
 
 
 def starter_folder() -> Path:
-    """Inside an installed package, or else the root of the checkout."""
+    """Return the folder of shipped files: inside an installed package, or else the root of the checkout."""
     package = Path(__file__).parent
     return package / "shipped" if (package / "shipped").is_dir() else package.parents[1]
 
@@ -19,13 +20,9 @@ def write_starter_files(target: Path, overwrite: bool) -> list[Path]:
     root = starter_folder()
     originals = [path for folder in FOLDERS for path in sorted((root / folder).iterdir()) if path.is_file()]
     copies = {target / path.relative_to(root): path for path in originals}
-    pending = {
-        copy: path for copy, path in copies.items() if not copy.is_file() or copy.read_bytes() != path.read_bytes()
-    }
+    pending = {copy: path for copy, path in copies.items() if not (copy.is_file() and cmp(copy, path, shallow=False))}
     if not overwrite and (edited := [str(copy) for copy in pending if copy.exists()]):
-        raise UserError(
-            f"These differ from the shipped files: {', '.join(edited)}. Name another folder, or --overwrite."
-        )
+        raise UserError(f"These differ from the shipped files: {', '.join(edited)}. Move them, or pass --overwrite.")
     try:
         for copy, path in pending.items():
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -14,27 +14,25 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from reward_recipes.errors import UserError, described
-from reward_recipes.inference.http import TOKEN_VARIABLE, is_loopback
+from reward_recipes.clients.http import TOKEN_VARIABLE, is_loopback
+from reward_recipes.errors import UserError, describe_validation_error
 
 SHORTEST_TOKEN = 16
 Body = TypeVar("Body", bound=BaseModel)
 
 
-def token_for(host: str, other_cure: str = "") -> str | None:
+def token_for(host: str, other_fix: str = "") -> str | None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     make = f"`export {TOKEN_VARIABLE}=$(openssl rand -hex 16)`"
     if token and not (len(token) >= SHORTEST_TOKEN and token.isascii() and token.isprintable()):
         raise UserError(f"{TOKEN_VARIABLE} should have {SHORTEST_TOKEN} or more ASCII characters. Run {make}.")
     if not token and not is_loopback(host):
-        raise UserError(
-            f"Other machines can reach {host or 'every address'}, so it needs a token. Run {make}{other_cure}."
-        )
+        raise UserError(f"Other machines can reach {host or 'this port'}, so it needs a token. Run {make}{other_fix}.")
     return token or None
 
 
-def guarded_app(host: str, token: str | None, public: Collection[str]) -> FastAPI:
-    """An app that refuses other sites' pages, and whoever lacks `token`. Paths in `public` hold no data."""
+def guarded_app(host: str, token: str | None, public: Collection[str], max_body_size: int) -> FastAPI:
+    """Return an app that refuses other sites' pages, and whoever lacks `token`. `public` paths hold no data."""
 
     async def admit(request: Request) -> None:
         if request.url.path in public:
@@ -50,29 +48,23 @@ def guarded_app(host: str, token: str | None, public: Collection[str]) -> FastAP
         if not token and is_loopback(host) and not _names_loopback(own):
             raise HTTPException(403, f"Ask for localhost or 127.0.0.1. Behind a proxy, set {TOKEN_VARIABLE}.")
 
-    return FastAPI(dependencies=[Depends(admit)], openapi_url=None)  # its documentation pages load scripts from afar
+    # FastAPI's documentation pages are off, since they load scripts from the network.
+    return FastAPI(dependencies=[Depends(admit)], openapi_url=None, max_body_size=max_body_size)
 
 
-async def read_body(request: Request, shape: type[Body], limit: int) -> Body:
-    """413 as soon as it is known to be over `limit` bytes, and 422 with the field's name if it is not a `shape`."""
-    content = bytearray()
-    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less at a time.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    with suppress(ClientDisconnect):
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > limit:
-                raise too_large
+async def read_body(request: Request, shape: type[Body]) -> Body:
+    """Return the body as a `shape`, whatever its content type, or answer 422 with the field's name."""
     try:
-        return shape.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+        return shape.model_validate_json((await request.body()).decode("utf-8-sig"))
+    except (ClientDisconnect, UnicodeDecodeError):
+        raise HTTPException(422, "`body`: it is incomplete, or is not UTF-8.") from None
     except ValidationError as error:
-        faults = [fault | {"loc": fault["loc"] or ("body",)} for fault in error.errors(include_input=False)[:3]]
-        raise HTTPException(422, " ".join(map(described, faults))) from None
+        details = [detail | {"loc": detail["loc"] or ("body",)} for detail in error.errors(include_input=False)[:3]]
+        raise HTTPException(422, " ".join(map(describe_validation_error, details))) from None
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Bound at once, so that a port in use is found before a model loads."""
+    """Bind the port at once, so that one in use is found before a model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -84,7 +76,7 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def run(app: FastAPI, listener: socket.socket, announcement: str) -> None:
-    """Until Ctrl-C or SIGTERM, after which the requests under way are finished. `announcement` holds `{url}`."""
+    """Serve until Ctrl-C or SIGTERM, then finish the requests under way. `announcement` holds `{url}`."""
     host, port = listener.getsockname()[:2]
     try:
         listener.listen(2048)
@@ -97,7 +89,7 @@ def run(app: FastAPI, listener: socket.socket, announcement: str) -> None:
 
 
 def _offered(authorization: str) -> bytes:
-    """Also as the password of http://x:TOKEN@host, for clients that take nothing but an address."""
+    """Return the bearer token, or the password of http://x:TOKEN@host, for clients that take only an address."""
     scheme, _, value = authorization.partition(" ")
     with suppress(ValueError):
         return base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else value.strip().encode()

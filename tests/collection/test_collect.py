@@ -18,11 +18,11 @@ from runs import ROOT, read_lines
 from servers import wait_until
 from tiny import chat, plain_rewards
 
+from reward_recipes.clients.endpoint import PROBE
 from reward_recipes.collection.ballots import Ballots
 from reward_recipes.collection.config import read_config
 from reward_recipes.data import as_messages, load_split
 from reward_recipes.data.messages import as_cell
-from reward_recipes.inference.endpoint import PROBE
 from reward_recipes.outputs import lock
 
 
@@ -182,7 +182,7 @@ def test_faults_and_a_kill_lose_nothing_and_repeat_no_stored_call(tmp_path, conf
     endpoint.fault = fault
     rows = [{"prompt": f"Question {number}"} for number in range(20)]
     path = config(rows, {"timeout": 3, "retries": 12, "concurrency": 6})
-    quick = "import reward_recipes.inference.http as h, reward_recipes.cli as c; h.FIRST_PAUSE = 0.01; c.main()"
+    quick = "import openai._base_client as h, reward_recipes.cli as c; h.INITIAL_RETRY_DELAY = 0.01; c.main()"
     command = [sys.executable, "-c", quick, "collect", path, "--export", tmp_path / "graded.jsonl"]
     with subprocess.Popen(command) as process:
         wait_until(lambda: len(endpoint.answered) >= 50)

@@ -89,6 +89,7 @@ HABITS = {
     "UTF-16": table(ROWS, delimiter="\t").encode("utf-16"),
     "UTF-16 without a BOM": lines(ROWS).encode("utf-16-be"),
     "Windows-1252": table(ROWS).encode("cp1252"),
+    "UTF-32": table(ROWS).encode("utf-32"),
     "CRLF": table(ROWS).replace("\n", "\r\n"),
     "decimal commas": table(typed("-2,0", "3,00", "1,000"), delimiter=";"),
     "Excel's hint": "sep=|\n" + table(ROWS, delimiter="|"),
@@ -135,6 +136,25 @@ def test_swapping_and_negating_gives_the_same_pair(tmp_path_factory, cases):
     folder = tmp_path_factory.getbasetemp()
     swapped = [(prompt, b, a, -size) for prompt, a, b, size in cases]
     assert read_pairs(saved(folder, lines(rows_of(cases)))) == read_pairs(saved(folder, lines(rows_of(swapped))))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_the_encoding_is_told_from_text_that_comes_late_and_straddles_a_chunk(tmp_path, monkeypatch, caplog, encoding):
+    monkeypatch.setattr(files, "_CHUNK", 256)
+    for padding in range(4):
+        prompts = ["plain " * 80 + "x" * padding, "Où est le café? Le garçon l’a déjà servi à côté de la fenêtre. " * 9]
+        content = lines([{"prompt": prompt} for prompt in prompts]).encode(encoding)
+        assert [row.values["prompt"] for row in read_rows(saved(tmp_path, content))] == prompts
+    assert ("is not UTF-8: reading it as" in caplog.text) == (encoding != "utf-8")
+
+
+def test_another_encoding_is_refused_and_then_read_by_its_name(tmp_path, cli):
+    rows = [{"prompt": f"Вопрос {n}", "chosen": "Хороший ответ", "rejected": "Плохой ответ"} for n in range(3)]
+    command = "prep", saved(tmp_path, table(rows).encode("cp1251")), "--out", tmp_path / "out"
+    assert "--encoding cp1251" in cli(*command, status=2)
+    assert "there is no encoding" in cli(*command, "--encoding", "russian", status=2)
+    cli(*command, "--encoding", "cp1251")
+    assert read_pairs(tmp_path / "out")[0][0]["chosen"][0]["content"] == "Хороший ответ"
 
 
 def test_an_array_is_read_across_buffers(tmp_path, monkeypatch):

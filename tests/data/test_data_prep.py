@@ -7,13 +7,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from reward_recipes import UserError
 from reward_recipes.data import load_split, read_manifest, read_pairs
-from reward_recipes.data.locations import HUB_TIMEOUT, SAMPLE
+from reward_recipes.data.locations import SAMPLE
 
 SCRIPTS = Path(__file__).parents[2] / "data_prep"
 
@@ -145,7 +144,7 @@ def test_bad_rows_leave_earlier_output_or_go_to_rejects(cli, prep, out, tmp_path
 
 def test_overwrite_deletes_only_what_prep_wrote(cli, prep, out):
     prep([pair("a"), pair("b")])
-    assert "would be replaced" in cli("prep", out, "--out", out, "--overwrite", status=2)
+    assert "would replace" in cli("prep", out, "--out", out, "--overwrite", status=2)
     (out / "notes.txt").touch()
     assert "also holds notes.txt" in prep([pair("a"), pair("b")], "--overwrite", status=2)
 
@@ -265,30 +264,26 @@ def test_scripts_pick_their_files(script, out, tmp_path, name, train, validation
     assert (prompts(out, "train"), prompts(out, "validation")) == ({train}, {validation})
 
 
-def test_the_hub(script, monkeypatch, capsys, out, tmp_path):
-    def unreachable(self, repo_id, revision, timeout):
-        assert timeout == HUB_TIMEOUT
-        raise ConnectionError("no route")
+def test_a_hub_data_set_is_downloaded_in_part_and_then_comes_from_the_cache(script, hub, out):
+    repository = shutil.copytree(SAMPLE, hub.root / "nvidia/HelpSteer2")
+    write(repository / "disagreements/d.jsonl", [pair("unused")])
+    script("helpsteer2.py")
+    sources = [read_manifest(out / kind)["source"] for kind in ("pairs", "ratings")]
+    assert sources == ["nvidia/HelpSteer2@990b2711a36180dd19d9c94b8627844866f8982a"] * 2
+    assert sorted(hub.downloads) == ["README.md", "preference/preference.jsonl", "train.jsonl", "validation.jsonl"]
+    hub.go_down()
+    assert script("helpsteer2.py").count("is up to date") == 2
 
-    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", unreachable)
+
+def test_a_hub_that_never_answers_is_given_up_with_the_ways_on(script, hub, monkeypatch, capsys, out):
+    monkeypatch.setattr("reward_recipes.hub.TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    hub.shutdown()  # its port still takes connections
     with pytest.raises(SystemExit, match="2"):
         script("helpsteer2.py")
     printed = capsys.readouterr().err
-    assert all(part in printed for part in ("no route", "--revision 990b2711", "make prep SOURCE=DIR", "`sample`"))
+    assert all(part in printed for part in ("Timeout", "--revision 990b2711", "make prep SOURCE=DIR", "`sample`"))
     assert not out.exists()
-
-    def download(repo_id, repo_type, revision, allow_patterns):
-        for name in allow_patterns:
-            (tmp_path / revision / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(SAMPLE / name, tmp_path / revision / name)
-        return tmp_path / revision
-
-    names = ["README.md", "train.jsonl", "validation.jsonl", "preference/preference.jsonl", "disagreements/d.jsonl"]
-    info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in names])
-    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", lambda *_, **__: info)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    script("helpsteer2.py")
-    assert [read_manifest(out / kind)["source"] for kind in ("pairs", "ratings")] == ["nvidia/HelpSteer2@abc"] * 2
 
 
 @pytest.mark.slow

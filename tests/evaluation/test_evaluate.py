@@ -10,7 +10,8 @@ from pyarrow.parquet import write_table
 
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import evaluate, report, scoring, sources
-from reward_recipes.evaluation.benchmarks import PRIOR_SETS, V1_SUBSETS
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID
+from reward_recipes.modeling import chunks
 from reward_recipes.modeling.scores import Score
 
 
@@ -34,7 +35,7 @@ class LongerIsBetter:
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(report, "write_report", lambda path, *_: path.touch())
-    monkeypatch.setattr(scoring, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 4)
 
 
 def write(path, rows):
@@ -76,17 +77,17 @@ def test_version_2_is_recognised_and_a_sample_keeps_ties_in_pairs(tmp_path):
     "change", [{"system": "Be brief."}, {"rejected": '[{"role": "assistant", "content": "short"}]'}]
 )
 def test_pairs_that_borrow_a_benchmarks_subset_name_are_read_as_pairs(tmp_path, change):
-    (item,), _ = sources.load_items(str(write(tmp_path / "data.jsonl", [row(0, "summarize") | change])))
+    _, (item,), _ = sources.load_items(str(write(tmp_path / "data.jsonl", [row(0, "summarize") | change])))
     assert (len(item.prompt), item.rejected[0][0]["content"]) == (1 + ("system" in change), "short")
 
 
 def test_a_sample_is_spread_over_the_subsets_whatever_the_order(tmp_path):
-    rows = [row(n, name) for name in V1_SUBSETS for n in range(5)]
+    rows = [row(n, name) for name in CORE_SUBSETS for n in range(5)]
     samples = [
-        sources.sample(sources.load_items(str(write(tmp_path / "data.jsonl", ordered)), False)[0], 46)
+        sources.sample(*sources.load_items(str(write(tmp_path / "data.jsonl", ordered)))[:2], 46)
         for ordered in (rows, rows[::-1])
     ]
-    assert Counter(item.subset for item in samples[0]) == dict.fromkeys(V1_SUBSETS, 2)
+    assert Counter(item.subset for item in samples[0]) == dict.fromkeys(CORE_SUBSETS, 2)
     assert {(item.subset, item.id) for item in samples[0]} == {(item.subset, item.id) for item in samples[1]}
 
 
@@ -112,7 +113,7 @@ def test_strengths_are_kept_and_dropped_rows_are_counted(tmp_path):
     assert sum(results["data"]["dropped"].values()) == 1
 
 
-def test_an_interrupted_run_carries_on_and_mixes_nothing(data, tmp_path):
+def test_an_interrupted_run_resumes_and_mixes_nothing(data, tmp_path):
     out = tmp_path / "out"
     with pytest.raises(KeyboardInterrupt):
         evaluate(LongerIsBetter(stop_after=16), data, out)
@@ -160,29 +161,32 @@ def test_the_row_at_fault_is_named(tmp_path, reply, words):
 
 
 def test_ranks_get_every_row_once_and_even_work():
-    costs = {index: 40_000 // (1 + index // 4) for index in range(600)}
-    shares = scoring.share_out(costs, 3)
-    assert sorted(chunk for share in shares for chunk in share) == sorted(scoring.share_out(costs, 1)[0])
-    assert sorted(index for share in shares for chunk in share for index in chunk) == list(costs)
-    loads = [sum(costs[index] for chunk in share for index in chunk) for share in shares]
+    tasks = [chunks.Task(n, [[{"role": "user", "content": "x" * (40_000 // (1 + n // 4))}]]) for n in range(600)]
+    shares = scoring.share_out(tasks, 3)
+    keys = [[task.key for task in chunk] for share in shares for chunk in share]
+    assert sorted(keys) == sorted([task.key for task in chunk] for chunk in scoring.share_out(tasks, 1)[0])
+    assert sorted(key for chunk in keys for key in chunk) == list(range(600))
+    loads = [sum(task.characters for chunk in share for task in chunk) for share in shares]
     assert max(loads) < 1.01 * min(loads)
 
 
-def test_the_hubs_layout_with_prior_sets(tmp_path, monkeypatch):
+def test_the_hubs_layout_with_prior_sets(tmp_path, hub):
     turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
     prior = {name: [row(0, "a finer label") | {"prompt": turns}] for name in [*PRIOR_SETS, "pku_safer"]}
-    hub = {"allenai/reward-bench": {"filtered": [row(0)], "raw": [row(0), row(1)]}, sources.PRIOR_SETS_ID: prior}
-    for repository, splits in hub.items():
-        (tmp_path / repository / "data").mkdir(parents=True)
+    layout = {"allenai/reward-bench": {"filtered": [row(0)], "raw": [row(0), row(1)]}, PRIOR_SETS_ID: prior}
+    for repository, splits in layout.items():
+        (hub.root / repository / "data").mkdir(parents=True)
         for split, rows in splits.items():
-            write_table(Table.from_pylist(rows), tmp_path / repository / f"data/{split}-00000-of-00001.parquet")
-    monkeypatch.setattr(sources, "hub_files", lambda repository, patterns: tmp_path / repository)
+            write_table(Table.from_pylist(rows), hub.root / repository / f"data/{split}-00000-of-00001.parquet")
 
-    items, _ = sources.load_items("rewardbench", prior_sets=True)
-    assert [item.subset for item in items] == ["hep-go", *PRIOR_SETS]
-    assert items[-1].conversations[0] == [*turns, {"role": "assistant", "content": "long answer"}]
-    assert len(sources.load_items(str(tmp_path / "allenai/reward-bench"))[0]) == 1
+    scorer = LongerIsBetter()
+    results = evaluate(scorer, "rewardbench", tmp_path / "out", prior_sets=True)
+    assert results["counts"]["subsets"] == dict.fromkeys(["hep-go", *PRIOR_SETS], 1)
+    assert scorer.seen.count([*turns, {"role": "assistant", "content": "long answer"}]) == 4
+    assert len(sources.load_items(str(hub.root / "allenai/reward-bench"))[1]) == 1
+    hub.go_down()
+    assert evaluate(scorer, "rewardbench", tmp_path / "cached", prior_sets=True) == results
     with pytest.raises(UserError, match="--prior-sets"):
-        sources.load_items(str(write(tmp_path / "own.jsonl", [row(0, "mine")])), prior_sets=True)
+        evaluate(scorer, write(tmp_path / "own.jsonl", [row(0, "mine")]), tmp_path / "own", prior_sets=True)
     with pytest.raises(UserError, match="Did you mean `rewardbench2`"):
         sources.load_items("reward-bench-2")

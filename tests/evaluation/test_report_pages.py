@@ -53,14 +53,14 @@ def test_markup_in_a_response_stays_text(cli, page, tmp_path):
 
 def test_a_whole_benchmark_marks_published_scores_and_ten_evaluations_fit(cli, page, tmp_path, monkeypatch):
     from reward_recipes.evaluation import report
-    from reward_recipes.evaluation.benchmarks import V1_SUBSETS
+    from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS
 
     folders = [tmp_path / f"<b id=ours>run_{'long_' * index}{index}" for index in range(10)]
     for index, folder in enumerate(folders):
         draw = random.Random(index)
         rows = [
             {"id": n, "subset": name, "chosen_score": draw.gauss(index / 5, 1), "rejected_score": 0}
-            for name, count in V1_SUBSETS.items()
+            for name, count in CORE_SUBSETS.items()
             for n in range(count)
         ]
         (tmp_path / "scores.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -2,22 +2,18 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 
 from reward_recipes.evaluation import report
-from reward_recipes.evaluation.benchmarks import (
-    PRIOR_SETS,
-    V1_SUBSETS,
-    V2,
-    V2_SUBSETS,
-    leaderboard,
-    subset_scores,
-    ties_credit,
-)
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS
+from reward_recipes.evaluation.benchmarks.rewardbench2 import RewardBench2, ties_credit
 from reward_recipes.evaluation.intervals import estimate
 from reward_recipes.evaluation.metrics import summarise
 from reward_recipes.evaluation.rows import Scored
+
+VECTORS, V2 = Path(__file__).parent / "vectors", RewardBench2()
 
 
 @pytest.fixture
@@ -25,10 +21,10 @@ def scored(cli, tmp_path, monkeypatch):
     """Evaluate rows into tmp_path/name, and return the results, or the message where it is to fail."""
     monkeypatch.setattr(report, "write_report", lambda *_: None)
 
-    def run(rows, name="out", status=0):
+    def run(rows, name="out", *flags, status=0):
         path = tmp_path / f"{name}.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        printed = cli("eval", "--scored", path, "--out", tmp_path / name, status=status)
+        printed = cli("eval", "--scored", path, "--out", tmp_path / name, *flags, status=status)
         return printed if status else json.loads((tmp_path / name / "results.json").read_text())
 
     return run
@@ -38,7 +34,7 @@ def pair(id, chosen, rejected=0.0, subset=None, **more):
     return {"id": id, "subset": subset, "chosen_score": chosen, "rejected_score": rejected, **more}
 
 
-def version_1(shares, counts=V1_SUBSETS):
+def version_1(shares, counts=CORE_SUBSETS):
     return [
         pair(index, 1.0 if index < round(shares(name) * count) else -1.0, subset=name)
         for name, count in counts.items()
@@ -48,14 +44,14 @@ def version_1(shares, counts=V1_SUBSETS):
 
 def version_2(chosen):
     rows = [
-        pair(n, [chosen], [0, 0, 0], name) for name, size in V2_SUBSETS.items() if name != "Ties" for n in range(size)
+        pair(n, [chosen], [0, 0, 0], name) for name, size in V2.subsets.items() if name != "Ties" for n in range(size)
     ]
     sizes = {"ref": 1, "tied": 3}
     return rows + [pair(f"{kind}:{n}", [chosen] * sizes[kind], [0] * 9, "Ties") for kind in sizes for n in range(51)]
 
 
-def test_version_1_reproduces_a_published_result(scored, real_data):
-    published = json.loads((real_data / "rewardbench/v1_published_result.json").read_text())
+def test_version_1_reproduces_a_published_result(scored):
+    published = json.loads((VECTORS / "v1_published_result.json").read_text())
     results = scored(version_1(published["subsets"].get))
     for table in ("subsets", "sections", "overall"):
         assert results[table] == pytest.approx(published[table], abs=1e-9, rel=0)
@@ -65,14 +61,14 @@ def test_version_1_reproduces_a_published_result(scored, real_data):
     assert 0.895 < low < results["overall"] < high < 0.921
 
 
-def test_version_2_reproduces_the_official_scorer(scored, real_data):
-    vector = json.loads((real_data / "rewardbench/v2_scoring_vector.json").read_text())
+def test_version_2_reproduces_the_official_scorer(scored):
+    vector = json.loads((VECTORS / "v2_scoring_vector.json").read_text())
     results = scored(vector["rows"])
     assert results["subsets"] == pytest.approx(vector["subsets"], abs=1e-9, rel=0)
     assert results["partial"] is True
     assert "overall" not in results
     rows = [Scored(row["id"], row["subset"], row["chosen_score"], row["rejected_score"]) for row in vector["rows"]]
-    overall = leaderboard(V2, subset_scores(V2, rows))["overall",]
+    overall = V2.leaderboard(V2.subset_scores(rows), rows)["overall",]
     assert estimate(overall).value == pytest.approx(vector["overall"], abs=1e-9, rel=0)
 
 
@@ -83,7 +79,7 @@ def test_a_constant_scorer_gets_nothing_on_version_1(scored):
 
 def test_a_constant_scorer_gets_a_quarter_on_version_2(scored):
     results = scored(version_2(0))
-    assert results["subsets"] == dict.fromkeys(V2_SUBSETS, 0.25) | {"Ties": 0}
+    assert results["subsets"] == dict.fromkeys(V2.subsets, 0.25) | {"Ties": 0}
     assert results["overall"] == pytest.approx(1.25 / 6)
 
 
@@ -103,13 +99,15 @@ def test_ties_by_hand(ref, tied, expected):
 
 def test_a_ties_row_without_its_partner_is_named():
     rows = [Scored(id, "Ties", [1.0], [0.0, 0.0]) for id in ("ref:0", "tied:0", "ref:1")]
-    summary = summarise(rows)
+    summary = summarise(V2, rows, [], sampled=False)
     assert summary.figures["subsets", "Ties"].count == 1
     assert "1 rows that lack their ref or tied partner" in summary.notes[0]
 
 
 def test_prior_sets_weigh_half_a_section(scored):
-    results = scored(version_1(lambda name: name not in ("shp", "summarize", "anthropic_hhh"), V1_SUBSETS | PRIOR_SETS))
+    results = scored(
+        version_1(lambda name: name not in ("shp", "summarize", "anthropic_hhh"), CORE_SUBSETS | PRIOR_SETS)
+    )
     assert (results["sections"]["Prior Sets"], results["without_prior_sets"]) == pytest.approx((0.25, 1))
     assert results["overall"] == pytest.approx((4 + 0.5 * 0.25) / 4.5)
 
@@ -139,7 +137,7 @@ def test_many_strengths_are_grouped(scored):
 
 def test_lists_are_read_from_csv(cli, scored, tmp_path):
     (tmp_path / "in.csv").write_text('id,subset,chosen_score,rejected_score\n0,Math,[1.5],"[1.5, 0, -1]"\n')
-    cli("eval", "--scored", tmp_path / "in.csv", "--out", tmp_path / "out")
+    cli("eval", "--scored", tmp_path / "in.csv", "--benchmark", "rewardbench2", "--out", tmp_path / "out")
     assert json.loads((tmp_path / "out/results.json").read_text())["subsets"] == {"Math": 0.5}
 
 
@@ -163,13 +161,27 @@ def test_a_bad_row_is_named_and_nothing_is_written(scored, tmp_path, second, wor
     assert not (tmp_path / "out").exists()
 
 
+def test_a_benchmark_is_told_by_its_subsets_or_its_name_and_never_by_a_rows_shape(scored):
+    own = [pair(0, 1, subset="Math"), pair(1, -1, subset="Safety"), pair(2, 1, subset="summarize")]
+    results = scored(own, "own")
+    assert (results["benchmark"], results["partial"]) == ("pairs", False)
+    assert results["subsets"] == {"Math": 1, "Safety": 0, "summarize": 1}
+    best_of_four = [pair(0, [1], [1, 0, 0], "Math")]
+    assert "--benchmark" in scored(best_of_four, status=2)
+    assert scored(best_of_four, "named", "--benchmark", "rewardbench2")["subsets"] == {"Math": 0.5}
+    mixed = [pair(0, 1, subset="hep-go"), pair(1, 1, subset="mine")]
+    assert "--benchmark none" in scored(mixed, status=2)
+    assert scored(mixed, "none", "--benchmark", "none")["subsets"] == {"hep-go": 1, "mine": 1}
+    assert "Choose rewardbench, rewardbench2" in scored(own, "out", "--benchmark", "rb", status=2)
+
+
 def test_version_2_needs_its_shapes(scored):
-    assert "give 1 and 3" in scored([pair(0, [1], [0, 0], "Math")], status=2)
+    assert "give 1 and 3" in scored([pair(0, [1], [0, 0], "Precise IF")], status=2)
     assert "ref:N or tied:N" in scored([pair(0, [1], [0, 0], "Ties")], status=2)
 
 
 def test_options_that_cannot_take_effect_are_refused(cli, scored, tmp_path):
-    assert "MODEL and --limit" in cli("eval", "m", "--scored", "f", "--limit", 3, "--out", tmp_path, status=2)
+    assert "--limit and MODEL" in cli("eval", "m", "--scored", "f", "--limit", 3, "--out", tmp_path, status=2)
     assert "--data" in cli("eval", "m", "--out", tmp_path, status=2)
     scored([pair(0, 1)])
     assert "--overwrite" in scored([pair(0, 1)], status=2)

@@ -103,10 +103,11 @@ def test_peak_memory_stays_flat_as_shards_are_added(tmp_path):
         model = AutoModelForSequenceClassification.from_pretrained(folder)
         model.save_pretrained(folder, max_shard_size="26MB")
     program = (
-        "import re, sys; from pathlib import Path; from reward_recipes.evaluation.expo_search import expo\n"
+        "import re, sys; from pathlib import Path; from reward_recipes.modeling.expo import expo\n"
         "from reward_recipes.modeling.export import export\n"
         "for name in ('2', '12'):\n"
-        "    expo(name, name, Path(name + 'expo'), [1.5]), export(name, Path(name + 'export'))\n"
+        "    expo(name, name, Path(name + 'expo'), [1.5], None, 'auto', False, False)\n"
+        "    export(name, Path(name + 'export'))\n"
         "    print('peak', re.search(r'VmHWM:\\s*(\\d+)', Path('/proc/self/status').read_text())[1])"
     )
     printed = run_command(sys.executable, "-c", program, cwd=tmp_path)

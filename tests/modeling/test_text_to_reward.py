@@ -13,10 +13,10 @@ from transformers.utils import chat_template_utils
 
 from reward_recipes import RewardModel, UserError
 from reward_recipes.data import load_split
+from reward_recipes.methods import read_recipe
 from reward_recipes.modeling.encoding import encode
 from reward_recipes.modeling.source import find_model
 from reward_recipes.recipe.inputs import load_inputs
-from reward_recipes.recipe.reading import read_recipe
 
 
 def real_template(name):

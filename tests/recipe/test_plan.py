@@ -4,19 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError
-from runs import LORA, ROOT
+from runs import ADAM, LORA, ROOT
 from tiny import tiny_model, tiny_tokenizer
 from transformers import LlamaConfig
 
+from benchmarks.synthetic import SHAPES
 from reward_recipes.hardware import GIB, Hardware
-from reward_recipes.modeling import source as source_module
+from reward_recipes.methods import read_recipe
 from reward_recipes.modeling.batches import head_outputs
 from reward_recipes.modeling.source import find_model
 from reward_recipes.recipe.distributed import choose_sharding
 from reward_recipes.recipe.memory import activation_bytes
 from reward_recipes.recipe.plan import make_plan
-from reward_recipes.recipe.reading import read_recipe
 from reward_recipes.training import checks
 from reward_recipes.training.run import build_trainer, trainer_arguments
 
@@ -65,9 +64,6 @@ def term(printed, table, name):
 def test_the_70b_recipe_fits_one_node_only_with_offload(plan):
     printed = plan("llama70b_bt", 8, 80)
     assert f"{PARAMETERS_70B:,} parameters" in printed
-    assert term(printed, "Each GPU", "weights") == pytest.approx(PARAMETERS_70B * 2 / 8, rel=0.01)
-    assert term(printed, "Each host", "optimiser") == pytest.approx(PARAMETERS_70B * 12, rel=0.01)
-    assert 1.3e12 < term(printed, "Each host", "total") < 1.5e12
     assert "each host needs" in plan("llama70b_bt", 8, 80, "--host-memory", 1024, status=1)
     without_offload = "--accelerate_config", ROOT / "accelerate_configs" / "zero3_multinode.yaml"
     assert "zero3_offload.yaml" in plan("llama70b_bt", 8, 80, *without_offload, status=1)
@@ -90,6 +86,48 @@ def test_the_70b_recipe_fits_one_node_only_with_offload(plan):
 )
 def test_recipes_fit_the_hardware_that_their_headers_name(plan, name, gpus, memory):
     assert "It fits" in plan(name, gpus, memory)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "offload"), [(8, True), (32, False)])
+def test_the_70b_states_are_what_deepspeeds_own_estimator_gives(plan, gpus, offload):
+    estimate = pytest.importorskip("deepspeed.runtime.zero.stage3").estimate_zero3_model_states_mem_needs
+    host, gpu, _ = estimate(PARAMETERS_70B, 0, 8, gpus // 8, offload, False, additional_buffer_factor=1)
+    config = ROOT / "accelerate_configs" / ("zero3_offload.yaml" if offload else "zero3.yaml")
+    printed = plan("llama70b_bt", gpus, 80, "--accelerate_config", config)
+    states = sum(term(printed, "Each GPU", name) for name in ("weights", "gradients", "optimiser"))
+    assert states == pytest.approx(gpu, rel=0.01)
+    if offload:  # DeepSpeed's figure leaves out the bf16 copy of the gradients
+        offloaded = term(printed, "Each host", "optimiser") + term(printed, "Each host", "gradients")
+        assert offloaded == pytest.approx(host + 2 * PARAMETERS_70B, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "allocated"),
+    [
+        ("1B", {}, 22.7),
+        ("1B", {"gradient_checkpointing": False}, 46.3),
+        ("1B", {"accelerate_config": "accelerate_configs/zero3.yaml"}, 24.1),
+        ("1B", {"use_peft": True, "load_in_4bit": True, "use_bnb_nested_quant": True}, 3.7),
+        ("8B", {"use_peft": True}, 20.9),
+        ("8B", {"use_peft": True, "gradient_checkpointing": False}, 88.3),
+    ],
+)
+def test_the_plan_covers_the_gib_that_were_allocated_on_an_h200(tmp_path, recipe, shape, keys, allocated):
+    """The runs are those of `make gpu-check`, as docs/planning.md records them."""
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    LlamaConfig(**dict(zip(names.split(), SHAPES[shape], strict=True))).save_pretrained(tmp_path / "model")
+    settings = read_recipe(recipe(global_batch_size=64, max_length=4096, **{"gradient_checkpointing": True} | keys))
+    h200 = Hardware(1, 1, 139 * GIB, None)
+    terms = make_plan(settings, find_model(tmp_path / "model"), choose_sharding(settings), h200, None).memory.gpu
+    assert allocated <= (sum(terms.values()) - terms["CUDA and fragmentation"]) / GIB <= 1.3 * allocated
+
+
+def test_the_planned_checkpoint_is_the_size_of_a_real_one(tmp_path, recipe, train):
+    keys = {"model_name_or_path": tiny_model(tmp_path / "base", hidden_size=128, intermediate_size=512), **ADAM}
+    planned = checks.check_before_loading(read_recipe(recipe(**keys)), "").memory.checkpoint
+    written = sum(path.stat().st_size for path in train(**keys).glob("checkpoint-3/*"))
+    assert planned == pytest.approx(written, rel=0.02)
 
 
 def test_a_suggested_change_really_fits(plan):
@@ -124,8 +162,8 @@ def test_given_the_data_it_counts_steps_and_over_length_pairs(cli, recipe):
 @pytest.mark.parametrize("keys", [{}, LORA, {"bf16": True}, LORA | {"bf16": True}])
 def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, keys):
     base = tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=64, head_dim=16, intermediate_size=224)
-    source, plan = checks.check_before_loading(read_recipe(recipe(model_name_or_path=base, **keys)), "")
-    model = build_trainer(plan, source, trainer_arguments(plan, source)).model
+    plan = checks.check_before_loading(read_recipe(recipe(model_name_or_path=base, **keys)), "")
+    model = build_trainer(plan, trainer_arguments(plan)).model
     model.set_attn_implementation("packed")
     kept, ids = {}, torch.randint(4, 384, (1000,), dtype=torch.int32).numpy()
 
@@ -149,7 +187,7 @@ def test_launch_stops_early_with_every_fault_and_what_would_fit(tmp_path, cli, c
     paths = "--model_name_or_path", configs / "70b", "--dataset", tmp_path / "absent", "--output_dir", tmp_path / "out"
     printed = cli("train", ROOT / "recipes" / "llama70b_bt.yaml", *paths, status=2)
     for words in (
-        "3 problems",
+        "2 problems",
         "make prep",
         "does not fit 2 × 24 GiB",
         "GiB GPUs, with",
@@ -161,13 +199,14 @@ def test_launch_stops_early_with_every_fault_and_what_would_fit(tmp_path, cli, c
     assert not (tmp_path / "out").exists()
 
 
-def test_a_gated_model_stops_the_launch_before_any_download(cli, recipe, monkeypatch):
-    def gate(*_, **__):
-        raise GatedRepoError("403", response=SimpleNamespace(headers={}, request=None))
-
-    monkeypatch.setattr(source_module, "get_hf_file_metadata", gate)
-    monkeypatch.setattr(source_module, "snapshot_download", None)
-    assert "is gated. Accept its terms" in cli("train", recipe(model_name_or_path="meta-llama/Llama-3.1-8B"), status=2)
+def test_a_hub_model_is_planned_without_its_weights_and_a_gate_stops_the_launch(cli, recipe, hub, language_model):
+    for name in ("open", "gated"):
+        shutil.copytree(language_model, hub.root / "publisher" / name)
+    hub.gated.add("publisher/gated")
+    assert "is gated. Accept its terms" in cli("train", recipe(model_name_or_path="publisher/gated"), status=2)
+    assert "Check the name" in cli("train", recipe(model_name_or_path="publisher/absent"), status=2)
+    assert "It fits" in cli("plan", recipe(model_name_or_path="publisher/open"))
+    assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
 
 
 def test_the_launchers_deepspeed_settings_win_unless_they_compete(recipe, reward_model, monkeypatch, cli):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from runs import ROOT, run_command
 
 from reward_recipes import UserError
-from reward_recipes.recipe.reading import read_recipe
+from reward_recipes.methods import read_recipe
 
 DEMO = ROOT / "recipes" / "demo.yaml"
 MINIMAL = "model_name_or_path: nowhere\ndataset: d\noutput_dir: o\n"
@@ -24,6 +24,7 @@ def read(tmp_path, text, *arguments):
         ("learning_rat: 1", "Did you mean `learning_rate`?"),
         ("loss_type: margin", "Use `loss`."),
         ("gradient_accumulation_steps: 4", "Use `global_batch_size`"),
+        ("method: ppo", "'bt', 'regression', 'dpo'"),
         ("loss: sigmoid", "'regular', 'margin' or 'scaled'"),
         ("global_batch_size: 0", "greater than 0"),
         ("learning_rate: fast", "valid number"),
@@ -36,7 +37,7 @@ def read(tmp_path, text, *arguments):
         ("overwrite: true", "Pass --overwrite once"),
         ("load_best_model_at_end: true\neval_steps: 1\nsave_steps: 2", "a checkpoint at each validation"),
         ("time_limit: 2h", "hours:minutes:seconds"),
-        ("seed: 1\nseed: 2", "line 5: `seed` is set twice"),
+        ("seed: 1\nseed: 2", 'line 5: found duplicate key "seed"'),
         ("seed: [1", "line 4"),
         ("seed: " + "[" * 5000, "not YAML"),
         ("run_name: " + "x" * 2**20, "larger than 1 MiB"),
@@ -65,6 +66,15 @@ def test_values_mean_what_they_look_like(tmp_path):
     assert (recipe.time_limit_seconds, recipe.output_dir) == (12600, "007")
     assert (recipe.use_peft, recipe.bf16, recipe.gradient_checkpointing) == (True, True, False)
     assert recipe.lora_target_modules == ["q_proj", "v_proj"]
+
+
+@pytest.mark.parametrize("name", ["007", "0x1f", "2024-01-02", "12:00:00", "no", "1e5 runs"])
+def test_a_name_that_looks_like_a_number_or_a_date_stays_text(tmp_path, name):
+    assert (
+        read(tmp_path, f"run_name: {name}").upstream
+        == read(tmp_path, "", "--run_name", name).upstream
+        == {"run_name": name}
+    )
 
 
 def test_a_switch_turned_off_on_the_command_line_sets_its_keys_aside():

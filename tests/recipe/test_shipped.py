@@ -15,10 +15,9 @@ from runs import BIN, CONVERSATIONS, ROOT, logged, run_command
 from tiny import tiny_model
 
 from reward_recipes import RewardModel
+from reward_recipes.methods import METHODS, read_recipe
 from reward_recipes.modeling.implicit import ImplicitReward
 from reward_recipes.recipe.distributed import choose_sharding
-from reward_recipes.recipe.reading import read_recipe
-from reward_recipes.recipe.schema import own_keys
 
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 
@@ -37,7 +36,7 @@ def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, reward_model
     keys = {"model_name_or_path": tiny_model(tmp_path / "base", family, hidden_size=64), "output_dir": tmp_path / "run"}
     keys |= {"dataset": prepared / ("ratings" if recipe.method == "regression" else "pairs")}
     keys |= {"reward_model": reward_model, "max_completion_length": 4} if recipe.method == "rloo" else {}
-    keys |= {"validation_pairs": prepared / "pairs"} if recipe.validation_pairs else {}
+    keys |= {"validation_pairs": prepared / "pairs"} if getattr(recipe, "validation_pairs", None) else {}
     keys |= {"max_steps": 2, "global_batch_size": 4, "accelerate_config": "none"}  # test_ranks.py runs the configs
     cli("train", path, *(f"--{key}={value}" for key, value in keys.items()))
     assert logged(tmp_path / "run", "step")[-1] == 2
@@ -55,7 +54,7 @@ def test_accelerate_reads_every_config_as_we_do(path):
 
 def test_every_key_of_ours_is_documented():
     text = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
-    assert [key for key in own_keys() if f"`{key}`" not in text] == []
+    assert [key for method in METHODS.values() for key in method.own_keys() if f"`{key}`" not in text] == []
 
 
 def test_the_slurm_script_turns_the_early_signal_into_a_stop_file(tmp_path):

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import typer
 
 from reward_recipes import cli
+from reward_recipes.clients.generator import Generator
 from reward_recipes.collection import config, page
-from reward_recipes.inference.generator import Generator
-from reward_recipes.recipe.schema import ALIASES, CONFIGS, Recipe, own_keys, unmet_switch, upstream_keys
+from reward_recipes.methods import METHODS
+from reward_recipes.recipe.keys import ALIASES
 from reward_recipes.serving import app
 
 PUBLIC_MODULES = ("reward_recipes", "reward_recipes.data", "reward_recipes.evaluation")
@@ -36,12 +37,10 @@ def commands():
 
 def recipe_keys():
     yield from (f"{alias} means {key}" for alias, key in ALIASES.items())
-    for method in CONFIGS:
-        for key in own_keys() | upstream_keys(method):
-            if (unmet_switch(key, {"method": method}) or [""])[0] != "method":
-                yield f"{method}: {key}" + (
-                    f" = {getattr(Recipe, key, None)!r}" if key in own_keys() and key != "method" else ""
-                )
+    for name, method in METHODS.items():
+        for key in method.accepted_keys():
+            has_own_default = key in method.own_keys() and key != "method"
+            yield f"{name}: {key} = {getattr(method, key, None)!r}" if has_own_default else f"{name}: {key}"
 
 
 def config_keys():
@@ -50,7 +49,9 @@ def config_keys():
 
 
 def routes():
-    service = SimpleNamespace(**dict.fromkeys(("health", "info", "score", "get_reward"), lambda: None))
+    service = SimpleNamespace(
+        **dict.fromkeys(("health", "info", "score", "get_reward"), lambda: None), limits=app.Limits()
+    )
     for command, build, subject in (("serve", app.build_app, service), ("label", page.build_app, None)):
         for route in build(subject, "127.0.0.1", None).routes:
             yield from (f"{command} {verb} {route.path}" for verb in route.methods)

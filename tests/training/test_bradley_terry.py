@@ -17,7 +17,7 @@ from trl import RewardConfig, RewardTrainer
 
 from reward_recipes.data import load_split, prepare, read_manifest
 from reward_recipes.modeling import examples as examples_module
-from reward_recipes.modeling.examples import Example, tokenise_split, tokens_needed
+from reward_recipes.modeling.examples import TokenizedExample, tokenize_split, tokens_needed
 from reward_recipes.training.steps import cut_step
 
 FORMULAS = {
@@ -177,7 +177,7 @@ def test_tokens_are_cached_by_content_and_a_damaged_cache_is_rebuilt(tmp_path, m
 
     def ids(rows):
         return [
-            each.tolist() for example in tokenise_split(rows, tokenizer, 512, "").examples for each in example.sequences
+            each.tolist() for example in tokenize_split(rows, tokenizer, 512, "").examples for each in example.sequences
         ]
 
     expected = [
@@ -206,7 +206,9 @@ def test_a_step_is_cut_into_whole_rounds_within_the_budget(sizes, budget, ranks,
     def ids(prompt, token, length):
         return torch.tensor([prompt] * 7 + [token] * length, dtype=torch.int32).numpy()
 
-    examples = [Example((ids(p, 10 + n, a), ids(p, 50 + n, b)), (1.0,), p) for n, (p, a, b) in enumerate(sizes)]
+    examples = [
+        TokenizedExample((ids(p, 10 + n, a), ids(p, 50 + n, b)), (1.0,), p) for n, (p, a, b) in enumerate(sizes)
+    ]
     rounds = cut_step(examples, budget, ranks, packed)
     batches = [batch for batches in rounds for batch in batches]
     assert {len(batches) for batches in rounds} == {ranks}

@@ -54,7 +54,7 @@ def load(*arguments, **keywords):
 model.load_classifier = load
 """
 POISON_ONE_RANK = """
-from reward_recipes.training.bradley_terry import BradleyTerryTrainer
+from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 real = BradleyTerryTrainer.losses
 def losses(self, *arguments):
     values = real(self, *arguments)

@@ -5,17 +5,39 @@ from statistics import fmean
 
 import pytest
 import torch
-from runs import ADAM, LORA, ROOT, assert_same_weights, launcher, logged, read_lines, run_command, weights, write_rows
+from runs import (
+    ADAM,
+    LORA,
+    ROOT,
+    assert_same_weights,
+    launcher,
+    logged,
+    read_lines,
+    run_command,
+    weights,
+    with_preamble,
+    write_rows,
+)
 from servers import in_thread
 from tiny import plain_rewards, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from reward_recipes import RewardModel
+from reward_recipes.methods.rloo import RlooTrainer
 from reward_recipes.serving.app import Limits, Service, build_app
 from reward_recipes.training import run_folder
-from reward_recipes.training.rloo import RlooTrainer
 
 OTHER_TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}<|end|>\n{% endfor %}"
+RECORD_SAMPLES = """
+import json
+from reward_recipes.methods.rloo import RlooTrainer
+real = RlooTrainer.reward
+def reward(self, prompts, completion_ids, **others):
+    with open(f"{self.args.output_dir}.rank{self.args.process_index}", "a") as file:
+        print(json.dumps([prompts, completion_ids]), file=file)
+    return real(self, prompts, completion_ids, **others)
+RlooTrainer.reward = reward
+"""
 ENDS = list(range(1, 56))
 
 
@@ -42,16 +64,8 @@ def sampled(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize(
-    "keys, penalty",
-    [
-        ({}, 1.0),
-        ({"missing_eos_penalty": 2.5, "micro_batch_tokens": 150}, 2.5),
-        ({"mask_truncated_completions": True}, None),
-    ],
-)
-def test_two_steps_are_reinforce_with_a_leave_one_out_baseline(train, rloo, sampled, keys, penalty):
-    run = train(**rloo | keys, max_steps=2, eval_strategy="no")
+def assert_is_reinforce(run, rloo, sampled, penalty):
+    """Take the same steps on the same samples in plain PyTorch, and compare the weights."""
     model, start = (AutoModelForCausalLM.from_pretrained(rloo["model_name_or_path"]) for _ in range(2))
     tokenizer, optimiser = (
         AutoTokenizer.from_pretrained(rloo["model_name_or_path"]),
@@ -87,6 +101,19 @@ def test_two_steps_are_reinforce_with_a_leave_one_out_baseline(train, rloo, samp
     assert logged(run, "score") == pytest.approx(mean_scores, abs=1e-4)
     assert (model.lm_head.weight - start.lm_head.weight).abs().max() > 1e-3
     torch.testing.assert_close(weights(run), dict(model.state_dict()), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys, penalty",
+    [
+        ({}, 1.0),
+        ({"missing_eos_penalty": 2.5, "micro_batch_tokens": 150}, 2.5),
+        ({"mask_truncated_completions": True}, None),
+    ],
+)
+def test_two_steps_are_reinforce_with_a_leave_one_out_baseline(train, rloo, sampled, keys, penalty):
+    run = train(**rloo | keys, max_steps=2, eval_strategy="no")
+    assert_is_reinforce(run, rloo, sampled, penalty)
 
 
 def test_held_out_answers_are_kept_with_their_rewards(train, rloo):
@@ -158,28 +185,18 @@ def test_mistakes_are_found_before_loading(cli, recipe, rloo, keys, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config, tuning", [("ddp", LORA), ("zero3", {})])
-def test_two_ranks(tmp_path, recipe, rloo, config, tuning):
-    keys = rloo | ADAM | tuning | {"global_batch_size": 2, "max_steps": 2, "micro_batch_tokens": 150}
-    run_command(
-        *launcher("--multi_gpu", "--num_processes", 2),
-        recipe(**keys, accelerate_config=ROOT / "accelerate_configs" / f"{config}.yaml"),
-    )
-    rows = read_lines(tmp_path / "run" / "completions" / "step-2.jsonl")  # 9 prompts, so one rank's last batch is empty
-    scores = plain_rewards(
-        rloo["reward_model"], [[*row["prompt"], {"role": "assistant", "content": row["response"]}] for row in rows]
-    )
-    assert [row["score"] for row in rows] == pytest.approx(scores, abs=1e-4) and len(
-        {str(row["prompt"]) for row in rows}
-    ) == 9
-    first, second = logged(tmp_path / "run", "kl")
-    assert first == pytest.approx(0, abs=1e-5) != second
-    ids = torch.tensor([[0, 50, 60]])
-    trained, start = (
-        AutoModelForCausalLM.from_pretrained(each)(ids).logits
-        for each in (tmp_path / "run", rloo["model_name_or_path"])
-    )
-    assert 1e-3 < (trained - start).abs().max() < 10
+@pytest.mark.parametrize("config", ["ddp", "zero3"])
+def test_two_ranks_take_the_steps_of_reinforce(tmp_path, recipe, rloo, config):
+    """Each rank has six of a step's twelve samples, so the second prompt's baseline spans both."""
+    keys = {"max_steps": 2, "micro_batch_tokens": 150, "accelerate_config": ROOT / f"accelerate_configs/{config}.yaml"}
+    run_command(*launcher("--multi_gpu", "--num_processes", 2), with_preamble(recipe(**rloo | keys), RECORD_SAMPLES))
+    by_rank = zip(*(read_lines(tmp_path / f"run.rank{rank}") for rank in (0, 1)), strict=True)
+    sampled = [(first[0] + second[0], first[1] + second[1]) for first, second in by_rank]
+    assert_is_reinforce(tmp_path / "run", rloo, sampled, penalty=1.0)
+    rows = read_lines(tmp_path / "run" / "completions" / "step-2.jsonl")
+    answers = [[*row["prompt"], {"role": "assistant", "content": row["response"]}] for row in rows]
+    assert [row["score"] for row in rows] == pytest.approx(plain_rewards(rloo["reward_model"], answers), abs=1e-4)
+    assert len({str(row["prompt"]) for row in rows}) == 9
 
 
 @pytest.mark.slow

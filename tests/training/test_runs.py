@@ -10,9 +10,9 @@ from runs import ADAM, LORA, assert_same_weights, launcher, logged, run_command,
 from tiny import tiny_model
 
 from reward_recipes.data import Options, prepare
+from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 from reward_recipes.outputs import lock
 from reward_recipes.training import run_folder
-from reward_recipes.training.bradley_terry import BradleyTerryTrainer
 
 FOUR_STEPS = ADAM | {"max_steps": 4, "save_steps": 1, "save_total_limit": 9, "lr_scheduler_type": "linear"}
 
@@ -59,7 +59,7 @@ def test_two_and_two_steps_equal_four(tmp_path, train, cli, recipe, at_step, fam
 
 def test_a_time_limit_saves_and_exits(tmp_path, cli, recipe):
     assert "stopped at step 1" in cli("train", recipe(**ADAM, time_limit="0:00:01", save_strategy="no"))
-    assert run_folder.whole_checkpoints(tmp_path / "run") == [tmp_path / "run" / "checkpoint-1"]
+    assert run_folder.complete_checkpoints(tmp_path / "run") == [tmp_path / "run" / "checkpoint-1"]
 
 
 @pytest.mark.slow
@@ -135,20 +135,19 @@ def test_copies_of_checkpoints_are_left_alone(tmp_path, cli, recipe):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "message"),
     [
-        {"lr_scheduler_type": "cosine_with_min_lr"},
-        {"optim": "adamw_torch", "adam_beta2": 98},
-        {"attn_implementation": "sdpaa", "packing": False},
-        {"activation_offloading": True},
-        LORA | {"lora_modules_to_save": ["embed_tokenz"]},
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "min_lr"),
+        ({"optim": "adamw_torch", "adam_beta2": 98}, "Invalid beta parameter"),
+        ({"attn_implementation": "sdpaa", "packing": False}, "sdpaa"),
+        ({"activation_offloading": True}, "`activation_offloading` moves activations off a GPU"),
+        (LORA | {"lora_modules_to_save": ["embed_tokenz"]}, "`lora_modules_to_save` names `embed_tokenz`"),
     ],
 )
-def test_a_bad_setting_is_a_plain_error_that_replaces_nothing(train, cli, recipe, keys):
-    run = train()
-    before = weights(run)
-    cli("train", recipe(**keys), "--overwrite", status=2)
-    torch.testing.assert_close(weights(run), before)
+def test_a_bad_setting_is_a_plain_error_that_replaces_nothing(train, cli, recipe, keys, message):
+    before = contents(run := train())
+    assert message in cli("train", recipe(**keys), "--overwrite", status=2)
+    assert contents(run) == before
 
 
 def test_an_adapter_goes_on_training_only_with_its_own_layers(train, cli, recipe):

@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 
 from reward_recipes.best_of_n.estimate import kl_bound, mean_over_prompts, value_of_pick, win_rate
 from reward_recipes.best_of_n.pool import Pool
-from reward_recipes.evaluation.charts import BLUE, GREY, ORANGE, as_image, new_axes
+from reward_recipes.reports import BLUE, GREY, ORANGE, as_image, new_axes
 
 CHOOSERS = {"reward": ("A", BLUE), "against": ("B", ORANGE)}
 Table = dict[str, np.ndarray]
@@ -16,17 +16,17 @@ Table = dict[str, np.ndarray]
 
 
 def curves(pools: Sequence[Pool], names: Sequence[str]) -> dict[str, Any]:
-    """`names` are the facts that the models gave. Every N is measured on the same prompts."""
-    rows = [[each.facts for each in pool.candidates if all(each.facts[n] is not None for n in names)] for pool in pools]
+    """Return the curves against N for the scores in `names`. Every N is measured on the same prompts."""
+    rows = [
+        [candidate.facts for candidate in pool.candidates if all(candidate.facts[n] is not None for n in names)]
+        for pool in pools
+    ]
     sizes = sorted(len(facts) for facts in rows if len(facts) > 1)
     if not sizes:
         return {"prompts": 0, "points": []}
     size = sizes[len(sizes) // 10]  # a few small pools are left out, rather than cut the curve short
-    tables = [
-        {name: np.array([each[name] for each in facts], float) for name in names}
-        for facts in rows
-        if len(facts) >= size
-    ]
+    pools_kept = [facts for facts in rows if len(facts) >= size]
+    tables = [{name: np.array([row[name] for row in facts], float) for name in names} for facts in pools_kept]
     spread = {name: float(np.mean([table[name].var(ddof=1) for table in tables])) ** 0.5 or 1.0 for name in names}
     last = size - ("referee" in names)
     counts = sorted({*(2**power for power in range(last.bit_length())), last})
@@ -45,10 +45,8 @@ def _point(tables: Sequence[Table], spread: dict[str, float], n: int) -> dict[st
             point[letter] = {"own_gain": gain(chooser, chooser)}
         if chooser in spread and "referee" in spread:
             wins[letter] = np.array([win_rate(table[chooser], table["referee"], n) for table in tables]).round(12)
-            point[letter] |= {
-                "referee_gain": gain(chooser, "referee"),
-                "win_rate": mean_over_prompts(wins[letter], 0, 1),
-            }
+            point[letter]["referee_gain"] = gain(chooser, "referee")
+            point[letter]["win_rate"] = mean_over_prompts(wins[letter], 0, 1)
     return point | ({"B_minus_A": mean_over_prompts(wins["B"] - wins["A"], -1, 1)} if len(wins) == 2 else {})
 
 

@@ -5,22 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.clients.cache import CallCache
+from reward_recipes.clients.generator import Generator
+from reward_recipes.clients.sampling import sample
 from reward_recipes.data import Row, read_candidates
 from reward_recipes.data.columns import numbered
 from reward_recipes.data.messages import Message
 from reward_recipes.errors import UserError
-from reward_recipes.inference.calls import Calls
-from reward_recipes.inference.generator import Generator
-from reward_recipes.inference.sampling import sample
 
-MOST_CANDIDATES = 1024
+MAX_CANDIDATES = 1024
 
 
 @dataclass
 class Candidate:
     response: list[Message]
-    columns: dict[str, Any]
-    """The other columns of the row that it came from."""
+    columns: dict[str, Any]  # the other columns of the row that it came from
     facts: dict[str, Any] = field(default_factory=dict)
     """`finished`, `truncated`, and what each model makes of it: `reward`, `against` and `referee`."""
 
@@ -30,35 +29,34 @@ class Pool:
     prompt: list[Message]
     columns: dict[str, Any]
     candidates: list[Candidate] = field(default_factory=list)
-    repeats: int = 0
-    """Later rows that ask for samples of the same prompt."""
+    repeats: int = 0  # later rows that ask for samples of the same prompt
 
 
 def read_pools(path: Path, answered: bool) -> list[Pool]:
-    """The rows of one prompt make one pool, which without responses is empty as yet."""
+    """Return one pool for each prompt, with its responses if `answered`."""
     pools: dict[str, Pool] = {}
     for row, prompt, responses in read_candidates(path, answered):
         columns = _other_columns(row, answered)
         pool = pools.setdefault(json.dumps(prompt, sort_keys=True), Pool(prompt, columns))
         pool.repeats += not answered and pool.columns is not columns
         pool.candidates += [Candidate(response, columns) for response in responses]
-        if len(pool.candidates) > MOST_CANDIDATES:
-            raise UserError(f"{row.where}: this prompt has over {MOST_CANDIDATES:,} responses. Keep fewer.")
+        if len(pool.candidates) > MAX_CANDIDATES:
+            raise UserError(f"{row.where}: this prompt has over {MAX_CANDIDATES:,} responses. Keep fewer.")
     if not pools:
         raise UserError(f"{path} has no rows. Give it rows with a `prompt`.")
     return list(pools.values())
 
 
-def fill(pools: list[Pool], calls: Calls, generator: Generator, n: int) -> None:
-    wanted = [(pool, number) for pool in pools for number in range(n)]
-    replies = sample(calls, "generator", generator, [(pool.prompt, number) for pool, number in wanted])
-    for (pool, _), reply in zip(wanted, replies, strict=True):
+def fill(pools: list[Pool], cache: CallCache, generator: Generator, n: int) -> None:
+    slots = [(pool, number) for pool in pools for number in range(n)]
+    replies = sample(cache, "generator", generator, [(pool.prompt, number) for pool, number in slots])
+    for (pool, _), reply in zip(slots, replies, strict=True):
         if reply:
             response = [{"role": "assistant", "content": reply.text}]
             pool.candidates.append(Candidate(response, pool.columns, {"finished": reply.finished}))
 
 
 def _other_columns(row: Row, answered: bool) -> dict[str, Any]:
-    responses = ["response", "responses", *numbered(row, "response")] * answered
+    responses = ["response", "responses", *numbered(row, "response")] if answered else []
     taken = {row.headers.get(name) for name in ("prompt", "system", *responses)}
     return {name: value for name, value in row.original.items() if name not in taken}

@@ -9,19 +9,19 @@ from pydantic import ValidationError
 
 from reward_recipes.best_of_n.curves import charts, curves
 from reward_recipes.best_of_n.pool import Candidate, Pool, fill, read_pools
+from reward_recipes.clients.cache import CallCache, cache_key, claimed
+from reward_recipes.clients.generator import Generator
+from reward_recipes.clients.http import is_address
+from reward_recipes.clients.judge import Judge
+from reward_recipes.clients.rewards import Rewards
 from reward_recipes.collection.config import read_judge
 from reward_recipes.data import file_fingerprint
 from reward_recipes.data.messages import as_cell
-from reward_recipes.data.rows import InvalidRow
-from reward_recipes.errors import UserError, described, raise_together
-from reward_recipes.evaluation.report import render
+from reward_recipes.data.rows import InvalidRow, drop_nulls
+from reward_recipes.errors import UserError, describe_validation_error, raise_together
 from reward_recipes.evaluation.score_file import with_columns
-from reward_recipes.inference.calls import Calls, claimed, key_of
-from reward_recipes.inference.generator import Generator
-from reward_recipes.inference.http import is_address
-from reward_recipes.inference.judge import Judge
-from reward_recipes.inference.rewards import Rewards
 from reward_recipes.outputs import check_apart, read_versioned, staged_file, write_lines, write_versioned
+from reward_recipes.reports import render
 from reward_recipes.settings import parse_value
 
 RESULTS, VERSION, DEFAULT_N = "best_of_n.json", 1, 16
@@ -44,29 +44,30 @@ class Job:
 
 
 def best_of_n(job: Job, given: dict[str, Any]) -> None:
-    """`given` holds the options that the user set: those of a `Generator`, and those for loading reward models."""
+    """Run the job. `given` holds the options that the user set, for the generator and for loading reward models."""
     generator, n = _generator(job, given), job.n or DEFAULT_N
     check_apart(job.out, job.file)
     try:
         pools = read_pools(job.file, answered=generator is None)
     except InvalidRow as error:
-        raise UserError(f"{error}{' For prompts alone, give --generator.' * ('no response' in str(error))}") from None
+        hint = " For prompts alone, give --generator." if "no response" in str(error) else ""
+        raise UserError(f"{error}{hint}") from None
     models, judge = _reward_models(job, given), read_judge(job.judge) if job.judge else None
     settings = {
         "file": file_fingerprint(job.file),
-        "generator": generator and key_of(generator.identity(), n),
-        "judge": judge and key_of(judge.generator.identity(), judge.rubric, judge.attempts),
+        "generator": generator and cache_key(generator.identity(), n),
+        "judge": judge and cache_key(judge.generator.identity(), judge.rubric, judge.attempts),
         **{name: model.identity for name, model in models.items()},
     }
     with claimed(job.out):
         _check_may_replace(job, settings)
-        calls = Calls(job.out, job.max_calls)
+        cache = CallCache(job.out, job.max_calls)
         if generator:
-            fill(pools, calls, generator, n)
+            fill(pools, cache, generator, n)
         if not any(pool.candidates for pool in pools):
             raise UserError(f"No prompt of {job.file} got a response. Shorten them, or lower --max-tokens.")
-        _score(pools, calls, models, judge)
-        results = _results(job, pools, generator, judge, calls) | {"settings": settings}
+        _score(pools, cache, models, judge)
+        results = _results(job, pools, generator, judge, cache) | {"settings": settings}
         _write(job, pools, results)
     print("\n".join(_summary(job, results)))
 
@@ -74,16 +75,14 @@ def best_of_n(job: Job, given: dict[str, Any]) -> None:
 def _generator(job: Job, given: dict[str, Any]) -> Generator | None:
     values = {key: value for key, value in given.items() if key in Generator.model_fields and key != "model"}
     if job.generator is None:
-        if unused := [*values, *["n"] * bool(job.n)]:
-            raise UserError(
-                f"--{unused[0].replace('_', '-')} takes effect only with --generator. Add it, or remove that."
-            )
+        if unused := [*values, *given.keys() & {"n"}]:
+            raise UserError(f"--{unused[0].replace('_', '-')} takes effect only with --generator. Add that.")
         return None
     values |= {"extra": parse_value(values["extra"])} if "extra" in values else {}
     try:
         generator = Generator(model=job.generator, **values)
     except ValidationError as error:
-        raise_together([described(fault) for fault in error.errors()], "The generator")
+        raise_together([describe_validation_error(detail) for detail in error.errors()], "The generator")
     if not generator.temperature and job.n != 1:
         raise UserError("At --temperature 0 every sample is the same. Raise it.")
     return generator
@@ -94,9 +93,7 @@ def _reward_models(job: Job, given: dict[str, Any]) -> dict[str, Rewards]:
         raise UserError("--referee and --judge each name the referee. Keep one.")
     if job.against and not (job.referee or job.judge):
         raise UserError("--against compares two models' picks, which takes a --referee or a --judge. Add one.")
-    names = {
-        key: name for key, name in {"reward": job.model, "against": job.against, "referee": job.referee}.items() if name
-    }
+    names = drop_nulls({"reward": job.model, "against": job.against, "referee": job.referee})
     loading = {key: given[key] for key in _LOADING if key in given}
     if loading and all(map(is_address, names.values())):
         raise UserError(f"--{min(loading).replace('_', '-')} has no effect on a server. Give it to `serve`.")
@@ -113,35 +110,37 @@ def _check_may_replace(job: Job, settings: dict[str, Any]) -> None:
             )
 
 
-def _score(pools: list[Pool], calls: Calls, models: dict[str, Rewards], judge: Judge | None) -> None:
-    """One model at a time, so that only one is in memory."""
-    candidates = [each for pool in pools for each in pool.candidates]
-    conversations = [pool.prompt + each.response for pool in pools for each in pool.candidates]
+def _score(pools: list[Pool], cache: CallCache, models: dict[str, Rewards], judge: Judge | None) -> None:
+    """Score every candidate, with one model in memory at a time."""
+    candidates = [candidate for pool in pools for candidate in pool.candidates]
+    conversations = [pool.prompt + candidate.response for pool in pools for candidate in pool.candidates]
     for name, model in models.items():
-        for each, score in zip(candidates, model.stored(calls, conversations), strict=True):
+        for candidate, score in zip(candidates, model.cached_scores(cache, conversations), strict=True):
             assert score is not None
-            each.facts |= {name: score.reward, "truncated": score.truncated or each.facts.get("truncated", False)}
+            candidate.facts |= {
+                name: score.reward,
+                "truncated": score.truncated or candidate.facts.get("truncated", False),
+            }
     if judge:
-        for each, grade in zip(candidates, judge.grades(calls, conversations), strict=True):
-            each.facts["referee"] = grade
+        for candidate, grade in zip(candidates, judge.grades(cache, conversations), strict=True):
+            candidate.facts["referee"] = grade
 
 
 def _results(
-    job: Job, pools: list[Pool], generator: Generator | None, judge: Judge | None, calls: Calls
+    job: Job, pools: list[Pool], generator: Generator | None, judge: Judge | None, cache: CallCache
 ) -> dict[str, Any]:
-    facts = [each.facts for pool in pools for each in pool.candidates]
+    facts = [item.facts for pool in pools for item in pool.candidates]
     winners = [_ranked(pool)[0].facts for pool in pools if pool.candidates]
     curve = curves(pools, [name for name in ("reward", "against", "referee") if name in facts[0]])
+    grades = [row.get("referee", 0) for row in facts]
     counts = {
         "rows repeat an earlier prompt, and are answered with it": sum(pool.repeats for pool in pools),
         "prompts got no response, and have no winner": len(pools) - len(winners),
         "prompts have too few scored responses for the curves": len(winners) - curve["prompts"],
-        "responses were cut off at --max-tokens": sum(not each.get("finished", True) for each in facts),
-        "winners were cut off at --max-tokens": sum(not each.get("finished", True) for each in winners),
-        "conversations were cut from the left to be scored": sum(each["truncated"] for each in facts),
-        "responses got no readable grade, and are left out of the curves": sum(
-            each.get("referee", 0) is None for each in facts
-        ),
+        "responses were cut off at --max-tokens": sum(not item.get("finished", True) for item in facts),
+        "winners were cut off at --max-tokens": sum(not item.get("finished", True) for item in winners),
+        "conversations were cut from the left to be scored": sum(item["truncated"] for item in facts),
+        "responses got no readable grade, and are left out of the curves": grades.count(None),
     }
     return {
         "models": {"A": job.model, "B": job.against, "referee": job.referee or (judge and judge.generator.model)},
@@ -149,25 +148,24 @@ def _results(
         "winners": len(winners),
         "responses": len(facts),
         "notes": [f"{count:,} {what}." for what, count in counts.items() if count],
-        "usage": dict(calls.usage),
+        "usage": dict(cache.usage),
         "curves": curve,
     }
 
 
 def _ranked(pool: Pool) -> list[Candidate]:
-    return sorted(pool.candidates, key=lambda each: -each.facts["reward"])
+    return sorted(pool.candidates, key=lambda candidate: -candidate.facts["reward"])
 
 
 def _write(job: Job, pools: list[Pool], results: dict[str, Any]) -> None:
-    def row(pool: Pool, each: Candidate) -> dict[str, Any]:
+    def row(pool: Pool, candidate: Candidate) -> dict[str, Any]:
         prompt = as_cell(pool.prompt, "user") if len(pool.prompt) == 1 else pool.prompt
-        return with_columns(
-            each.columns, {"prompt": prompt, "response": as_cell(each.response, "assistant")} | each.facts
-        )
+        exchange = {"prompt": prompt, "response": as_cell(candidate.response, "assistant")}
+        return with_columns(candidate.columns, exchange | candidate.facts)
 
-    (job.out / RESULTS).unlink(missing_ok=True)  # it goes back last, as the sign that the rest is whole
+    (job.out / RESULTS).unlink(missing_ok=True)  # it goes back last, as the sign that the rest is complete
     write_lines(job.out / "winners.jsonl", (row(pool, _ranked(pool)[0]) for pool in pools if pool.candidates))
-    write_lines(job.out / "pool.jsonl", (row(pool, each) for pool in pools for each in pool.candidates))
+    write_lines(job.out / "pool.jsonl", (row(pool, candidate) for pool in pools for candidate in pool.candidates))
     if job.pairs:
         write_lines(job.out / "pairs.jsonl", pairs := list(_pairs(pools)))
         results["pairs"] = len(pairs)
@@ -183,8 +181,8 @@ def _pairs(pools: list[Pool]) -> Iterator[dict[str, Any]]:
     for pool in pools:
         if (ranked := _ranked(pool)) and ranked[0].facts["reward"] > ranked[-1].facts["reward"]:
             sides = {"chosen": ranked[0], "rejected": ranked[-1]}
-            rewards = {f"{side}_reward": each.facts["reward"] for side, each in sides.items()}
-            responses = {side: each.response for side, each in sides.items()}
+            rewards = {f"{side}_reward": candidate.facts["reward"] for side, candidate in sides.items()}
+            responses = {side: candidate.response for side, candidate in sides.items()}
             yield {"prompt": pool.prompt, **responses, **rewards, "provenance": "model-labelled"}
 
 
@@ -198,7 +196,7 @@ def _summary(job: Job, results: dict[str, Any]) -> Iterator[str]:
         yield f"{results['pairs']:,} pairs are in {job.out / 'pairs.jsonl'}; {equal:,} prompts had no worse response."
     yield from results["notes"]
     if results["models"]["referee"] and (points := results["curves"]["points"]):
-        yield f"{'N':>5}  KL bound  {'Win rate of A':28}" + f"{'Win rate of B':28}B minus A" * bool(job.against)
+        yield f"{'N':>5}  KL bound  {'Win rate of A':28}" + (f"{'Win rate of B':28}B minus A" if job.against else "")
         for point in points:
             cells = [share(point[letter]["win_rate"]) for letter in "AB" if letter in point]
             cells += [share(point["B_minus_A"], "+")] if job.against else []

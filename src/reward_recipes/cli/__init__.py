@@ -9,12 +9,8 @@ from reward_recipes.cli.train import TAKES_OVERRIDES, init, plan, stages, train
 from reward_recipes.cli.use import best_of_n, expo, export, score, serve
 from reward_recipes.errors import exit_on_user_error
 
-app = typer.Typer(
-    help="Train, evaluate and use reward models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+HELP = "Train, evaluate and use reward models."
+app = typer.Typer(help=HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(prep)
 app.command(context_settings=TAKES_OVERRIDES)(train)
 app.command(context_settings=TAKES_OVERRIDES)(plan)

@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -20,3 +22,29 @@ TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run 
 Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
 MaxCalls = Annotated[int | None, typer.Option(min=0, help="Stop after this many new model calls.")]
+
+_LOADING = {
+    "dtype": (Dtype, "auto"),
+    "device": (Device, "auto"),
+    "max_length": (MaxLength, None),
+    "packing": (Packing, "auto"),
+    "load_in_4bit": (LoadIn4bit, False),
+    "load_in_8bit": (LoadIn8bit, False),
+    "chat_template": (ChatTemplate, None),
+    "trust_remote_code": (TrustRemoteCode, False),
+}
+
+
+def with_loading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the options of `RewardModel.load` in place of the command's `**loading`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    for name, (hint, default) in _LOADING.items():
+        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+    vars(command)["__signature__"] = inspect.Signature(own)
+    return command
+
+
+def options_given(context: typer.Context) -> dict[str, Any]:
+    """Return the arguments and options that differ from their defaults."""
+    defaults = {parameter.name: parameter.default for parameter in context.command.params}
+    return {name: value for name, value in context.params.items() if value != defaults[name]}

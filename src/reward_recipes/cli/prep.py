@@ -1,15 +1,17 @@
 """`reward-recipes prep`."""
 
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from reward_recipes.cli.options import Overwrite
 from reward_recipes.errors import UserError
 
 
 def prep(
+    context: Context,
     sources: Annotated[list[str], Argument(help="Files, folders, hub ids (owner/name[@revision]), or `sample`.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     overwrite: Overwrite = False,
@@ -31,10 +33,11 @@ def prep(
         list[str] | None, Option(help="duplicates, contradictions, empty, shared-prompts or benchmark. Repeatable.")
     ] = None,
     benchmark: Annotated[
-        list[str] | None, Option(help="Report overlap with rewardbench, rewardbench2 or a file. Repeatable.")
+        list[str] | None, Option(help="Report overlap with a benchmark, such as rewardbench, or a file. Repeatable.")
     ] = None,
     tokenizer: Annotated[str | None, Option(help="Report lengths in this model's tokens.")] = None,
     max_length: Annotated[int | None, Option(min=1, help="Report the share that this limit would lose.")] = None,
+    encoding: Annotated[str | None, Option(help="Of text files that are not UTF-8, UTF-16 or Windows-1252.")] = None,
 ) -> None:
     """Turn preferences or ratings into train and validation splits, and audit them."""
     from reward_recipes.data import Options, prepare
@@ -43,26 +46,10 @@ def prep(
         table = {float(key): float(value) for key, value in _assignments(_listed(margins), "--margins").items()}
     except ValueError:
         raise UserError(f"--margins takes numbers, such as 1=0.5,2=1,3=2, not `{margins}`.") from None
-    options = Options(
-        kind=kind,
-        columns=_assignments(column or [], "--column"),
-        labels=_listed(labels),
-        positive=positive,
-        order=order,
-        attributes=_listed(attributes),
-        pairs_from=pairs_from,
-        margins=table,
-        default_strength=default_strength,
-        no_strength=no_strength,
-        validation_share=validation_share,
-        seed=seed,
-        split_like=split_like,
-        skip_invalid=skip_invalid,
-        drop=_listed(",".join(drop or [])),
-        benchmarks=benchmark or [],
-        tokenizer=tokenizer,
-        max_length=max_length,
-    )
+    parsed: dict[str, Any] = {"columns": _assignments(column or [], "--column"), "benchmarks": benchmark or []}
+    parsed |= {"labels": _listed(labels), "attributes": _listed(attributes), "drop": _listed(",".join(drop or []))}
+    values: dict[str, Any] = context.params | parsed | {"margins": table}
+    options = Options(**{field.name: values[field.name] for field in fields(Options)})
     print(prepare(sources, out, options, overwrite))
 
 

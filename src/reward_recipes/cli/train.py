@@ -12,10 +12,11 @@ TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def train(context: typer.Context, recipe: RecipePath) -> None:
-    """Train a recipe, or carry on with it. --overwrite starts afresh; --skip_plan skips the memory check."""
+    """Train a recipe, or resume it. --overwrite starts afresh; --skip_plan skips the memory check."""
+    from reward_recipes.methods import read_recipe
     from reward_recipes.training.run import train
 
-    train(recipe, context.args)
+    train(read_recipe(recipe, context.args), str(recipe))
 
 
 def plan(
@@ -28,9 +29,11 @@ def plan(
 ) -> None:
     """Say whether a recipe fits (exit 0) or not (exit 1), and what to change. Reads no weights."""
     from reward_recipes.hardware import supposed_hardware
+    from reward_recipes.methods import read_recipe
     from reward_recipes.recipe.plan_text import plan_recipe
 
-    text, fits = plan_recipe(recipe, context.args, supposed_hardware(gpus, gpu_memory, host_memory, gpus_per_host))
+    hardware = supposed_hardware(gpus, gpu_memory, host_memory, gpus_per_host)
+    text, fits = plan_recipe(read_recipe(recipe, context.args), str(recipe), hardware)
     typer.echo(text)
     raise typer.Exit(0 if fits else 1)
 
@@ -56,7 +59,7 @@ def stages(
     head_to_head: Annotated[bool, typer.Option("--head-to-head", help="Run all nine published variants.")] = False,
 ) -> None:
     """Regression, Bradley-Terry on top, then ExPO, each evaluated. Any --key value goes to both recipes."""
-    from reward_recipes.pipelines import Experiment, run
+    from reward_recipes.methods.stages import Experiment, run
 
     settings = model, data, eval_data, factor, expo_dtype, launcher, context.args
     run(Experiment(regression_recipe, bt_recipe, out, *settings), head_to_head)

@@ -1,7 +1,7 @@
 """`score`, `export`, `expo`, `best-of-n` and `serve`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,25 +11,18 @@ Model = Annotated[str, typer.Argument(help="A run's output, a checkpoint, an exp
 OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write.")]
 
 
+@options.with_loading_options
 def score(
     model: Model,
     file: Annotated[Path, typer.Argument(help="Rows of `prompt` and `response`, in any format that prep reads.")],
     out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    max_length: options.MaxLength = None,
-    packing: options.Packing = "auto",
-    load_in_4bit: options.LoadIn4bit = False,
-    load_in_8bit: options.LoadIn8bit = False,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
     overwrite: options.Overwrite = False,
+    **loading: Any,
 ) -> None:
     """Write a file's rows again, in order, each with its reward."""
-    arguments = dict(locals())
     from reward_recipes.evaluation.score_file import score_file
 
-    typer.echo(score_file(**arguments))
+    typer.echo(score_file(model, file, out, overwrite, **loading))
 
 
 def export(
@@ -60,16 +53,14 @@ def expo(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Extrapolate weights: WEAK + factor × (STRONG - WEAK)."""
-    from reward_recipes.evaluation.expo_search import expo
+    from reward_recipes.modeling.expo import expo
 
     expo(weak, strong, out, factor or [], search, dtype, overwrite, reuse)
 
 
 def best_of_n(
     context: typer.Context,
-    model: Annotated[
-        str, typer.Argument(help="The reward model that picks: a folder, a hub id or a server's address.")
-    ],
+    model: Annotated[str, typer.Argument(help="The reward model that picks: a folder, a hub id or a URL.")],
     file: Annotated[Path, typer.Argument(help="Prompts; or without --generator, prompts with their responses.")],
     out: OutFolder,
     generator: Annotated[str | None, typer.Option(help="A language model to load, or its name at --url.")] = None,
@@ -78,9 +69,7 @@ def best_of_n(
     referee: Annotated[str | None, typer.Option(help="A second reward model, which says who wins.")] = None,
     judge: Annotated[Path | None, typer.Option(help="A config of `collect`, whose judge is the referee.")] = None,
     against: Annotated[str | None, typer.Option(help="A reward model to compare with MODEL on the same pool.")] = None,
-    url: Annotated[
-        str | None, typer.Option(help="An OpenAI-compatible endpoint, such as http://localhost:8000/v1.")
-    ] = None,
+    url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, as in http://HOST:8000/v1.")] = None,
     api_key_env: Annotated[str, typer.Option(help="The variable that holds its key.")] = "OPENAI_API_KEY",
     extra: Annotated[str | None, typer.Option(help="A JSON object of further fields for each request.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message that only the generator sees.")] = None,
@@ -100,15 +89,11 @@ def best_of_n(
     """Keep the best of N responses to each prompt, and with a referee plot what that gains. It resumes."""
     from reward_recipes.best_of_n.run import Job, best_of_n
 
-    values = context.params
-    given = {
-        each.name: values[each.name]
-        for each in context.command.params
-        if each.name and values[each.name] != each.default
-    }
-    best_of_n(Job(model, file, out, generator, n, pairs, referee, judge, against, max_calls, overwrite), given)
+    job = Job(model, file, out, generator, n, pairs, referee, judge, against, max_calls, overwrite)
+    best_of_n(job, options.options_given(context))
 
 
+@options.with_loading_options
 def serve(
     model: Model,
     host: options.Host = "127.0.0.1",
@@ -122,17 +107,9 @@ def serve(
     deviation: Annotated[float | None, typer.Option(help="Then divide it by this.")] = None,
     max_body_mib: Annotated[float, typer.Option(min=0.001, max=1024, help="A larger request gets 413.")] = 8,
     max_queue: Annotated[int, typer.Option(min=1, help="With this many conversations waiting, others get 429.")] = 4096,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    max_length: options.MaxLength = None,
-    packing: options.Packing = "auto",
-    load_in_4bit: options.LoadIn4bit = False,
-    load_in_8bit: options.LoadIn8bit = False,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **loading: Any,
 ) -> None:
     """Score over HTTP: /score takes conversations, and /get_reward speaks OpenRLHF's protocol."""
-    arguments = dict(locals())
     from reward_recipes.serving.run import serve
 
-    serve(**arguments)
+    serve(model, host, port, no_token, normalise, mean, deviation, max_body_mib, max_queue, **loading)

@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.clients.cache import cache_key
 from reward_recipes.collection.pairs import Pair
 from reward_recipes.data import NEITHER
 from reward_recipes.database import Database
 from reward_recipes.errors import UserError
-from reward_recipes.inference.calls import key_of
 
 FILE, VERSION = "labels.sqlite", 1
 HELD_SECONDS = 15 * 60
@@ -28,6 +28,7 @@ TABLES = [
     "CREATE TABLE marks (pair TEXT, name TEXT, state TEXT NOT NULL, time REAL NOT NULL, vote TEXT,"
     " PRIMARY KEY (pair, name))",
 ]
+_RESPONSE_NUMBER = re.compile(r"(?i)(\bresponse\s*#?)([12])\b(?!\.\d)")
 _OPEN = """
     SELECT id FROM pairs JOIN marks ON marks.pair = id
     WHERE name = :name AND state = 'open' AND (vote IS NOT NULL OR (time > :since AND place IS NOT NULL))
@@ -49,11 +50,9 @@ class Vote:
     ratings: list[dict[str, int]] = field(default_factory=lambda: [{}, {}])
 
     def mirrored(self) -> "Vote":
-        """With the responses the other way round, in its words too. Twice gives back what was typed."""
+        """Return the vote with the responses swapped, in its words too. Doing so twice gives back what was typed."""
         other = {"1": "2", "2": "1"}
-        words = re.sub(
-            r"(?i)(\bresponse\s*#?)([12])\b(?!\.\d)", lambda found: found[1] + other[found[2]], self.justification
-        )
+        words = _RESPONSE_NUMBER.sub(lambda match: match[1] + other[match[2]], self.justification)
         return Vote(NEITHER if self.strength == NEITHER else -self.strength, words, self.ratings[::-1])
 
 
@@ -64,7 +63,7 @@ class Ballots:
         self.database = Database(folder / FILE, VERSION, TABLES)
 
     def offer(self, pairs: Sequence[Pair], votes: int, validation_share: float) -> int:
-        """These in place of the earlier ones, whose votes stay. Returns how many of those are withdrawn."""
+        """Offer these pairs in place of the earlier ones, whose votes stay. Return how many are withdrawn."""
         with self.database.transaction() as sql:
             before = {row["id"] for row in sql.execute("SELECT id FROM pairs WHERE place IS NOT NULL")}
             sql.execute("UPDATE pairs SET place = NULL")
@@ -74,9 +73,8 @@ class Ballots:
             rows = [(pair.id, place, json.dumps(asdict(pair))) for place, pair in enumerate(pairs)]
             sql.executemany("REPLACE INTO pairs VALUES (?, ?, ?)", rows)
             sql.execute("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", (secrets.token_hex(16),))
-            sql.executemany(
-                "REPLACE INTO settings VALUES (?, ?)", [("votes", votes), ("validation_share", validation_share)]
-            )
+            settings = {"votes": votes, "validation_share": validation_share}
+            sql.executemany("REPLACE INTO settings VALUES (?, ?)", settings.items())
         return len(before - {pair.id for pair in pairs})
 
     def setting(self, name: str) -> Any:
@@ -85,29 +83,29 @@ class Ballots:
 
     def is_swapped(self, pair: str, name: str) -> bool:
         """Whether this person sees response 2 on the left: at random, but the same every time."""
-        return int(key_of(self.setting("secret"), pair, name), 16) % 2 == 1
+        return int(cache_key(self.setting("secret"), pair, name), 16) % 2 == 1
 
     def take(self, name: str) -> tuple[Pair, Vote | None] | None:
-        """The pair that this person opened last, or else the first that needs them."""
+        """Return the pair that this person opened last, or else the first that needs them."""
         with self.database.transaction() as sql:
-            asked = {"name": name, "votes": _setting(sql, "votes"), "since": time.time() - HELD_SECONDS}
-            found = sql.execute(_OPEN, asked).fetchone() or sql.execute(_NEXT, asked).fetchone()
-            if not found:
+            params = {"name": name, "votes": _setting(sql, "votes"), "since": time.time() - HELD_SECONDS}
+            offer = sql.execute(_OPEN, params).fetchone() or sql.execute(_NEXT, params).fetchone()
+            if not offer:
                 return None
-            _mark(sql, found[0], name, "open")
+            _mark(sql, offer[0], name, "open")
             row = sql.execute(
                 "SELECT pairs.pair, vote FROM pairs JOIN marks ON marks.pair = id WHERE id = ? AND name = ?",
-                (found[0], name),
+                (offer[0], name),
             ).fetchone()
         return Pair(**json.loads(row["pair"])), Vote(**json.loads(row["vote"])) if row["vote"] else None
 
     def mark(self, pair: str, name: str, state: str, vote: Vote | None = None) -> bool:
         """Vote, skip, or with `open` undo. Twice is the same as once. False if they were never shown the pair."""
         with self.database.transaction() as sql:
-            found = sql.execute("SELECT state FROM marks WHERE pair = ? AND name = ?", (pair, name)).fetchone()
-            if found and (found["state"], state) != ("voted", "skipped"):  # from a tab that is out of date
+            row = sql.execute("SELECT state FROM marks WHERE pair = ? AND name = ?", (pair, name)).fetchone()
+            if row and (row["state"], state) != ("voted", "skipped"):  # from a tab that is out of date
                 _mark(sql, pair, name, state, vote)
-        return found is not None
+        return row is not None
 
     def bring_back_skipped(self, name: str) -> None:
         with self.database.transaction() as sql:
@@ -121,9 +119,7 @@ class Ballots:
                 " LEFT JOIN marks ON marks.pair = id AND state = 'voted' WHERE place IS NOT NULL GROUP BY id",
                 (name,),
             ).fetchall()
-            marks = sql.execute(
-                "SELECT pair, state FROM marks WHERE name = ? AND state != 'open' ORDER BY time", (name,)
-            )
+            marks = sql.execute("SELECT * FROM marks WHERE name = ? AND state != 'open' ORDER BY time", (name,))
             done = marks.fetchall()
         return {
             "votes": sum(min(row["all_"], votes) for row in counts),
@@ -139,22 +135,22 @@ class Ballots:
             return sql.execute("SELECT count(*) FROM marks WHERE state = 'open' AND vote IS NOT NULL").fetchone()[0]
 
     def voted(self) -> list[tuple[Pair, dict[str, Vote]]]:
-        """Every pair that has a vote, whether still offered or not, with each person's."""
-        found: dict[str, tuple[Pair, dict[str, Vote]]] = {}
+        """Return every pair that has a vote, whether still offered or not, with each person's vote."""
+        by_pair: dict[str, tuple[Pair, dict[str, Vote]]] = {}
         with self.database.transaction() as sql:
             for row in sql.execute(
                 "SELECT id, pairs.pair, name, vote FROM pairs JOIN marks ON marks.pair = id WHERE state = 'voted'"
                 " ORDER BY place IS NULL, place, id, time"
             ):
-                _, votes = found.setdefault(row["id"], (Pair(**json.loads(row["pair"])), {}))
+                _, votes = by_pair.setdefault(row["id"], (Pair(**json.loads(row["pair"])), {}))
                 votes[row["name"]] = Vote(**json.loads(row["vote"]))
-        return list(found.values())
+        return list(by_pair.values())
 
 
 def _setting(sql: sqlite3.Connection, name: str) -> Any:
-    if not (found := sql.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()):
+    if not (row := sql.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()):
         raise UserError("`collect` was stopped before it had handed over its pairs. Run it again.")
-    return found[0]
+    return row[0]
 
 
 def _mark(sql: sqlite3.Connection, pair: str, name: str, state: str, vote: Vote | None = None) -> None:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field, PositiveInt, ValidationError
 
-from reward_recipes.errors import UserError, described, raise_together, suggestion
-from reward_recipes.inference.generator import Generator, Settings
-from reward_recipes.inference.judge import Judge, read_rubric
+from reward_recipes.clients.generator import Generator, Settings
+from reward_recipes.clients.judge import Judge, read_rubric
+from reward_recipes.errors import UserError, describe_validation_error, raise_together, suggestion
 from reward_recipes.settings import read_yaml
 from reward_recipes.starter import starter_folder
 
@@ -22,8 +22,7 @@ Place = Annotated[str, Field(min_length=1), AfterValidator(lambda text: os.path.
 
 class Prompts(Settings):
     sample: PositiveInt | None = None
-    category: str | None = None
-    """The column. Default: `category`, if there is one."""
+    category: str | None = None  # The column. Default: `category`, if there is one.
     current: str | None = None
     strong: str | None = None
     reward_model: str | None = None
@@ -64,7 +63,7 @@ class Config(Settings):
     label: Label = Label()
 
     def named_models(self) -> list[tuple[str, str]]:
-        """Each key that names a model, and that name."""
+        """Return each key that names a model, with that name."""
         named = [("prompts.current", self.prompts.current), ("prompts.strong", self.prompts.strong)]
         named += [("responses.models", name) for name in self.responses.models] if self.responses else []
         named += [("filter.judge", self.filter.judge)] if self.filter else []
@@ -85,7 +84,7 @@ def read_config(path: Path, skip: Sequence[str] = ()) -> Config:
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise_together([described(fault) + _hint(fault) for fault in error.errors()], str(path))
+        raise_together([describe_validation_error(detail) + _hint(detail) for detail in error.errors()], str(path))
     config = config.model_copy(update={"skip": [*config.skip, *skip]})
     raise_together(list(_conflicts(config)), str(path))
     return config
@@ -98,10 +97,10 @@ def read_judge(path: Path) -> Judge:
     return config.judge()
 
 
-def _hint(fault: Any) -> str:
-    if fault["type"] != "extra_forbidden":
+def _hint(detail: Any) -> str:
+    if detail["type"] != "extra_forbidden":
         return ""
-    *parents, key = fault["loc"]
+    *parents, key = detail["loc"]
     sections = {"models": Generator, "prompts": Prompts, "responses": Responses, "filter": Filter, "label": Label}
     section: Any = sections[parents[0]] if parents else Config
     return suggestion(str(key), section.model_fields) or " See docs/collecting.md."
@@ -123,5 +122,5 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "`prompts.current` and `prompts.strong` are one model, which cannot lead itself. Name two."
     if responses:
         origins = sum(responses.samples if config.models[name].temperature else 1 for name in set(responses.models))
-        if (most := origins * (origins - 1) // 2) < responses.pairs:
-            yield f"`responses` can make {most} pairs a prompt, not {responses.pairs}. Add `models` or `samples`."
+        if (possible := origins * (origins - 1) // 2) < responses.pairs:
+            yield f"`responses` can make {possible} pairs a prompt, not {responses.pairs}. Add `models` or `samples`."

@@ -3,24 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from reward_recipes.clients import cache
 from reward_recipes.collection.ballots import FILE, Ballots, Vote
 from reward_recipes.collection.pairs import Pair
 from reward_recipes.data import NEITHER, agreement, three_closest
 from reward_recipes.data.messages import as_cell
+from reward_recipes.data.votes import closest_triples
 from reward_recipes.errors import UserError
-from reward_recipes.inference import calls
 from reward_recipes.outputs import check_apart, staged_file, write_lines
 
 Voted = list[tuple[Pair, dict[str, Vote]]]
 
 
 def export_graded(path: Path, pairs: Sequence[Pair], judge: str, validation_share: float) -> None:
-    """The strength is the gap between the grades, up to 3."""
+    """Write the judge's pairs. The strength is the gap between the grades, up to 3."""
     marks = {"provenance": "model-labelled", "judge": judge}
     gaps = [(pair, pair.grades[1] - pair.grades[0]) for pair in pairs if pair.grades]
     write_lines(path, (_row(pair, max(min(gap, 3), -3), validation_share) | marks for pair, gap in gaps))
@@ -29,7 +29,7 @@ def export_graded(path: Path, pairs: Sequence[Pair], judge: str, validation_shar
 def export_votes(
     folder: Path, out: Path | None, ratings: Path | None, min_votes: int | None, overwrite: bool
 ) -> list[str]:
-    """Returns what was written and left out, and how well the votes agree."""
+    """Write the files, and return lines that say what was written and left out, and how well the votes agree."""
     ballots = Ballots(folder)
     voted, share, needed = ballots.voted(), ballots.setting("validation_share"), min_votes or ballots.setting("votes")
     rows, dropped = _preferences(ballots, voted, needed, share)
@@ -44,12 +44,12 @@ def export_votes(
     with ExitStack() as stack:
         for path, content in ((out, rows), (ratings, rated)):
             if path:
-                check_apart(path, folder / FILE, folder / calls.FILE)
+                check_apart(path, folder / FILE, folder / cache.FILE)
                 write_lines(stack.enter_context(staged_file(path, overwrite)), content)
     if out:
         ties = sum(not row["preference_strength"] for row in rows)
         lines.append(f"Wrote {len(rows):,} pairs to {out}, {ties:,} of them ties, which `prep` drops.{left_out}")
-    lines += [f"Wrote {len(rated):,} rated responses to {ratings}."] * bool(ratings)
+    lines += [f"Wrote {len(rated):,} rated responses to {ratings}."] if ratings else []
     if undone := ballots.undone():
         lines.append(f"{undone:,} votes were undone and not saved again, and do not count.")
     return [*lines, *_agreement(voted, rows)]
@@ -68,8 +68,8 @@ def _preferences(
             dropped[str(verdict.dropped)] += 1
         else:
             closest = [_statement(vote) for vote in _closest(votes, verdict.strength)]
-            agreeing = [each for each in closest if each["strength"] * verdict.strength > 0]
-            words = max(agreeing, key=lambda each: len(each["statement"] + each["elaboration"]), default={})
+            agreeing = [entry for entry in closest if entry["strength"] * verdict.strength > 0]
+            words = max(agreeing, key=lambda entry: len(entry["statement"] + entry["elaboration"]), default={})
             rows.append(
                 _row(pair, verdict.strength, share)
                 | {f"preference_{part}": words.get(part, "") for part in ("statement", "elaboration")}
@@ -85,21 +85,20 @@ def _preferences(
 
 
 def _unprocessed(vote: Vote, swapped: bool) -> dict[str, Any]:
-    """Words such as "the first" are not renumbered, so what was typed goes along, with the order that was seen."""
+    """Return a vote with its words as typed and the order seen, since "the first" cannot be renumbered."""
     typed = (vote.mirrored() if swapped else vote).justification
     return {"strength": vote.strength, "justification": vote.justification, "shown_swapped": swapped, "as_typed": typed}
 
 
-def _closest(votes: list[Vote], strength: int) -> Sequence[Vote]:
-    def distance(triple: Sequence[Vote]) -> tuple[int, float]:
-        strengths = [vote.strength for vote in triple]
-        return max(strengths) - min(strengths), abs(fmean(strengths) - strength)
-
-    return min(combinations(votes, min(len(votes), 3)), key=distance)
+def _closest(votes: list[Vote], strength: int) -> list[Vote]:
+    """Return the three closest votes; of several such triples, the one whose mean is nearest to `strength`."""
+    strengths = [vote.strength for vote in votes]
+    triple = min(closest_triples(strengths), key=lambda triple: abs(fmean(strengths[i] for i in triple) - strength))
+    return [votes[index] for index in sorted(triple)]
 
 
 def _statement(vote: Vote) -> dict[str, Any]:
-    """HelpSteer2 keeps a justification's first sentence apart from the rest."""
+    """Split a justification into its first sentence and the rest, as HelpSteer2 does."""
     first, stop, rest = vote.justification.partition(". ")
     return {"statement": first + stop.strip(), "elaboration": rest, "strength": vote.strength}
 
@@ -116,17 +115,17 @@ def _response(text: str) -> Any:
 
 
 def _ratings(voted: Voted, share: float) -> Iterator[dict[str, Any]]:
-    """A row for each rated response, however many pairs it is in, with the mean of each attribute."""
-    found: dict[str, tuple[dict[str, Any], dict[str, list[int]]]] = {}
+    """Yield a row for each rated response, however many pairs it is in, with the mean of each attribute."""
+    by_response: dict[str, tuple[dict[str, Any], dict[str, list[int]]]] = {}
     for pair, votes in voted:
         for side, text in enumerate(pair.responses):
             row = {"split": pair.split(share), "prompt": as_cell(pair.prompt, "user"), "response": _response(text)}
-            _, values = found.setdefault(calls.key_of(pair.prompt, text), (row, {}))
+            _, values = by_response.setdefault(cache.cache_key(pair.prompt, text), (row, {}))
             for vote in votes.values():
                 for attribute, rating in vote.ratings[side].items():
                     values.setdefault(attribute, []).append(rating)
-    attributes = sorted({attribute for _, values in found.values() for attribute in values})
-    for row, values in found.values():
+    attributes = sorted({attribute for _, values in by_response.values() for attribute in values})
+    for row, values in by_response.values():
         if values:
             yield row | {name: round(fmean(values[name]), 3) if name in values else None for name in attributes}
 
@@ -139,9 +138,8 @@ def _agreement(voted: Voted, rows: list[dict[str, Any]]) -> Iterator[str]:
         own = [ballot for ballot in ballots if name in ballot]
         share = agreement([[ballot[name], vote] for ballot in own for other, vote in ballot.items() if other != name])
         neither = sum(ballot[name] == NEITHER for ballot in own)
-        yield f"  {name}: {count:,} votes, {neither:,} for neither" + (
-            f", {share:.1%} with the others" if share is not None else ""
-        )
+        agrees = "" if share is None else f", {share:.1%} with the others"
+        yield f"  {name}: {count:,} votes, {neither:,} for neither{agrees}"
     products = [row["preference_strength"] * (row["grades"][1] - row["grades"][0]) for row in rows if row["grades"]]
     if decided := [product > 0 for product in products if product]:
         yield f"The judge agrees on {fmean(decided):.1%} of the {len(decided):,} pairs in which neither sees a tie."

@@ -28,7 +28,8 @@ class Stage:
 def funnel_lines(stages: Sequence[Stage]) -> Iterator[str]:
     for number, stage in enumerate(stages, 1):
         total = stage.kept + stage.dropped.total()
-        yield f"{number}. {stage.step}{' (skipped)' * stage.skipped}: kept {stage.kept:,} of {total:,} {stage.unit}"
+        title = f"{stage.step} (skipped)" if stage.skipped else stage.step
+        yield f"{number}. {title}: kept {stage.kept:,} of {total:,} {stage.unit}"
         yield from (f"   {count:>7,} dropped: {reason}" for reason, count in stage.dropped.most_common())
         for name, value in stage.facts.items():
             yield f"   {name}: {_short(value) if isinstance(value, dict) else value}"
@@ -39,11 +40,11 @@ def funnel_lines(stages: Sequence[Stage]) -> Iterator[str]:
 
 
 def dry_run_lines(stages: Sequence[Stage], attempts: int) -> Iterator[str]:
-    """A count is exact until a step depends on calls that are still to be made."""
+    """Yield each step's count of calls, which is exact until a step depends on calls that are still to be made."""
     bound = ""
     for number, stage in enumerate(stages, 1):
         new, stored = stage.usage.get("new_calls", 0), stage.usage.get("calls", 0) - stage.usage.get("new_calls", 0)
-        yield f"{number}. {stage.step}: {bound * bool(new)}{new:,} calls to make, {stored:,} stored"
+        yield f"{number}. {stage.step}: {bound if new else ''}{new:,} calls to make, {stored:,} stored"
         if new and stage.step == "filter" and attempts > 1:
             yield f"   and up to {attempts - 1} more for each grade that cannot be read"
         bound = "at most " if new or stage.facts.get("undecided") else bound
@@ -51,8 +52,6 @@ def dry_run_lines(stages: Sequence[Stage], attempts: int) -> Iterator[str]:
     yield f"In all, at most {total:,} calls, without retries. None was made."
 
 
-def _short(counts: dict[str, int], most: int = 15) -> str:
-    shown = [
-        f"{ascii(name) if not name.isprintable() else name} ({count:,})" for name, count in list(counts.items())[:most]
-    ]
-    return ", ".join(shown + [f"and {len(counts) - most} more"] * (len(counts) > most))
+def _short(counts: dict[str, int], limit: int = 15) -> str:
+    shown = [f"{name if name.isprintable() else ascii(name)} ({counts[name]:,})" for name in list(counts)[:limit]]
+    return ", ".join([*shown, f"and {len(counts) - limit} more"] if len(counts) > limit else shown)

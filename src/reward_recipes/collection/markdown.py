@@ -17,7 +17,7 @@ LONGEST_MARKDOWN, LONGEST_HIGHLIGHTED = 100_000, 10_000
 
 
 def to_html(text: str) -> str:
-    """Plain, if Markdown would lose a letter or a digit: a table's surplus cells, say, or what is nested too deep."""
+    """Render Markdown, or plain text if that would lose a letter or a digit, as in a table's surplus cells."""
     if len(text) <= LONGEST_MARKDOWN:
         tokens = _PARSER.parse(text)
         for token in tokens:
@@ -33,15 +33,15 @@ def to_html(text: str) -> str:
 
 
 def _keep_literal(tokens: Sequence[Any]) -> None:
-    """2*3*4 and __init__ are not emphasis."""
+    """Keep the marks in 2*3*4 and __init__ as text: they are not emphasis."""
     opened, before = [], ""
     for token in tokens:
         if token.type in ("em_open", "strong_open"):
             opened.append((token, token.markup == "__" or bool(re.match(r"[\w)]", before[-1:], re.ASCII))))
         elif token.type in ("em_close", "strong_close"):
             opening, is_literal = opened.pop()
-            for each in (opening, token) if is_literal else ():
-                each.type, each.content = "text", each.markup
+            for mark in (opening, token) if is_literal else ():
+                mark.type, mark.content = "text", mark.markup
         before = token.content if token.type == "text" else ""
 
 
@@ -58,7 +58,7 @@ def _link_open(_: Any, tokens: Sequence[Any], index: int, options: Any, state: d
 
 
 def _link_close(_: Any, tokens: Sequence[Any], index: int, options: Any, state: dict[str, Any]) -> str:
-    """Its address is written out, to be judged and not followed."""
+    """Write out a link's address, to be judged and not followed."""
     return f'</span> <span class="target">({escape(state["target"])})</span>'
 
 

@@ -16,7 +16,7 @@ from reward_recipes.data import NEITHER
 from reward_recipes.data.messages import text_of
 from reward_recipes.errors import UserError
 
-LARGEST_BODY = 2**16
+MAX_BODY_SIZE = 2**16
 FILES = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
@@ -34,7 +34,7 @@ Attribute = Literal["helpfulness", "correctness", "coherence", "complexity", "ve
 
 
 def _one_spelling(name: str) -> str:
-    visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
+    visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")
     name = " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
     if not name or not name.isprintable():
         raise ValueError("it should be a name, in characters that can be seen")
@@ -66,7 +66,7 @@ class Ballot(Choice):
 
 def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
     def view(name: str) -> dict[str, Any]:
-        """What every action is answered with: the pair to look at next, and the progress."""
+        """Return the answer to every action: the pair to look at next, and the progress."""
         taken, shown = ballots.take(name), None
         if taken:
             pair, vote = taken
@@ -87,11 +87,11 @@ def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
         vote = Vote(body.strength, body.justification.strip(), body.model_dump()["ratings"])
         mark(body, "voted", vote.mirrored() if ballots.is_swapped(body.pair, body.name) else vote)
 
-    app = web.guarded_app(host, token, public=FILES)
+    app = web.guarded_app(host, token, public=FILES, max_body_size=MAX_BODY_SIZE)
 
     def add_action(path: str, shape: type[Person], act: Callable[[Any], None]) -> None:
         async def answer(request: Request) -> dict[str, Any]:
-            body = await web.read_body(request, shape, LARGEST_BODY)
+            body = await web.read_body(request, shape)
             try:
                 await run_in_threadpool(act, body)
                 return await run_in_threadpool(view, body.name)

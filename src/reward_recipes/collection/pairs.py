@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from reward_recipes.clients.cache import cache_key
 from reward_recipes.data.messages import Message, prompt_key
-from reward_recipes.inference.calls import key_of
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Pair:
 
     @classmethod
     def of(cls, prompt: Prompt, sides: Sequence[tuple[str, dict[str, Any]]]) -> "Pair":
-        ordered = sorted(sides, key=lambda side: key_of(prompt.messages, side[0]))
+        ordered = sorted(sides, key=lambda side: cache_key(prompt.messages, side[0]))
         return cls(prompt.messages, [text for text, _ in ordered], [origin for _, origin in ordered], prompt.category)
 
     @property
     def id(self) -> str:
-        return key_of(self.prompt, self.responses)[:20]
+        return cache_key(self.prompt, self.responses)[:20]
 
     @property
     def similarity(self) -> float:
@@ -46,7 +46,7 @@ class Pair:
         return len(first & second) / len(first | second)
 
     def split(self, validation_share: float) -> str:
-        """By the prompt alone, so that every export, of any step, holds out the same ones."""
+        """Return the split by the prompt alone, so that every export, of any step, holds out the same prompts."""
         place = int.from_bytes(hashlib.sha256(prompt_key(self.prompt)).digest()[:4]) / 2**32
         return "validation" if place < validation_share else "train"
 
@@ -55,7 +55,7 @@ def diversity(pairs: Sequence[Pair]) -> dict[str, Any]:
     if not pairs:
         return {}
     words = [text.casefold().split() for text in {text for pair in pairs for text in pair.responses}]
-    bigrams = [tuple(each[at : at + 2]) for each in words for at in range(len(each) - 1)]
+    bigrams = [tuple(text[at : at + 2]) for text in words for at in range(len(text) - 1)]
     return {
         "mean similarity within a pair": round(fmean(pair.similarity for pair in pairs), 3),
         "share of word pairs that are distinct": round(len(set(bigrams)) / max(len(bigrams), 1), 3),

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from reward_recipes.clients.cache import FILE as CALLS
+from reward_recipes.clients.cache import CallCache, claimed
+from reward_recipes.clients.rewards import Rewards
 from reward_recipes.collection import steps
 from reward_recipes.collection.ballots import FILE as LABELS
 from reward_recipes.collection.ballots import Ballots
@@ -12,47 +15,34 @@ from reward_recipes.collection.export import export_graded
 from reward_recipes.collection.funnel import Stage, dry_run_lines, funnel_lines
 from reward_recipes.collection.pairs import Pair, Prompt
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.inference.calls import FILE as CALLS
-from reward_recipes.inference.calls import Calls, claimed
-from reward_recipes.inference.rewards import Rewards
 from reward_recipes.outputs import check_apart, staged_file, write_versioned
 
 FUNNEL, VERSION = "funnel.json", 1
 
 
 def collect(
-    path: Path,
-    until: str = "label",
-    skip: Sequence[str] = (),
-    dry_run: bool = False,
-    max_calls: int | None = None,
-    export: Path | None = None,
-    overwrite: bool = False,
+    path: Path, until: str, skip: list[str], dry_run: bool, max_calls: int | None, export: Path | None, overwrite: bool
 ) -> None:
     until, *skip = (_step(name) for name in (until, *skip))
-    wanted = STEPS[: STEPS.index(until) + 1]
-    config = read_config(path, [*skip, *STEPS[len(wanted) :]])
+    to_run = STEPS[: STEPS.index(until) + 1]
+    config = read_config(path, [*skip, *STEPS[len(to_run) :]])
     folder, stages = Path(config.output_dir), list[Stage]()
     if export and (dry_run or "filter" in config.skip):
-        raise UserError(
-            "--export writes the judge's labels, so the filter step has to run. Let it, or remove --export."
-        )
+        raise UserError("--export writes the judge's labels, so the filter has to run. Let it, or remove --export.")
     if overwrite and not export:
         raise UserError("--overwrite replaces only the file of --export. To start afresh, name another `output_dir`.")
     if export:
         check_apart(export, Path(config.input), path, folder / CALLS, folder / LABELS)
-    prompts = steps.read_input(config, answered="responses" in wanted and "responses" in config.skip)
+    prompts = steps.read_input(config, answered="responses" in to_run and "responses" in config.skip)
 
-    with (
-        nullcontext() if dry_run else claimed(folder),
-        staged_file(export, overwrite) if export else nullcontext() as out,
-    ):
-        calls = Calls(folder, config.max_calls if max_calls is None else max_calls, dry_run)
+    staged_export = staged_file(export, overwrite) if export else nullcontext()
+    with nullcontext() if dry_run else claimed(folder), staged_export as out:
+        cache = CallCache(folder, config.max_calls if max_calls is None else max_calls, dry_run)
         try:
-            pairs = _run(config, wanted, prompts, calls, stages)
+            pairs = _run(config, to_run, prompts, cache, stages)
         except (UserError, KeyboardInterrupt):
             if not dry_run:
-                print(*funnel_lines(stages), f"This run made {calls.made:,} calls, which are stored.", sep="\n")
+                print(*funnel_lines(stages), f"This run made {cache.made:,} calls, which are stored.", sep="\n")
             raise
         if dry_run:
             print(*dry_run_lines(stages, config.filter.attempts if config.filter else 1), sep="\n")
@@ -68,19 +58,21 @@ def collect(
 
 
 def _step(name: str) -> str:
-    """By its name or its number."""
-    found = {**dict(zip("1234", STEPS, strict=True)), **{step: step for step in STEPS}}.get(name)
-    if not found:
+    """Return the step that has this name or number."""
+    step_name = {**dict(zip("1234", STEPS, strict=True)), **{step: step for step in STEPS}}.get(name)
+    if not step_name:
         raise UserError(f"There is no step `{name}`. Choose among {', '.join(STEPS)}.{suggestion(name, STEPS)}")
-    return found
+    return step_name
 
 
-def _run(config: Config, wanted: Sequence[str], prompts: list[Prompt], calls: Calls, stages: list[Stage]) -> list[Pair]:
+def _run(
+    config: Config, to_run: Sequence[str], prompts: list[Prompt], cache: CallCache, stages: list[Stage]
+) -> list[Pair]:
     @contextmanager
     def running(step: str, unit: str) -> Iterator[Stage]:
-        calls.usage.clear()
+        cache.usage.clear()
         yield (stage := Stage(step, unit, skipped=step in config.skip))
-        stage.usage = dict(calls.usage)
+        stage.usage = dict(cache.usage)
         stages.append(stage)
 
     # Whatever can be found wrong is found before the first call.
@@ -95,16 +87,16 @@ def _run(config: Config, wanted: Sequence[str], prompts: list[Prompt], calls: Ca
         if stage.skipped:
             stage.kept = len(prompts)
         else:
-            prompts = steps.select_prompts(prompts, config, calls, proxy, stage)
-    if "responses" not in wanted:
+            prompts = steps.select_prompts(prompts, config, cache, proxy, stage)
+    if "responses" not in to_run:
         return []
     with running("responses", "pairs") as stage:
-        pairs = steps.given_pairs(prompts, stage) if stage.skipped else steps.make_pairs(prompts, config, calls, stage)
-    if "filter" not in wanted:
+        pairs = steps.given_pairs(prompts, stage) if stage.skipped else steps.make_pairs(prompts, config, cache, stage)
+    if "filter" not in to_run:
         return pairs
     with running("filter", "pairs") as stage:
         if judge and config.filter:
-            return steps.filter_pairs(pairs, judge, config.filter.keep, calls, stage)
+            return steps.filter_pairs(pairs, judge, config.filter.keep, cache, stage)
         stage.kept = len(pairs)
         return pairs
 

@@ -1,43 +1,44 @@
 """Steps 1 to 3. Each is a function of the config and the stored calls, so a changed threshold costs nothing twice."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.clients.cache import CallCache, cache_key
+from reward_recipes.clients.generator import Reply
+from reward_recipes.clients.judge import Judge
+from reward_recipes.clients.rewards import Rewards
+from reward_recipes.clients.sampling import sample
 from reward_recipes.collection.config import Config
 from reward_recipes.collection.funnel import Stage
 from reward_recipes.collection.pairs import Pair, Prompt, diversity
 from reward_recipes.data import read_candidates
 from reward_recipes.data.messages import prompt_key, text_of
-from reward_recipes.data.rows import tidy
+from reward_recipes.data.rows import normalize_column_name
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.inference.calls import Calls, key_of
-from reward_recipes.inference.generator import Reply
-from reward_recipes.inference.judge import Judge
-from reward_recipes.inference.rewards import Rewards
-from reward_recipes.inference.sampling import sample
+from reward_recipes.modeling.scores import with_response
 
-MOST_GIVEN = 256
+MAX_GIVEN = 256
 NO_ANSWER = "a model gave no answer"
 
 
 def read_input(config: Config, answered: bool) -> list[Prompt]:
-    """If the rows bring their own responses, those of one prompt are pooled."""
+    """Return the prompts. If the rows bring their own responses, those of one prompt are pooled."""
     path = Path(config.input)
-    column, seen, prompts = tidy(config.prompts.category or "category"), set[str](), dict[Any, Prompt]()
+    column = normalize_column_name(config.prompts.category or "category")
+    seen, prompts = set[str](), dict[Any, Prompt]()
     for number, (row, messages, responses) in enumerate(read_candidates(path, answered)):
-        cells = {tidy(name): value for name, value in row.original.items()}
+        cells = {normalize_column_name(name): value for name, value in row.original.items()}
         seen |= cells.keys()
-        category = tidy(str(cells[column])).replace("_", " ") if cells.get(column) is not None else None
-        prompt = prompts.setdefault(key_of(messages) if answered else number, Prompt(messages, category or None))
+        category = "" if cells.get(column) is None else normalize_column_name(str(cells[column])).replace("_", " ")
+        prompt = prompts.setdefault(cache_key(messages) if answered else number, Prompt(messages, category or None))
         if any(len(response) > 1 or response[0].get("tool_calls") for response in responses):
             raise UserError(f"{row.where}: a response has several turns or calls a tool. Give each as one text.")
-        prompt.given.extend((text_of(each), {"name": path.name, "row": number + 1}) for each in responses)
-        if len(prompt.given) > MOST_GIVEN:
-            raise UserError(f"{row.where}: this prompt has over {MOST_GIVEN} responses. Keep fewer.")
+        prompt.given.extend((text_of(side), {"name": path.name, "row": number + 1}) for side in responses)
+        if len(prompt.given) > MAX_GIVEN:
+            raise UserError(f"{row.where}: this prompt has over {MAX_GIVEN} responses. Keep fewer.")
     if not prompts:
         raise UserError(f"{path} has no rows. Give it rows with a `prompt`.")
     if config.prompts.category and column not in seen:
@@ -46,32 +47,32 @@ def read_input(config: Config, answered: bool) -> list[Prompt]:
 
 
 def select_prompts(
-    prompts: list[Prompt], config: Config, calls: Calls, proxy: Rewards | None, stage: Stage
+    prompts: list[Prompt], config: Config, cache: CallCache, proxy: Rewards | None, stage: Stage
 ) -> list[Prompt]:
     unique = {prompt_key(prompt.messages): prompt for prompt in reversed(prompts)}
     by_category: dict[str, list[Prompt]] = {}
-    for _, prompt in sorted(unique.items(), key=lambda item: key_of(config.seed, item[0].hex())):
+    for _, prompt in sorted(unique.items(), key=lambda item: cache_key(config.seed, item[0].hex())):
         by_category.setdefault(prompt.category or "", []).append(prompt)
     # One from each category in turn, so that a larger sample contains a smaller one.
-    drawn = [prompt for turn in zip_longest(*by_category.values()) for prompt in turn if prompt][
-        : config.prompts.sample
-    ]
+    drawn = [prompt for turn in zip_longest(*by_category.values()) for prompt in turn if prompt]
+    del drawn[config.prompts.sample or len(drawn) :]
     stage.dropped += Counter({"duplicate": len(prompts) - len(unique), "not sampled": len(unique) - len(drawn)})
-    reasons = _lead_faults(drawn, config, calls, proxy, stage) if proxy else [None] * len(drawn)
+    reasons = _lead_problems(drawn, config, cache, proxy, stage) if proxy else [None] * len(drawn)
     kept = [prompt for prompt, reason in zip(drawn, reasons, strict=True) if stage.passes(reason)]
     if len(by_category) > 1:
         stage.facts["kept by category"] = dict(Counter(prompt.category or "(none)" for prompt in kept).most_common())
     return kept
 
 
-def _lead_faults(prompts: list[Prompt], config: Config, calls: Calls, proxy: Rewards, stage: Stage) -> list[str | None]:
-    settings, wanted = config.prompts, [(prompt.messages, 0) for prompt in prompts]
-    answers = [
-        sample(calls, str(name), config.models[str(name)], wanted) for name in (settings.strong, settings.current)
-    ]
+def _lead_problems(
+    prompts: list[Prompt], config: Config, cache: CallCache, proxy: Rewards, stage: Stage
+) -> list[str | None]:
+    settings, requests = config.prompts, [(prompt.messages, 0) for prompt in prompts]
+    names = str(settings.strong), str(settings.current)
+    answers = [sample(cache, name, config.models[name], requests) for name in names]
     answered = {index: both for index, both in enumerate(zip(*answers, strict=True)) if all(both)}
-    texts = [_answered(prompts[index].messages, reply.text) for index, both in answered.items() for reply in both]
-    scores = proxy.stored(calls, texts)
+    texts = [with_response(prompts[index].messages, reply.text) for index, both in answered.items() for reply in both]
+    scores = proxy.cached_scores(cache, texts)
     reasons: list[str | None] = [NO_ANSWER] * len(prompts)
     for index, strong, current in zip(answered, scores[::2], scores[1::2], strict=True):
         leads = strong is None or current is None or strong.reward - current.reward > settings.epsilon
@@ -85,24 +86,22 @@ def _lead_faults(prompts: list[Prompt], config: Config, calls: Calls, proxy: Rew
     return reasons
 
 
-def make_pairs(prompts: list[Prompt], config: Config, calls: Calls, stage: Stage) -> list[Pair]:
-    """A prompt's pairs are drawn first, so that no response is paid for and then left unused."""
+def make_pairs(prompts: list[Prompt], config: Config, cache: CallCache, stage: Stage) -> list[Pair]:
+    """Sample the pairs. They are drawn first, so that no response is paid for and then left unused."""
     settings = config.responses
     assert settings is not None
     models = {name: config.models[name] for name in settings.models}
     slots = [(name, number) for name in models for number in range(settings.samples if models[name].temperature else 1)]
     drawn = []
     for prompt in prompts:
-        salt = key_of(config.seed, prompt.messages)
-        drawn += [
-            (prompt, two)
-            for two in sorted(combinations(sorted(slots), 2), key=lambda two: key_of(salt, two))[: settings.pairs]
-        ]
+        salt = cache_key(config.seed, prompt.messages)
+        shuffled = sorted(combinations(sorted(slots), 2), key=lambda two: cache_key(salt, two))
+        drawn += [(prompt, two) for two in shuffled[: settings.pairs]]
     replies: dict[tuple[int, int], Reply | None] = {}
     for name, model in models.items():
         places = [(index, side) for index, (_, two) in enumerate(drawn) for side in (0, 1) if two[side][0] == name]
-        wanted = [(drawn[index][0].messages, drawn[index][1][side][1]) for index, side in places]
-        replies |= dict(zip(places, sample(calls, name, model, wanted), strict=True))
+        requests = [(drawn[index][0].messages, drawn[index][1][side][1]) for index, side in places]
+        replies |= dict(zip(places, sample(cache, name, model, requests), strict=True))
 
     pairs = []
     for index, (prompt, two) in enumerate(drawn):
@@ -121,7 +120,7 @@ def make_pairs(prompts: list[Prompt], config: Config, calls: Calls, stage: Stage
 
 
 def given_pairs(prompts: list[Prompt], stage: Stage) -> list[Pair]:
-    """In place of step 2: each of a prompt's responses against each other."""
+    """Pair each of a prompt's given responses with each other, in place of step 2."""
     stage.dropped += Counter({"only one response": sum(len(prompt.given) < 2 for prompt in prompts)})
     return _distinct([Pair.of(prompt, two) for prompt in prompts for two in combinations(prompt.given, 2)], 1.0, stage)
 
@@ -129,19 +128,21 @@ def given_pairs(prompts: list[Prompt], stage: Stage) -> list[Pair]:
 def _distinct(pairs: list[Pair], max_similarity: float, stage: Stage) -> list[Pair]:
     kept: dict[str, Pair] = {}
     for pair in pairs:
-        faults = {
+        problems = {
             "an empty response": not all(text.strip() for text in pair.responses),
             "near-identical responses": pair.responses[0] == pair.responses[1] or pair.similarity > max_similarity,
             "duplicate": pair.id in kept,
         }
-        if stage.passes(next((reason for reason, found in faults.items() if found), None)):
+        if stage.passes(next((reason for reason, applies in problems.items() if applies), None)):
             kept[pair.id] = pair
     stage.facts |= diversity(list(kept.values()))
     return list(kept.values())
 
 
-def filter_pairs(pairs: list[Pair], judge: Judge, keep: dict[int, list[int]], calls: Calls, stage: Stage) -> list[Pair]:
-    grades = judge.grades(calls, [_answered(pair.prompt, text) for pair in pairs for text in pair.responses])
+def filter_pairs(
+    pairs: list[Pair], judge: Judge, keep: dict[int, list[int]], cache: CallCache, stage: Stage
+) -> list[Pair]:
+    grades = judge.grades(cache, [with_response(pair.prompt, text) for pair in pairs for text in pair.responses])
     kept = []
     for pair, first, second in zip(pairs, grades[::2], grades[1::2], strict=True):
         if first is None or second is None:
@@ -153,7 +154,3 @@ def filter_pairs(pairs: list[Pair], judge: Judge, keep: dict[int, list[int]], ca
     counts = Counter(str(grade or "unreadable") for grade in grades)
     stage.facts |= {"responses by grade": dict(sorted(counts.items()))} if counts else {}
     return kept
-
-
-def _answered(prompt: Sequence[dict[str, Any]], text: str) -> list[dict[str, Any]]:
-    return [*prompt, {"role": "assistant", "content": text}]

@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.data.examples import Example, Record
-from reward_recipes.data.locations import hub_files, locate
 from reward_recipes.data.messages import Message, digest, prompt_key, text_of
 from reward_recipes.data.prepared import SPLITS, stream_split
 from reward_recipes.data.sources import read_prompts
+from reward_recipes.data.strengths import strength_bins
 from reward_recipes.errors import UserError
-
-_BENCHMARKS = {"rewardbench": ("allenai/reward-bench", "filtered"), "rewardbench2": ("allenai/reward-bench-2", "test")}
 
 
 @dataclass(slots=True)
@@ -42,9 +40,8 @@ def entry_for(example: Example, source: int) -> Entry:
     keys = prompt_key(record["prompt"]), _opening_key(record["prompt"])
     content, lengths = tuple(map(digest, [context, *texts])), tuple(map(len, texts))
     strength = None if "response" in record else record.get("strength")
-    return Entry(
-        example.rows, example.where, source, example.split, *keys, content, lengths, strength, example.position
-    )
+    origin = example.rows, example.where, source, example.split
+    return Entry(*origin, *keys, content, lengths, strength, example.position)
 
 
 def _responses(record: Record) -> list[list[Message]]:
@@ -55,11 +52,10 @@ def _opening_key(prompt: list[Message]) -> bytes:
     return prompt_key([turn for turn in prompt if turn["role"] == "user"][:1])
 
 
-def benchmark_files(benchmark: str) -> list[Path]:
-    if benchmark not in _BENCHMARKS:
-        return list(locate(benchmark).files)
-    repo_id, split = _BENCHMARKS[benchmark]
-    return sorted(hub_files(repo_id, [f"data/{split}-*"]).glob(f"data/{split}-*"))
+def benchmark_files(name: str) -> list[Path]:
+    from reward_recipes.evaluation.benchmarks import find_benchmark_files  # here, since they read with this package
+
+    return find_benchmark_files(name)[1]
 
 
 def benchmark_prompts(files: Iterable[Path]) -> set[bytes]:
@@ -67,25 +63,25 @@ def benchmark_prompts(files: Iterable[Path]) -> set[bytes]:
 
 
 def findings(entries: list[Entry], benchmark: set[bytes] | None) -> dict[str, list[Entry]]:
-    """The examples with each fault, under the name that `--drop` knows it by."""
+    """Return the examples with each problem, under the name that `--drop` knows it by."""
     # Of two copies the validation one counts as the first, so that dropping duplicates never empties that split.
     first: dict[tuple[bytes, ...], Entry] = {}
     for entry in sorted(entries, key=lambda entry: entry.split != "validation"):
         first.setdefault(entry.content, entry)
     held_out = {entry.prompt for entry in entries if entry.split == "validation"}
-    found = {
+    by_problem = {
         "duplicates": [entry for entry in entries if first[entry.content] is not entry],
         "contradictions": [e for e in entries if len(e.lengths) == 2 and (e.content[0], *e.content[:0:-1]) in first],
         "empty": [entry for entry in entries if 0 in entry.lengths],
         "shared-prompts": [entry for entry in entries if entry.split == "train" and entry.prompt in held_out],
     }
     if benchmark is not None:
-        found["benchmark"] = [entry for entry in entries if entry.opening in benchmark]
-    return found
+        by_problem["benchmark"] = [entry for entry in entries if entry.opening in benchmark]
+    return by_problem
 
 
 def balance(pairs: list[Entry]) -> Record:
-    """The shortcuts that a model could learn in place of the preference."""
+    """Return the shortcuts that a model could learn in place of the preference."""
     unequal = [pair.lengths[0] > pair.lengths[1] for pair in pairs if pair.lengths[0] != pair.lengths[1]]
     positions = Counter(pair.position for pair in pairs if pair.position)
     return {
@@ -95,12 +91,8 @@ def balance(pairs: list[Entry]) -> Record:
 
 
 def by_strength(entries: Iterable[Entry]) -> dict[str, int]:
-    counts = Counter(entry.strength for entry in entries if entry.strength is not None)
-    if len(counts) <= 20:
-        return {f"{strength:g}": count for strength, count in sorted(counts.items())}
-    width = max(counts) / 10  # Gaps between real-valued scores are all different.
-    bins = Counter(max(1, math.ceil(round(strength / width, 9))) for strength in counts.elements())
-    return {f"up to {index * width:.3g}": count for index, count in sorted(bins.items())}
+    counts = Counter(entry.strength for entry in entries)
+    return {name: sum(counts[strength] for strength in members) for name, members in strength_bins(counts).items()}
 
 
 def load_tokenizer(name: str) -> Any:
@@ -116,7 +108,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def token_lengths(folder: Path, tokenizer: Any, max_length: int | None) -> Record:
-    """For each split, percentiles of an example's longest conversation, which decides whether training keeps it."""
+    """Return each split's percentiles of an example's longest conversation, which training holds to its limit."""
     result = {}
     for split in SPLITS:
         lengths = sorted(_longest(stream_split(folder, split), tokenizer))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from reward_recipes.data.rows import Row, tidy
+from reward_recipes.data.rows import Row, normalize_column_name
 from reward_recipes.errors import UserError
 
 # Where a file has several names for one column, the earliest here is read and the rest are reported as unused.
@@ -35,7 +35,7 @@ _NUMBERED = re.compile(rf"(response|score|rating|rank|vote|{'|'.join(_STEMS)})_?
 
 
 def standard_name(name: str) -> str | None:
-    """The standard name for a tidied one: `response_1` for `answer_a`."""
+    """Return the standard name for a normalized one, such as `response_1` for `answer_a`."""
     if numbered := _NUMBERED.fullmatch(name):
         stem, mark = numbered.groups()
         return f"{(_STEMS | {'rating': 'score'}).get(stem, stem)}_{int(mark) if mark.isdigit() else ord(mark) - 96}"
@@ -43,7 +43,7 @@ def standard_name(name: str) -> str | None:
 
 
 def standardised(row: Row, columns: Mapping[str, str]) -> Row:
-    """The row under standard names, after the user's own mapping of standard name -> column."""
+    """Return the row under standard names, after the user's own mapping of standard name -> column."""
     names = _renaming(tuple(row.values), tuple(columns.items()))
     if len(set(names.values())) < len(names):
         raise UserError(f"{row.where}: two columns stand for the same thing. Rename or remove one.")
@@ -53,7 +53,7 @@ def standardised(row: Row, columns: Mapping[str, str]) -> Row:
 
 @lru_cache(maxsize=256)
 def _renaming(present: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    names = {tidy(theirs): ours for ours, theirs in columns if tidy(theirs) in present}
+    names = {name: ours for ours, theirs in columns if (name := normalize_column_name(theirs)) in present}
     taken = {*names.values(), *(ours for ours, theirs in columns if not theirs)}
     for name in sorted(present, key=lambda name: _STANDARD.get(name.replace("_", ""), ("", 0))[1]):
         if name not in names:
@@ -64,6 +64,6 @@ def _renaming(present: tuple[str, ...], columns: tuple[tuple[str, str], ...]) ->
 
 
 def numbered(row: Row, stem: str) -> list[str]:
-    """The row's columns `stem_1`, `stem_2`... in order."""
+    """Return the row's columns `stem_1`, `stem_2`... in order."""
     names = [name for name in row.values if name.startswith(f"{stem}_") and name[len(stem) + 1 :].isdecimal()]
     return sorted(names, key=lambda name: int(name[len(stem) + 1 :]))

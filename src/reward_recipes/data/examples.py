@@ -6,10 +6,10 @@ from typing import Any
 
 from reward_recipes.data.columns import standardised
 from reward_recipes.data.files import scan_rows
-from reward_recipes.data.locations import Source
+from reward_recipes.data.locations import DataSource
 from reward_recipes.data.messages import tools_of
 from reward_recipes.data.options import Options
-from reward_recipes.data.rows import InvalidRow, Row, is_blank, tidy
+from reward_recipes.data.rows import InvalidRow, Row, is_blank, normalize_column_name
 
 Record = dict[str, Any]
 
@@ -38,11 +38,11 @@ class Intake:
     applied: set[str] = field(default_factory=set)  # the options that a row has called for
     rejects: list[Record] = field(default_factory=list)
 
-    def read(self, source: Source) -> Iterator[tuple[int, Row, str | None]]:
-        """Each row's number, the row under standard names, and its split."""
-        expected = {tidy(name) for name in (*self.options.columns.values(), *self.options.attributes)}
+    def read(self, source: DataSource) -> Iterator[tuple[int, Row, str | None]]:
+        """Yield each row's number, the row under standard names, and its split."""
+        expected = {normalize_column_name(name) for name in (*self.options.columns.values(), *self.options.attributes)}
         for path, file_split in source.files.items():
-            for row in scan_rows(path, expected):
+            for row in scan_rows(path, expected, self.options.encoding):
                 if not row.fault and all(map(is_blank, row.values.values())):
                     continue
                 self.rows += 1
@@ -50,7 +50,7 @@ class Intake:
                 row = standardised(row, self.options.columns)
                 # Held-out rows are `val` in some copies of a set and `validation` or `test` in others.
                 label = row.text("split")
-                split = label and ("train" if tidy(label).startswith("train") else "validation")
+                split = label and ("train" if normalize_column_name(label).startswith("train") else "validation")
                 yield self.rows, row, "validation" if file_split == "validation" else split or file_split
 
     def reject(self, number: int, row: Row, error: InvalidRow) -> Example:
@@ -61,7 +61,7 @@ class Intake:
 
 
 def extras(row: Row) -> Record:
-    """What travels with an example where the source has it."""
+    """Return the optional fields that travel with an example."""
     reasons = [text for name in ("justification", "preference_elaboration") if (text := row.text(name))]
-    found = {"id": row.text("id"), "subset": row.text("subset"), "justification": " ".join(reasons)}
-    return {name: value for name, value in (found | {"tools": tools_of(row)}).items() if value}
+    fields = {"id": row.text("id"), "subset": row.text("subset"), "justification": " ".join(reasons)}
+    return {name: value for name, value in (fields | {"tools": tools_of(row)}).items() if value}

@@ -1,11 +1,9 @@
 """The one reader of files. The format is told from the content, never from the name."""
 
-import codecs
 import gzip
 import hashlib
 import io
 import json
-import logging
 import re
 import tempfile
 import zlib
@@ -16,32 +14,24 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from reward_recipes.charsets import detect_encoding
 from reward_recipes.data import tables
-from reward_recipes.data.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, InvalidRow, Row, make_row, unreadable
+from reward_recipes.data.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, drop_nulls, make_row, unreadable
 from reward_recipes.errors import UserError
 
 _CHUNK = 1 << 20
 _WRAPPERS = ("data", "rows", "items", "records", "examples", "pairs")
 _FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or xlsx, gzipped or not"
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_OTHER_FORMATS = (b"\xd0\xcf\x11\xe0", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")  # xls, bzip2, zstd and PDF
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """Every row that is not empty, in order. A row that cannot be read is an error."""
-    for row in scan_rows(path):
-        if row.fault:
-            raise InvalidRow(row.fault)
-        yield row
+    """Yield every row that is not empty, in order. A row that cannot be read is an error."""
+    yield from map(Row.readable, scan_rows(path))
 
 
-def scan_rows(path: Path, expected: Collection[str] = ()) -> Iterator[Row]:
-    """As `read_rows`, but a bad row comes with its `fault`. `expected` names help to find a table's header."""
+def scan_rows(path: Path, expected: Collection[str] = (), encoding: str | None = None) -> Iterator[Row]:
+    """Yield bad rows too, each with its `fault`. `expected` names help to find a table's header."""
     with _open(Path(path)) as stream:
         magic = stream.read(4)
         stream.seek(0)
@@ -51,14 +41,14 @@ def scan_rows(path: Path, expected: Collection[str] = ()) -> Iterator[Row]:
             yield from tables.workbook_rows(stream, path, expected)
         else:
             try:
-                with io.TextIOWrapper(stream, _encoding(stream, path), errors="surrogateescape") as text:
+                with io.TextIOWrapper(stream, encoding or _encoding(stream, path), errors="surrogateescape") as text:
                     yield from _text_rows(text, path, expected)
             except UnicodeError:
                 raise UserError(f"{path} has broken characters, or is cut short. Save it again as UTF-8.") from None
 
 
 def file_fingerprint(path: Path) -> str:
-    """The SHA-256 of the file's bytes."""
+    """Return the SHA-256 of the file's bytes."""
     try:
         with Path(path).open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -68,7 +58,7 @@ def file_fingerprint(path: Path) -> str:
 
 @contextmanager
 def _open(path: Path) -> Iterator[IO[bytes]]:
-    """A stream that can seek. Gzip is unpacked first, so that damage and bombs show before any row is used."""
+    """Open a stream that can seek. Gzip is unpacked first, so that damage and bombs show before any row is used."""
     with ExitStack() as stack:
         try:
             stream: IO[bytes] = stack.enter_context(path.open("rb"))
@@ -89,34 +79,22 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _encoding(stream: IO[bytes], path: Path) -> str:
-    head = stream.read(4096)
+    """Detect it on the first chunk that is not plain ASCII."""
+    chunks = iter(partial(stream.read, _CHUNK), b"")
+    sample = next((chunk for chunk in chunks if b"\0" in chunk or not chunk.isascii()), b"")
+    while not sample[-2:].isascii() and (more := stream.read(4)):  # so as not to end inside a character
+        sample += more
     stream.seek(0)
-    for mark, encoding in _BOMS.items():
-        if head.startswith(mark):
-            return encoding
-    for encoding, high_bytes in (("utf-16-le", head[1:32:2]), ("utf-16-be", head[0:32:2])):
-        if len(high_bytes) > 1 and not any(high_bytes) and any(head[:32]):
-            return encoding
-    if b"\0" in head[:32] or head.startswith((b"\xd0\xcf\x11\xe0", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")):
-        raise UserError(f"{path} is in a format that is not read. Save it as {_FORMATS}.")
-    foreign = legacy = unicode = False
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    while not unicode and (chunk := stream.read(_CHUNK)):
-        if not (text := decoder.decode(chunk, final=len(chunk) < _CHUNK)).isascii():
-            unicode = bool(re.search("[^\0-\x7f\udc80-\udcff]", text))
-            foreign = foreign or bool(re.search("[\udcc0-\udcff]{4}", text))
-            legacy = True
-    stream.seek(0)
-    if unicode or not legacy:
-        return "utf-8"  # Stray bytes in it make their own rows invalid.
-    if foreign:  # Western words do not have four accented letters running; Cyrillic or Greek ones would.
-        raise UserError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    logging.getLogger(__name__).warning("%s is not UTF-8: reading it as Windows-1252.", path)
-    return "cp1252"
+    if sample.startswith(_OTHER_FORMATS) or not (encoding := detect_encoding(sample, path)):
+        raise UserError(
+            f"{path} is not in UTF-8, UTF-16 or Windows-1252, or is not {_FORMATS}. "
+            "Save it as one of those, or name its encoding, as in `prep --encoding cp1251`."
+        )
+    return encoding
 
 
 def _text_rows(text: IO[str], path: Path, expected: Collection[str]) -> Iterator[Row]:
-    head = text.read(_CHUNK).lstrip()
+    head = text.read(_CHUNK).lstrip("\ufeff").lstrip()
     text.seek(0)
     if re.match(r"(```|//|#).*\n\s*(\[|\{)", head):
         raise UserError(f"{path}, line 1: JSON cannot have a comment or a code fence. Remove it.")
@@ -159,7 +137,7 @@ def _line_rows(line: str, where: str, first: bool) -> Iterator[Row]:
 
 
 def _record_rows(record: Any, where: str, first: bool) -> Iterator[Row]:
-    """The record, or the rows inside it where it only wraps them, as {"data": [...]} does."""
+    """Yield the record, or the rows inside it where it only wraps them, as {"data": [...]} does."""
     if first and isinstance(record, dict) and not tables.known_names(record):
         for key in _WRAPPERS:
             if isinstance(record.get(key), list):
@@ -171,8 +149,8 @@ def _record_rows(record: Any, where: str, first: bool) -> Iterator[Row]:
 
 
 def _json_rows(text: IO[str], path: Path) -> Iterator[Row]:
-    """An array, or objects one after another, without holding the whole file."""
-    buffer, position = text.read(_CHUNK).lstrip(), 0
+    """Yield the rows of an array, or of objects one after another, without holding the file in memory."""
+    buffer, position = text.read(_CHUNK).lstrip("\ufeff").lstrip(), 0
     in_array = buffer.startswith("[")
     position += in_array
     gap = re.compile(r"[\s,]*")
@@ -217,13 +195,6 @@ def _parquet_rows(stream: IO[bytes], path: Path) -> Iterator[Row]:
         for number, record in enumerate(records, 1):
             if len(str(record)) > MAX_ROW_SIZE:
                 raise UserError(f"{path}, row {number}: {TOO_LARGE}")
-            yield make_row({name: _without_padding(value) for name, value in record.items()}, f"{path}, row {number}")
+            yield make_row({name: drop_nulls(value) for name, value in record.items()}, f"{path}, row {number}")
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is a damaged Parquet file ({error}). Copy or export it again.") from None
-
-
-def _without_padding(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None}
-    return [_without_padding(item) for item in value] if isinstance(value, list) else value

@@ -5,7 +5,7 @@ from typing import Any
 
 from reward_recipes.data.columns import numbered
 from reward_recipes.data.options import Options
-from reward_recipes.data.rows import InvalidRow, Row, as_number, is_blank, shown, tidy
+from reward_recipes.data.rows import InvalidRow, Row, as_number, is_blank, normalize_column_name, shown
 from reward_recipes.data.votes import NEITHER
 from reward_recipes.errors import UserError
 
@@ -31,7 +31,7 @@ class Labels:
     signs: dict[bool, str] = field(default_factory=dict)  # whether a signed winner is negative -> the same
 
     def vote(self, row: Row) -> tuple[float | None, bool]:
-        """The row's signed label, None where it is blank, and whether its size is a strength."""
+        """Return the row's signed label, None where it is blank, and whether its size is a strength."""
         if "winner" in row.values and not (self.options.positive and not self.options.labels):
             sign = self._winner(row.values["winner"], row, "winner")
             column = "strength" if "strength" in row.values else "preference_strength"
@@ -44,7 +44,7 @@ class Labels:
         return self._signed(row.values[column], row, column), True
 
     def ballot(self, row: Row) -> tuple[list[float], bool]:
-        """The votes that one row lists, and whether their sizes are strengths."""
+        """Return the votes that one row lists, and whether their sizes are strengths."""
         column = "votes" if "votes" in row.values else "all_preferences_unprocessed"
         cells = [(name, row.values[name]) for name in numbered(row, "vote")]
         cells += [(column, item) for item in row.labels(column)] if row.has(column) else []
@@ -87,18 +87,18 @@ class Labels:
         if word in ("1", "2"):
             self.digits.setdefault(word, row.at(column))
         elif word in ("0", "true", "false", "yes", "no") or word.startswith("-"):
-            cure = f"{_ASK_LABELS} If these are signed strengths: {_ASK_SIGN}"
-            raise UserError(f"{row.at(column)}: {shown(value)} does not say which response won. {cure}")
+            fix = f"{_ASK_LABELS} If these are signed strengths: {_ASK_SIGN}"
+            raise UserError(f"{row.at(column)}: {shown(value)} does not say which response won. {fix}")
         if word not in _WORDS:
             raise row.invalid(column, f"{shown(value)} is not A, B, 1, 2 or tie. Correct it. Or: {_ASK_LABELS}")
         return _WORDS[word]
 
 
 def _spelling(value: Any, row: Row) -> str:
-    """One spelling for `+1`, 1.0 and "1", and for "Model A" and `model_a`."""
+    """Return one spelling for `+1`, 1.0 and "1", and for "Model A" and `model_a`."""
     try:
         if (number := as_number(value, row.where, row.decimal_comma)) is not None:
             return str(number)
     except InvalidRow:
         pass
-    return tidy(str(value)[:200]).replace("_", "")
+    return normalize_column_name(str(value)[:200]).replace("_", "")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from reward_recipes.errors import UserError, suggestion
+from reward_recipes import hub
+from reward_recipes.errors import UserError, first_line, suggestion
 
 SAMPLE = Path(__file__).parent / "sample"
-HUB_TIMEOUT = 10  # seconds
 
 _DATA_FILE = re.compile(r".*\.(jsonl|ndjson|json|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(^|/)(\.|~\$|__|(manifest|state|dataset_infos?|dataset_dict)\.json$|rejects\.jsonl$)")
@@ -18,33 +18,33 @@ _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|d
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     files: dict[Path, str | None]  # each with the split that its name gives it
     root: Path
     unread: Sequence[str] = ()  # data files in the folder that are no part of it
 
 
-def locate(source: str | Path, kind: str | None = None) -> Source:
+def locate(source: str | Path, kind: str | None = None) -> DataSource:
     name, path = str(source), Path(source).expanduser()
     if source == "sample":
         name, path = "the bundled sample (synthetic, model-labelled)", SAMPLE
     elif not path.exists():
-        hub = _HUB_ID.fullmatch(name)
-        if not hub or _DATA_FILE.fullmatch(name) or Path(path.parts[0]).exists():
+        hub_id = _HUB_ID.fullmatch(name)
+        if not hub_id or _DATA_FILE.fullmatch(name) or Path(path.parts[0]).exists():
             siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
             raise UserError(f"{name} does not exist. Name a file, a folder or a hub id.{suggestion(name, siblings)}")
-        path = hub_files(hub[1], lambda names: list(_choose(names, kind)), hub[2])
-        name = f"{hub[1]}@{path.name}"  # The cache names each copy after its commit.
+        path = hub_files(hub_id[1], lambda names: list(_choose(names, kind)), hub_id[2])
+        name = f"{hub_id[1]}@{path.name}"  # The cache names each copy after its commit.
     if not path.is_dir():
-        return Source(name, {path: None}, path.parent)
+        return DataSource(name, {path: None}, path.parent)
     if not (path / "manifest.json").exists() and (path / "pairs" / "manifest.json").exists():
         path /= kind or "pairs"
     names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
     if not (chosen := _choose(names, kind)):
         raise UserError(f"{name} holds no data files (.jsonl, .json, .csv, .tsv, .parquet, .xlsx). Name one directly.")
     unread = [file for file in _data_files(names) if file not in chosen]
-    return Source(name, {path / file: split for file, split in chosen.items()}, path, unread)
+    return DataSource(name, {path / file: split for file, split in chosen.items()}, path, unread)
 
 
 def _data_files(names: list[str]) -> list[str]:
@@ -52,7 +52,7 @@ def _data_files(names: list[str]) -> list[str]:
 
 
 def _choose(names: list[str], kind: str | None) -> dict[str, str | None]:
-    """The files of a folder or repository to read, each with its split."""
+    """Return the files of a folder or repository to read, each with its split."""
     names = _data_files(names)
     preferences = [name for name in names if name.startswith("preference/") or "_prefs" in name]
     top_level = [name for name in names if "/" not in name]
@@ -62,11 +62,8 @@ def _choose(names: list[str], kind: str | None) -> dict[str, str | None]:
     if "train" not in splits.values():
         return dict.fromkeys(names)
     held_out = "validation" if "validation" in splits.values() else "test"
-    return {
-        name: "train" if split == "train" else "validation"
-        for name, split in splits.items()
-        if split in ("train", held_out)
-    }
+    sides: dict[str | None, str] = {"train": "train", held_out: "validation"}
+    return {name: sides[split] for name, split in splits.items() if split in sides}
 
 
 def _split_in(name: str) -> str | None:
@@ -80,27 +77,17 @@ def _split_in(name: str) -> str | None:
 def hub_files(
     repo_id: str, patterns: Sequence[str] | Callable[[list[str]], list[str]], revision: str | None = None
 ) -> Path:
-    """A folder with the files of a hub data set that match glob `patterns`, or that a function picks from its list."""
-    import huggingface_hub
-
-    def pick(names: list[str]) -> list[str]:
-        if callable(patterns):
-            return patterns(names)
-        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+    """Return a folder with the files of a hub data set that match glob `patterns`, or that a function picks."""
+    from huggingface_hub import get_cached_repo_tree
 
     try:
-        # Asked first because this call takes a time-out that no environment variable can stretch.
-        info = huggingface_hub.HfApi().dataset_info(repo_id, revision=revision, timeout=HUB_TIMEOUT)
-        if not (wanted := pick([file.rfilename for file in info.siblings or []])):
-            raise UserError(f"The hub data set {repo_id} has no files of the kind needed. Check its id.")
-        folder = huggingface_hub.snapshot_download(
-            repo_id, repo_type="dataset", revision=info.sha, allow_patterns=wanted
-        )
-        return Path(str(folder))
-    except UserError:
-        raise
+        if callable(patterns):  # any download leaves the list of the repository's files in the cache
+            hub.download(repo_id, "dataset", revision, ["README.md"])
+            files = get_cached_repo_tree(repo_id, repo_type="dataset", revision=revision)
+            patterns = patterns([file.path for file in files])
+        folder = hub.download(repo_id, "dataset", revision, patterns)
     except Exception as error:  # The hub client's network errors share no base class.
-        cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+        cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(
             f"Cannot get {repo_id} from the Hugging Face hub: it cannot be reached, or it refused ({cause}).\n"
             "The ways on:\n"
@@ -110,3 +97,6 @@ def hub_files(
             "    then give DIR in place of the id (`make prep SOURCE=DIR`, or `eval --data DIR`);\n"
             "  - give a file of your own, or `sample` for a small synthetic, model-labelled set."
         ) from None
+    if not any(fnmatch(path.relative_to(folder).as_posix(), glob) for path in folder.rglob("*") for glob in patterns):
+        raise UserError(f"The hub data set {repo_id} has no files of the kind needed. Check its id.")
+    return folder

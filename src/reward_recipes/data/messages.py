@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from reward_recipes.data.rows import InvalidRow, Row, parse_literal, shown
+from reward_recipes.data.rows import InvalidRow, Row, drop_nulls, parse_literal, shown
 
 Message = dict[str, Any]
 
@@ -23,7 +23,7 @@ _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
 def as_messages(value: Any, role: str, where: str) -> list[Message]:
-    """A cell as messages. Plain text becomes one message from `role`; a user's text is split at turn markers."""
+    """Return a cell as messages. Text becomes one message from `role`; a user's text is split at turn markers."""
     if isinstance(value, str):
         value = _stored_messages(value, where) or value
     elif isinstance(value, int | float):
@@ -36,7 +36,7 @@ def as_messages(value: Any, role: str, where: str) -> list[Message]:
 
 
 def as_cell(messages: list[Message], role: str) -> str | list[Message]:
-    """Text, with HelpSteer2's markers between turns, if `as_messages` would read it back as it is; else the list."""
+    """Return text with HelpSteer2's turn markers if `as_messages` reads that back unchanged, or else the list."""
     later = (f"\n<extra_id_1>{turn['role'].capitalize()}\n{turn.get('content')}" for turn in messages[1:])
     text = f"{messages[0].get('content')}{''.join(later)}"
     with suppress(InvalidRow):
@@ -46,7 +46,7 @@ def as_cell(messages: list[Message], role: str) -> str | list[Message]:
 
 
 def _stored_messages(text: str, where: str) -> list[Any] | None:
-    """The messages that a cell spells out. Other JSON is somebody's answer, and stays text."""
+    """Return the messages that a cell spells out. Other JSON is somebody's answer, and stays text."""
     if not _STORED_MESSAGES.match(text):
         return None
     parsed = parse_literal(text)
@@ -65,7 +65,7 @@ def _message(item: Any, where: str) -> Message:
     if not isinstance(item, dict) or not ("role" in item or "from" in item):
         raise InvalidRow(f'{where}: {shown(item)} is not a message. Write {{"role": "user", "content": "..."}}.')
     # Templates test whether a key is there, so the nulls that Arrow pads messages with would mislead them.
-    message = {key: value for key, value in item.items() if value is not None or key == "content"}
+    message = drop_nulls(item, keep="content", nested=False)
     if "role" not in message:
         message = {"role": message.pop("from", None), "content": message.pop("value", None), **message}
     role = str(message["role"]).strip().lower()
@@ -106,7 +106,7 @@ def _turns(parts: list[str]) -> list[Message]:
 
 
 def prompt_of(row: Row) -> list[Message]:
-    """The prompt of a row with standard names, with its system message and an Alpaca-style `input`."""
+    """Return the prompt of a row with standard names, with its system message and an Alpaca-style `input`."""
     prompt = as_messages(row.values.get("prompt"), "user", row.at("prompt"))
     if is_alpaca(row) and row.has("input"):
         prompt[-1] = {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{row.text('input')}"}
@@ -127,7 +127,7 @@ def with_system(row: Row, prompt: list[Message]) -> list[Message]:
 
 
 def exchange_of(row: Row) -> tuple[list[Message], list[Message]]:
-    """The prompt and response of a row that has both, or has one whole conversation."""
+    """Return the prompt and response of a row that has both, or has one whole conversation."""
     if "prompt" not in row.values:
         raise no_such_columns(row, "`prompt` and `response`, or `messages`")
     if "response" in row.values:
@@ -142,7 +142,7 @@ def exchange_of(row: Row) -> tuple[list[Message], list[Message]]:
 
 
 def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
-    """The prompt and the responses, where the sides may repeat the prompt or be the only place that has it."""
+    """Return the prompt and the responses. The sides may repeat the prompt, or be the only place that has it."""
     if any(side[0]["role"] != "assistant" for side in sides):
         shared = 0
         while all(len(side) > shared + 1 and side[shared] == sides[0][shared] for side in sides):
@@ -165,12 +165,10 @@ def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tu
     return prompt, sides
 
 
-def no_such_columns(row: Row, wanted: str) -> InvalidRow:
-    found = ", ".join(map(shown, list(row.original)[:20]))
-    return InvalidRow(
-        f"{row.where}: expected {wanted}; found {found}. "
-        "Name them so in a header, or for `prep` use --column prompt=NAME."
-    )
+def no_such_columns(row: Row, expected: str) -> InvalidRow:
+    present = ", ".join(map(shown, list(row.original)[:20]))
+    fix = "Name them so in a header, or for `prep` use --column prompt=NAME."
+    return InvalidRow(f"{row.where}: expected {expected}; found {present}. {fix}")
 
 
 def tools_of(row: Row) -> list[Any] | None:
@@ -182,15 +180,17 @@ def tools_of(row: Row) -> list[Any] | None:
     return tools or None
 
 
-def text_of(messages: Sequence[Message]) -> str:
-    return "\n".join(
-        (turn.get("content") or "") + (json.dumps(turn["tool_calls"], sort_keys=True) if turn.get("tool_calls") else "")
-        for turn in messages
-    )
+def text_of(messages: Sequence[Message], readable: bool = False) -> str:
+    """Return the messages' contents and tool calls. Splits and cache keys hash the form that is not `readable`."""
+    texts = []
+    for message in messages:
+        calls = (calls := message.get("tool_calls")) and json.dumps(calls, sort_keys=True, ensure_ascii=not readable)
+        texts.append(("\n" if readable else "").join(filter(None, [message.get("content"), calls])))
+    return "\n".join(texts)
 
 
 def prompt_key(messages: list[Message]) -> bytes:
-    """Equal for prompts that differ only in case, white space and how accents are stored."""
+    """Return a hash that is equal for prompts that differ only in case, white space and Unicode form."""
     return digest(" ".join(unicodedata.normalize("NFC", text_of(messages)).casefold().split()))
 
 

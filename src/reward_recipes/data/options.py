@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from reward_recipes.data.columns import ALIASES, standard_name
-from reward_recipes.data.rows import tidy
+from reward_recipes.data.rows import normalize_column_name
 from reward_recipes.errors import raise_together, suggestion
 
 DROPS = ("duplicates", "contradictions", "empty", "shared-prompts", "benchmark")
@@ -23,7 +23,7 @@ class Options:
     margins: Mapping[float, float] = field(default_factory=dict)  # strength -> margin
     default_strength: float | None = None
     no_strength: bool = False
-    validation_share: float | None = None  # 0.05 where one has to be carved
+    validation_share: float | None = None  # 0.05 where one has to be split off
     seed: int = 0
     split_like: str | None = None
     skip_invalid: bool = False
@@ -31,6 +31,7 @@ class Options:
     benchmarks: Sequence[str] = ()
     tokenizer: str | None = None
     max_length: int | None = None
+    encoding: str | None = None  # of the text files, where it is not UTF-8, UTF-16 or Windows-1252
 
     def __post_init__(self) -> None:
         choices = {
@@ -39,20 +40,24 @@ class Options:
             "--order": ([self.order], ("best-first", "worst-first")),
             "--drop": (self.drop, DROPS),
         }
-        faults = [
+        problems = [
             f"{flag} takes {' or '.join(allowed)}, not `{value}`."
             for flag, (values, allowed) in choices.items()
             for value in values
             if value is not None and value not in allowed
         ]
-        faults += [
+        problems += [
             f"--column: `{name}` is not a column that prep reads.{suggestion(name, [*ALIASES, 'response_1'])}"
             for name in self.columns
             if standard_name(name) != name
         ]
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            problems.append(f"--encoding: there is no encoding `{self.encoding}`. Give a name such as cp1251 or gbk.")
         rules = {
             "--labels takes two or three different values: FIRST,SECOND or FIRST,SECOND,TIE.": self.labels
-            and not 2 <= len(set(map(tidy, self.labels))) == len(self.labels) <= 3,
+            and not 2 <= len(set(map(normalize_column_name, self.labels))) == len(self.labels) <= 3,
             "--validation-share must lie between 0 and 1.": self.validation_share is not None
             and not 0 < self.validation_share < 1,
             "--default-strength must be above 0.": self.default_strength is not None
@@ -65,4 +70,4 @@ class Options:
             "--pairs-from makes pairs, so it cannot go with --kind ratings or --attributes.": self.pairs_from
             and (self.kind == "ratings" or self.attributes),
         }
-        raise_together(faults + [rule for rule, broken in rules.items() if broken], "prep")
+        raise_together(problems + [rule for rule, broken in rules.items() if broken], "prep")

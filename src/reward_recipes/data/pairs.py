@@ -1,6 +1,5 @@
 """Every layout of preferences to pairs of a chosen and a rejected response."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,13 @@ from reward_recipes.data import messages
 from reward_recipes.data.columns import numbered, standard_name
 from reward_recipes.data.examples import Example, Intake, Record, extras
 from reward_recipes.data.labels import Labels
-from reward_recipes.data.locations import Source
+from reward_recipes.data.locations import DataSource
 from reward_recipes.data.messages import Message
 from reward_recipes.data.options import Options
 from reward_recipes.data.rows import InvalidRow, Row, as_number
 from reward_recipes.data.votes import NEITHER, three_closest
 from reward_recipes.errors import UserError
+from reward_recipes.hashing import json_hash
 
 MAX_RESPONSES = 256  # to one prompt: the pairs grow with the square
 
@@ -42,20 +42,17 @@ def holds_pairs(row: Row) -> bool:
     return not row.values.keys().isdisjoint({"chosen", "rejected", "responses", "response_1", "response_2"})
 
 
-def pair_examples(source: Source, intake: Intake) -> Iterator[Example]:
+def pair_examples(source: DataSource, intake: Intake) -> Iterator[Example]:
     labels = Labels(intake.options, intake.applied)
-    polls: dict[bytes, _Poll] = {}
+    polls: dict[str, _Poll] = {}
     for number, row, split in intake.read(source):
         try:
-            if row.fault:
-                raise InvalidRow(row.fault)
-            found = list(
-                _row_examples(row, Example([number], extras(row), split=split, where=row.where), labels, polls)
-            )
+            base = Example([number], extras(row.readable()), split=split, where=row.where)
+            examples = list(_row_examples(row, base, labels, polls))
         except InvalidRow as error:
-            found = [intake.reject(number, row, error)]
+            examples = [intake.reject(number, row, error)]
         intake.unused.update(row.headers[name] for name in _unused(row))
-        yield from found
+        yield from examples
     labels.finish()
     for poll in polls.values():
         yield _by_votes(replace(poll.first, rows=poll.rows), poll.sides, list(poll.votes.values()), poll.graded)
@@ -66,7 +63,7 @@ def _unused(row: Row) -> list[str]:
     return [name for name in row.values if standard_name(name) != name and name not in used]
 
 
-def _row_examples(row: Row, base: Example, labels: Labels, polls: dict[bytes, _Poll]) -> Iterator[Example]:
+def _row_examples(row: Row, base: Example, labels: Labels, polls: dict[str, _Poll]) -> Iterator[Example]:
     columns = numbered(row, "response")
     if "chosen" in row.values and "rejected" in row.values:
         yield _chosen_and_rejected(row, base, labels.options)
@@ -97,7 +94,7 @@ def _row_examples(row: Row, base: Example, labels: Labels, polls: dict[bytes, _P
 
 
 def _sides(row: Row, base: Example, cells: dict[str, Any], options: Options) -> tuple[Example, Sides]:
-    """The example with its prompt, and the responses in `cells`."""
+    """Return the example with its prompt, and the responses in `cells`."""
     explicit = "prompt" in row.values and (row.values["prompt"] is not None)
     prompt = messages.prompt_of(row) if explicit and row.has("prompt") else []
     if all(map(messages.is_transcript, cells.values())) and (not prompt or all(c[0] == "\n" for c in cells.values())):
@@ -118,11 +115,11 @@ def _sides(row: Row, base: Example, cells: dict[str, Any], options: Options) -> 
 
 
 def _implicit_text(row: Row, texts: list[str], options: Options) -> tuple[list[Message], Sides]:
-    """TRL's layout in which both texts begin with the prompt: it ends at the last white space that they share."""
+    """Split two texts that both begin with the prompt, as TRL allows, at the last white space that they share."""
     if "prompt" not in options.columns and any(isinstance(row.values[name], str) for name in _unused(row)):
         # Two answers often share their first words, so a prompt under an unknown name would go unnoticed.
-        cure = "If both responses begin with the prompt, pass `--column prompt=`."
-        raise InvalidRow(f"{messages.no_such_columns(row, 'a `prompt`')} {cure}")
+        fix = "If both responses begin with the prompt, pass `--column prompt=`."
+        raise InvalidRow(f"{messages.no_such_columns(row, 'a `prompt`')} {fix}")
     shared = re.match(r".*\s", os.path.commonprefix(texts), re.DOTALL)  # noqa: RUF071 (by character)
     if not shared or not shared[0].strip():
         raise messages.no_such_columns(row, "a `prompt`, or responses that both begin with it")
@@ -158,16 +155,15 @@ def _listed(row: Row, base: Example, labels: Labels) -> Iterator[Example]:
         return
     column = next((name for name in ("scores", "ranks") if name in row.values), "responses")
     marks, ranks = row.labels(column), column != "scores"
-    if all(isinstance(item, dict) for item in responses) and (
-        key := _first(responses, "score", "overall_score", "rating", "rank")
-    ):
+    are_objects = all(isinstance(item, dict) for item in responses)
+    if are_objects and (key := _first(responses, "score", "overall_score", "rating", "rank")):
         text = _first(responses, "response", "text", "content", "completion", "answer")
         marks, ranks = [item.get(key) for item in responses], key == "rank"
         responses = [item.get(text) for item in responses]
     elif column == "responses":
         if not options.order:
-            cure = "Add `scores` or `ranks` (1 is best), or pass `prep --order best-first` or `--order worst-first`."
-            raise UserError(f"{row.at('responses')}: nothing says which response is best. {cure}")
+            fix = "Add `scores` or `ranks` (1 is best), or pass `prep --order best-first` or `--order worst-first`."
+            raise UserError(f"{row.at('responses')}: nothing says which response is best. {fix}")
         labels.applied.add("order")
         marks = list(range(len(responses)))[:: 1 if options.order == "best-first" else -1]
     if len(marks) != len(responses):
@@ -182,7 +178,7 @@ def _first(items: list[Record], *keys: str) -> str | None:
 
 
 def all_pairs(base: Example, sides: Sides, marks: Sequence[float | None], ranks: bool = False) -> Iterator[Example]:
-    """Each response against each other. A gap in scores is a strength; a gap in ranks is not."""
+    """Yield each response against each other. A gap in scores is a strength; a gap in ranks is not."""
     for i, j in combinations(range(len(sides)), 2):
         first, second = marks[i], marks[j]
         gap = None if first is None or second is None else _difference(second, first) * (-1 if ranks else 1)
@@ -196,7 +192,7 @@ def _difference(high: float, low: float) -> float:
 
 
 def _decided(base: Example, sides: Sides, signed: float | None, graded: bool, vote: bool = True) -> Example:
-    """The pair in which the first side wins if `signed` is negative."""
+    """Return the pair in which the first side wins if `signed` is negative."""
     if base.dropped:
         return base
     if not signed or (vote and signed == NEITHER):
@@ -215,11 +211,11 @@ def _by_votes(base: Example, sides: Sides, votes: list[float], graded: bool) -> 
 
 
 def _cast(
-    row: Row, base: Example, sides: Sides, vote: float, graded: bool, polls: dict[bytes, _Poll]
+    row: Row, base: Example, sides: Sides, vote: float, graded: bool, polls: dict[str, _Poll]
 ) -> Iterator[Example]:
     """Add the row's vote to its pair's poll, whichever way round this person saw the responses."""
-    texts = sorted(json.dumps(side, sort_keys=True) for side in sides)
-    key = messages.digest(json.dumps([base.record["prompt"], base.record.get("tools"), texts], sort_keys=True))
+    texts = sorted(map(json_hash, sides))
+    key = json_hash([base.record["prompt"], base.record.get("tools"), texts], 32)
     poll = polls.setdefault(key, _Poll(base, sides))
     voter = (row.text("annotator") or row.where).strip()
     if voter in poll.votes:

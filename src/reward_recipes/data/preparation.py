@@ -14,17 +14,17 @@ from reward_recipes.data import audit
 from reward_recipes.data.audit import Entry
 from reward_recipes.data.examples import Example, Intake, Record
 from reward_recipes.data.files import file_fingerprint
-from reward_recipes.data.locations import Source, locate
+from reward_recipes.data.locations import DataSource, locate
 from reward_recipes.data.options import Options
 from reward_recipes.data.pairs import holds_pairs, pair_examples
 from reward_recipes.data.prepared import MANIFEST, SPLITS, describe_folder, read_manifest
 from reward_recipes.data.ratings import find_attributes, pairs_from_ratings, rating_examples
 from reward_recipes.data.report import report
-from reward_recipes.data.rows import InvalidRow, tidy
+from reward_recipes.data.rows import InvalidRow, normalize_column_name
 from reward_recipes.data.splits import assign_splits
 from reward_recipes.data.votes import agreement
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.outputs import check_folder_is_free, staged_folder
+from reward_recipes.outputs import check_apart, check_folder_is_free, staged_folder
 
 REJECTS = "rejects.jsonl"
 _ONLY_FOR_PAIRS = ("margins", "default_strength", "no_strength")
@@ -50,28 +50,26 @@ def prepare(
     options = options or Options()
     if not reuse:
         check_folder_is_free(out, overwrite, MANIFEST)
-    found = [
-        locate(source, "ratings" if options.pairs_from or options.attributes else options.kind) for source in sources
-    ]
-    if inside := [path for source in found for path in source.files if path.resolve().is_relative_to(out.resolve())]:
-        raise UserError(f"{inside[0]} is inside {out}, which would be replaced. Name another folder for the output.")
+    source_kind = "ratings" if options.pairs_from or options.attributes else options.kind
+    located = [locate(source, source_kind) for source in sources]
+    check_apart(out, *(path for source in located for path in source.files))
     if overwrite and (others := sorted(path.name for path in out.glob("[!.]*") if path.name not in _OWN_FILES)):
         raise UserError(f"{out} also holds {others[0]}, which prep did not write. Move it, or name another folder.")
     benchmarks = [path for name in options.benchmarks for path in audit.benchmark_files(name)]
-    inputs = _inputs(found, benchmarks, options)
+    inputs = _inputs(located, benchmarks, options)
     if reuse and not overwrite and _is_current(out, inputs):
         return f"{out} is up to date."
     tokenizer = options.tokenizer and audit.load_tokenizer(options.tokenizer)
     with staged_folder(out, overwrite, MANIFEST) as stage, tempfile.TemporaryFile(dir=stage) as spool:
-        kind = _kind(found, options)
-        attributes = find_attributes(found, options) if kind == "ratings" or options.pairs_from else []
+        kind = _kind(located, options)
+        attributes = find_attributes(located, options) if kind == "ratings" or options.pairs_from else []
         intake = Intake(options)
-        ledger = _read(found, intake, attributes, spool)
+        ledger = _read(located, intake, attributes, spool)
         kept = [entry for entry in ledger.entries if not entry.dropped]
         how = assign_splits(kept, options) if kept else ""
         checks = _audit(kept, audit.benchmark_prompts(benchmarks) if benchmarks else None, options)
         kept = [entry for entry in kept if not entry.dropped]
-        accounts = _accounts(ledger, intake, kept, found)
+        accounts = _accounts(ledger, intake, kept, located)
         if kind == "pairs":
             _check_strengths(kept, options)
             checks |= audit.balance(kept)
@@ -84,7 +82,7 @@ def prepare(
             checks["tokens"] = audit.token_lengths(stage, tokenizer, options.max_length)
         manifest = {
             "kind": kind,
-            "source": " + ".join(source.name for source in found),
+            "source": " + ".join(source.name for source in located),
             **({"attributes": attributes} if kind == "ratings" else {}),
             "splits": {split: sum(entry.split == split for entry in kept) for split in SPLITS},
             "validation": how,
@@ -92,15 +90,17 @@ def prepare(
             "by_strength": audit.by_strength(kept),
             "audit": checks,
             "unused_columns": sorted(intake.unused),
-            "unread_files": [name for source in found for name in source.unread],
+            "unread_files": [name for source in located for name in source.unread],
             "inputs": inputs,
         }
         describe_folder(stage, list(ledger.columns), manifest)
     return report(manifest, out)
 
 
-def _inputs(sources: list[Source], benchmarks: list[Path], options: Options) -> Record:
-    """Everything that the result depends on, as the manifest will give it back."""
+def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options) -> Record:
+    """Return everything that the result depends on, as the manifest will give it back."""
+    # Left out unless it is set, so that folders which were prepared before the option existed stay up to date.
+    given = {name: value for name, value in asdict(options).items() if value or name != "encoding"}
     inputs = {
         "files": [
             {"name": path.relative_to(source.root).as_posix(), "sha256": file_fingerprint(path)}
@@ -109,7 +109,7 @@ def _inputs(sources: list[Source], benchmarks: list[Path], options: Options) -> 
         ],
         "benchmarks": list(map(file_fingerprint, benchmarks)),
         "split_like": options.split_like and read_manifest(Path(options.split_like))["fingerprint"],
-        "options": asdict(options) | {"split_like": bool(options.split_like)},
+        "options": given | {"split_like": bool(options.split_like)},
         "reward_recipes": version("reward-recipes"),
     }
     return dict(json.loads(json.dumps(inputs)))
@@ -122,7 +122,7 @@ def _is_current(out: Path, inputs: Record) -> bool:
         return False
 
 
-def _kind(sources: list[Source], options: Options) -> str:
+def _kind(sources: list[DataSource], options: Options) -> str:
     kind = options.kind or ("pairs" if options.pairs_from else "ratings" if options.attributes else None)
     if kind is None:
         rows = (row for _, row, _ in Intake(options).read(sources[0]) if not row.fault)
@@ -136,14 +136,14 @@ def _kind(sources: list[Source], options: Options) -> str:
     return kind
 
 
-def _examples(source: Source, intake: Intake, attributes: list[str]) -> Iterator[Example]:
+def _examples(source: DataSource, intake: Intake, attributes: list[str]) -> Iterator[Example]:
     if not attributes:
         return pair_examples(source, intake)
     ratings = rating_examples(source, intake, attributes)
     return pairs_from_ratings(ratings, attributes[0]) if intake.options.pairs_from else ratings
 
 
-def _read(sources: list[Source], intake: Intake, attributes: list[str], spool: IO[bytes]) -> _Ledger:
+def _read(sources: list[DataSource], intake: Intake, attributes: list[str], spool: IO[bytes]) -> _Ledger:
     ledger = _Ledger()
     try:
         for index, source in enumerate(sources):
@@ -163,10 +163,8 @@ def _read(sources: list[Source], intake: Intake, attributes: list[str], spool: I
     except InvalidRow as error:
         raise UserError(f"{error}\nTo set such rows aside in {REJECTS} and go on, pass --skip-invalid.") from None
     for ours, theirs in intake.options.columns.items():
-        if theirs and tidy(theirs) not in intake.columns:
-            raise UserError(
-                f"--column {ours}={theirs}: there is no such column.{suggestion(tidy(theirs), intake.columns)}"
-            )
+        if theirs and (name := normalize_column_name(theirs)) not in intake.columns:
+            raise UserError(f"--column {ours}={theirs}: there is no such column.{suggestion(name, intake.columns)}")
     for name in ("labels", "positive", "order"):
         if getattr(intake.options, name) and name not in intake.applied and not intake.rejects:
             raise UserError(f"--{name} has no effect: no column of this data calls for it. Leave it out.")
@@ -196,20 +194,20 @@ def _check_strengths(pairs: list[Entry], options: Options) -> None:
 
 def _audit(entries: list[Entry], benchmark: set[bytes] | None, options: Options) -> Record:
     checks: Record = {}
-    for name, faulty in audit.findings(entries, benchmark).items():
+    for name, flagged in audit.findings(entries, benchmark).items():
         checks[name] = {
-            "examples": len(faulty),
-            "prompts": len({entry.prompt for entry in faulty}),
-            "first": [entry.where for entry in faulty[:5]],
+            "examples": len(flagged),
+            "prompts": len({entry.prompt for entry in flagged}),
+            "first": [entry.where for entry in flagged[:5]],
             "dropped": name in options.drop,
         }
-        for entry in faulty if name in options.drop else ():
+        for entry in flagged if name in options.drop else ():
             entry.dropped = entry.dropped or name
     return checks
 
 
-def _accounts(ledger: _Ledger, intake: Intake, kept: list[Entry], sources: list[Source]) -> Record:
-    """A row is kept if any example that it is part of is kept; otherwise it counts under its first reason."""
+def _accounts(ledger: _Ledger, intake: Intake, kept: list[Entry], sources: list[DataSource]) -> Record:
+    """Count rows kept and dropped. A row is kept if any of its examples is; otherwise its first reason counts."""
     drops = ledger.dropped + [(entry.rows, entry.dropped) for entry in ledger.entries if entry.dropped]
     kept_rows = {row for entry in kept for row in entry.rows}
     reasons = {row: reason for rows, reason in reversed(drops) for row in rows if row not in kept_rows}
@@ -217,10 +215,10 @@ def _accounts(ledger: _Ledger, intake: Intake, kept: list[Entry], sources: list[
     dropped = dict(Counter(reasons.values()).most_common())
     if empty := [split for split in SPLITS if not any(entry.split == split for entry in kept)]:
         counts = "".join(f", {count:,} dropped as {reason}" for reason, count in dropped.items())
-        cure = "Each split needs at least one prompt of its own: add rows, or check the `split` column."
+        fix = "Each split needs at least one prompt of its own: add rows, or check the `split` column."
         raise UserError(
             f"The {empty[0]} split of {sources[0].name} would be empty ({intake.rows:,} rows read{counts}). "
-            + (f"The first invalid row: {intake.rejects[0]['reason']}" if intake.rejects else cure)
+            + (f"The first invalid row: {intake.rejects[0]['reason']}" if intake.rejects else fix)
         )
     return {
         "rows": {"read": intake.rows, "kept": len(kept_rows), "dropped": dropped},

@@ -29,12 +29,12 @@ def is_prepared(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest, once the split files have been found to be the ones that it describes."""
+    """Return the manifest, once the split files have been found to be the ones that it describes."""
     return _verified(Path(folder), SPLITS)
 
 
 def load_split(folder: Path, split: str) -> list[dict[str, Any]]:
-    """The rows of `train` or `validation`, exactly as they were written."""
+    """Return the rows of `train` or `validation`, exactly as they were written."""
     if split not in SPLITS:
         raise UserError(f"{folder} has no split `{split}`. Choose train or validation.")
     _verified(Path(folder), (split,))
@@ -66,10 +66,9 @@ def _verified(folder: Path, splits: tuple[str, ...]) -> dict[str, Any]:
 
 def describe_folder(folder: Path, columns: list[str], manifest: dict[str, Any]) -> None:
     """Write the card and the manifest for the split files in `folder`."""
+    files = [{"split": name, "path": f"{name}.jsonl"} for name in SPLITS]
     card = {
-        "configs": [
-            {"config_name": "default", "data_files": [{"split": name, "path": f"{name}.jsonl"} for name in SPLITS]}
-        ],
+        "configs": [{"config_name": "default", "data_files": files}],
         "dataset_info": {"features": [{"name": name, **_FEATURES.get(name, {"dtype": "float64"})} for name in columns]},
     }
     text = f"Prepared by reward-recipes. {MANIFEST} names the sources, whose licences and credit apply to these rows."

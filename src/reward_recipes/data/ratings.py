@@ -1,6 +1,5 @@
 """Rated responses, with any attributes and gaps among them, and pairs made from their differences."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,18 +8,19 @@ from itertools import combinations
 
 from reward_recipes.data import messages
 from reward_recipes.data.examples import Example, Intake, extras
-from reward_recipes.data.locations import Source
+from reward_recipes.data.locations import DataSource
 from reward_recipes.data.options import Options
 from reward_recipes.data.pairs import MAX_RESPONSES, all_pairs
-from reward_recipes.data.rows import InvalidRow, Row, as_number, tidy
+from reward_recipes.data.rows import InvalidRow, Row, as_number, normalize_column_name
 from reward_recipes.errors import UserError, suggestion
+from reward_recipes.hashing import json_hash
 
 _RESERVED = {"prompt", "response", "system", "tools", "id", "subset", "split", "justification", "annotator"}
 _NOT_A_RATING = re.compile(r"(.*_)?(id|idx|index|timestamp|time|date|year)|unnamed.*|__.*|#|no\.?|row")
 
 
-def find_attributes(sources: Sequence[Source], options: Options) -> list[str]:
-    """The attributes asked for, or else the columns that hold mostly numbers: a typo must not hide a column."""
+def find_attributes(sources: Sequence[DataSource], options: Options) -> list[str]:
+    """Return the attributes asked for, or else the mostly numeric columns: a typo must not hide a column."""
     numbers: Counter[str] = Counter()
     words: Counter[str] = Counter()
     for source in sources:
@@ -30,32 +30,28 @@ def find_attributes(sources: Sequence[Source], options: Options) -> list[str]:
                     numbers[name] += as_number(value, row.where, decimal_comma=True) is not None
                 except InvalidRow:
                     words[name] += 1
-    asked = list(dict.fromkeys(map(tidy, [options.pairs_from] if options.pairs_from else options.attributes)))
-    for name in asked:
+    names = [options.pairs_from] if options.pairs_from else options.attributes
+    requested = list(dict.fromkeys(map(normalize_column_name, names)))
+    for name in requested:
         if not numbers[name]:
             raise UserError(f"No column `{name}` with ratings in {sources[0].name}.{suggestion(name, +numbers)}")
-    found = [name for name in +numbers if numbers[name] >= words[name] and not _NOT_A_RATING.fullmatch(name)]
-    if not asked and not found:
-        raise UserError(
-            f"{sources[0].name} has responses but no column of ratings. Add one, with a number in each row."
-        )
-    return asked or found
+    numeric = [name for name in +numbers if numbers[name] >= words[name] and not _NOT_A_RATING.fullmatch(name)]
+    if not requested and not numeric:
+        raise UserError(f"{sources[0].name} has responses but no column of ratings. Add one, of numbers.")
+    return requested or numeric
 
 
 def _candidates(row: Row) -> dict[str, object]:
-    """Attributes keep the file's names, even those such as `label` that mean something else in pairs."""
+    """Return the cells that may be ratings, under the file's own names: `label` means something else in pairs."""
     taken = {row.headers[name] for name in _RESERVED & row.values.keys()}
-    return {
-        tidy(name): value for name, value in row.original.items() if name not in taken and tidy(name) not in _RESERVED
-    }
+    cells = {normalize_column_name(name): value for name, value in row.original.items() if name not in taken}
+    return {name: value for name, value in cells.items() if name not in _RESERVED}
 
 
-def rating_examples(source: Source, intake: Intake, attributes: list[str]) -> Iterator[Example]:
+def rating_examples(source: DataSource, intake: Intake, attributes: list[str]) -> Iterator[Example]:
     for number, row, split in intake.read(source):
         try:
-            if row.fault:
-                raise InvalidRow(row.fault)
-            prompt, response = messages.exchange_of(row)
+            prompt, response = messages.exchange_of(row.readable())
             cells = _candidates(row)
             ratings = {name: as_number(cells.get(name), row.at(name), row.decimal_comma) for name in attributes}
             record = {"prompt": prompt, "response": response, **ratings, **extras(row)}
@@ -64,20 +60,18 @@ def rating_examples(source: Source, intake: Intake, attributes: list[str]) -> It
             continue
         intake.unused.update(cells.keys() - {*attributes, *(["input"] if messages.is_alpaca(row) else [])})
         dropped = "no rating" if all(rating is None for rating in ratings.values()) else None
-        yield Example(
-            [number], record, dropped if messages.text_of(prompt).strip() else "empty prompt", split, where=row.where
-        )
+        dropped = dropped if messages.text_of(prompt).strip() else "empty prompt"
+        yield Example([number], record, dropped, split, where=row.where)
 
 
 def pairs_from_ratings(ratings: Iterator[Example], attribute: str) -> Iterator[Example]:
-    """Each two responses to one prompt, wherever they stand. The strength is the gap between their ratings."""
-    groups: dict[tuple[bytes, str | None], list[Example]] = defaultdict(list)
+    """Pair every two responses to one prompt. The strength is the gap between their ratings."""
+    groups: dict[tuple[str, str | None], list[Example]] = defaultdict(list)
     for rating in ratings:
         if rating.dropped:
             yield rating
         else:
-            context = json.dumps([rating.record["prompt"], rating.record.get("tools")], sort_keys=True)
-            groups[messages.digest(context), rating.split].append(rating)
+            groups[json_hash([rating.record["prompt"], rating.record.get("tools")], 32), rating.split].append(rating)
     for group in groups.values():
         if len(group) == 1:
             yield replace(group[0], dropped="only one response")

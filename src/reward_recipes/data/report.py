@@ -21,8 +21,10 @@ def report(manifest: dict[str, Any], out: Path) -> str:
         "Columns not used": ", ".join(map(repr, manifest["unused_columns"])),
         "Rows": f"{rows['read']:,} read = {rows['kept']:,} kept + {rows['read'] - rows['kept']:,} dropped",
         "Rows dropped": _counts(rows["dropped"]),
-        "Pairs dropped": _counts(manifest["examples_dropped"]) * (manifest["examples_dropped"] != rows["dropped"]),
-        "Invalid rows": f"see {out / 'rejects.jsonl'}" * ("invalid" in rows["dropped"]),
+        "Pairs dropped": _counts(manifest["examples_dropped"])
+        if manifest["examples_dropped"] != rows["dropped"]
+        else "",
+        "Invalid rows": f"see {out / 'rejects.jsonl'}" if "invalid" in rows["dropped"] else "",
         "Splits": f"{_counts(manifest['splits'])} ({manifest['validation']})",
         "Attributes": ", ".join(manifest.get("attributes", [])),
         "By strength": _counts(manifest["by_strength"]),
@@ -36,9 +38,8 @@ def report(manifest: dict[str, Any], out: Path) -> str:
     for name, title in _FINDINGS.items():
         if (finding := audit.get(name)) and (kind == "pairs" or name != "contradictions"):
             fate = "dropped" if finding["dropped"] else f"kept; --drop {name} removes them"
-            lines[title] = (
-                f"{finding['examples']:,} ({fate}), first at {finding['first'][0]}" if finding["first"] else "0"
-            )
+            examples = finding["examples"]
+            lines[title] = f"{examples:,} ({fate}), first at {finding['first'][0]}" if examples else "0"
     for split, tokens in audit.get("tokens", {}).items():
         lost = f"; --max-length loses {tokens['share_lost']:.1%}" if "share_lost" in tokens else ""
         lines[f"Tokens in {split}"] = _counts({name: n for name, n in tokens.items() if name != "share_lost"}) + lost

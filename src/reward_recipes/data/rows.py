@@ -25,7 +25,7 @@ _DASHES = str.maketrans("−–—‐", "----")
 
 
 class InvalidRow(UserError):
-    """A fault in one row, which `--skip-invalid` may set aside. Any other UserError stops the run."""
+    """An error in one row, which `--skip-invalid` may set aside. Any other UserError stops the run."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,12 @@ class Row:
     headers: Mapping[str, str] = field(default_factory=dict)  # a name in `values` -> the file's own
     decimal_comma: bool = False
     fault: str | None = None  # why the row could not be read
+
+    def readable(self) -> "Row":
+        """Return the row, or raise the reason why it could not be read."""
+        if self.fault:
+            raise InvalidRow(self.fault)
+        return self
 
     def at(self, column: str) -> str:
         return f"{self.where}, column `{self.headers.get(column, column)}`"
@@ -50,14 +56,14 @@ class Row:
         return as_number(self.values.get(column), self.at(column), self.decimal_comma)
 
     def text(self, column: str) -> str | None:
-        """The cell as text, or None where it is blank."""
+        """Return the cell as text, or None where it is blank."""
         value = self.values.get(column)
         if is_blank(value):
             return None
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     def items(self, column: str) -> list[Any]:
-        """A list, stored as one or written out in the cell."""
+        """Return a list, stored as one or written out in the cell."""
         value = self.values.get(column)
         parsed = parse_literal(value) if isinstance(value, str) else value
         if not isinstance(parsed, list):
@@ -65,7 +71,7 @@ class Row:
         return parsed
 
     def labels(self, column: str) -> list[Any]:
-        """A list of short values, which may also be typed as `2; -1; 2`."""
+        """Return a list of short values, which may also be typed as `2; -1; 2`."""
         value = self.values.get(column)
         if isinstance(value, str) and not value.lstrip().startswith("["):
             return re.split(r"[;|]" if re.search(r"[;|]", value) else r"\s*,\s*|\s+", value.strip())
@@ -73,7 +79,7 @@ class Row:
 
 
 @lru_cache(maxsize=4096)
-def tidy(name: str) -> str:
+def normalize_column_name(name: str) -> str:
     plain = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
     return re.sub(r"[\s-]+", "_", plain.strip().casefold())
 
@@ -82,14 +88,22 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
+def drop_nulls(value: Any, keep: str = "", nested: bool = True) -> Any:
+    """Remove the keys that are null, except `keep`. Arrow and API clients pad each object with the others' keys."""
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if item is not None or key == keep}
+        return {key: drop_nulls(item) for key, item in kept.items()} if nested else kept
+    return [drop_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def shown(value: Any) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Return a user's value for a message: short, and with control characters escaped."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def as_number(value: Any, where: str, decimal_comma: bool = False) -> float | None:
-    """A number as people type it, or None where it is missing. Whole numbers come back as ints."""
+    """Return a number as people type it, or None where it is missing. Whole numbers come back as ints."""
     if value is None:
         return None
     number = float("nan")
@@ -111,7 +125,7 @@ def as_number(value: Any, where: str, decimal_comma: bool = False) -> float | No
 
 
 def parse_literal(text: str) -> Any:
-    """JSON in a cell, or the Python spelling of it that pandas writes. None where it is neither."""
+    """Return JSON in a cell, or the Python spelling of it that pandas writes. None where it is neither."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return checked(parse(text.strip()))
@@ -121,7 +135,7 @@ def parse_literal(text: str) -> Any:
 
 
 def checked(value: Any, depth: int = 0) -> Any:
-    """`value` in JSON's types, or a ValueError that says why it cannot be used."""
+    """Return `value` in JSON's types, or raise a ValueError that says why it cannot be used."""
     if isinstance(value, str):
         if not value.isascii():
             try:
@@ -152,7 +166,7 @@ def make_row(record: Any, where: str, decimal_comma: bool = False) -> Row:
             original[name] = checked(value)
         except ValueError as error:
             return unreadable(f"{where}, column `{name}`", str(error))
-        if (other := headers.setdefault(tidy(name), name)) != name:
+        if (other := headers.setdefault(normalize_column_name(name), name)) != name:
             return unreadable(where, f"`{other}` and `{name}` name the same column. Rename one.")
     return Row({key: original[name] for key, name in headers.items()}, where, original, headers, decimal_comma)
 

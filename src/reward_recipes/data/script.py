@@ -40,7 +40,7 @@ def run_script(description: str | None, source: str, out: str, options: Options)
 def run_pairs_and_ratings_script(
     description: str | None, source: str, out: str, pairs: Options, ratings: Options
 ) -> None:
-    """As `run_script`, into OUT/pairs and, where the source keeps ratings beside its pairs, OUT/ratings."""
+    """Prepare OUT/pairs and, where the source keeps ratings beside its pairs, OUT/ratings."""
     given = _parse(description, source, out, pairs)
     pairs_out, ratings_out = given.out / "pairs", given.out / "ratings"
     has_ratings = locate(given.source, "ratings").files != locate(given.source, "pairs").files

@@ -19,20 +19,20 @@ from reward_recipes.errors import UserError
 
 
 def read_pairs(source: str | Path, split: str | None = None) -> tuple[list[Record], dict[str, int]]:
-    """The pairs in order, and how many were dropped for each reason, such as ties.
+    """Return the pairs in order, and how many were dropped for each reason, such as ties.
 
     Without `split`, a file gives all its pairs, and a folder, a hub id or `sample` its validation pairs if it has any.
     """
     if split is not None and split not in SPLITS:
         raise UserError(f"There is no split `{split}`. Choose train or validation.")
-    found = locate(source, "pairs")
-    whole_file = Path(source).is_file()
-    if not whole_file and is_prepared(found.root):
-        if read_manifest(found.root)["kind"] != "pairs":
+    located = locate(source, "pairs")
+    is_file = Path(source).is_file()
+    if not is_file and is_prepared(located.root):
+        if read_manifest(located.root)["kind"] != "pairs":
             raise UserError(f"{source} holds ratings. Name prepared pairs, or make some with `prep --pairs-from`.")
-        return load_split(found.root, split or "validation"), {}
-    examples = list(pair_examples(found, Intake(Options())))
-    if split is None and not whole_file and any(example.split == "validation" for example in examples):
+        return load_split(located.root, split or "validation"), {}
+    examples = list(pair_examples(located, Intake(Options())))
+    if split is None and not is_file and any(example.split == "validation" for example in examples):
         split = "validation"
     examples = [example for example in examples if split in (None, example.split or "train")]
     dropped = dict(Counter(example.dropped for example in examples if example.dropped))
@@ -43,7 +43,7 @@ def read_pairs(source: str | Path, split: str | None = None) -> tuple[list[Recor
 
 
 def read_responses(path: Path) -> Iterator[tuple[Record, list[Message], list[Any] | None]]:
-    """Each row as it was read, its conversation, and its tools."""
+    """Yield each row as it was read, its conversation, and its tools."""
     for row in read_rows(path):
         row = standardised(row, {})
         prompt, response = messages.exchange_of(row)
@@ -51,20 +51,18 @@ def read_responses(path: Path) -> Iterator[tuple[Record, list[Message], list[Any
 
 
 def read_prompts(path: Path) -> Iterator[tuple[Record, list[Message]]]:
-    """Each row as it was read, and its prompt. A whole conversation gives what precedes its last answer."""
+    """Yield each row as it was read, and its prompt. A full conversation gives what precedes its last answer."""
     for row in read_rows(path):
         row = standardised(row, {})
         yield row.original, _prompt_to_answer(row)
 
 
 def read_candidates(path: Path, answered: bool) -> Iterator[tuple[Row, list[Message], list[list[Message]]]]:
-    """Each row, its prompt, and if `answered` its responses: one `response`, `response_1` and so on, or a list."""
+    """Yield each row, its prompt and, if `answered`, its `response`, numbered responses or list of them."""
     for row in read_rows(path):
         row = standardised(row, {"responses": "candidates"})
         if row.has("tools"):
-            raise row.invalid(
-                "tools", "tools are not passed on here. Remove the row, or rank its responses with `score`."
-            )
+            raise row.invalid("tools", "tools are not passed on here. Remove the row, or rank it with `score`.")
         if not answered:
             yield row, _prompt_to_answer(row), []
             continue

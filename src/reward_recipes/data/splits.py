@@ -19,7 +19,7 @@ def assign_splits(entries: Sequence[Entry], options: Options) -> str:
         sides = {prompt_key(record["prompt"]): split for split in SPLITS for record in stream_split(like, split)}
         for entry in entries:
             entry.split = sides.get(entry.prompt) or entry.split or "train"
-        return _not_carved(f"the prompts held out in {like}", options)
+        return _given_split(f"the prompts held out in {like}", options)
 
     labelled = {entry.source for entry in entries if entry.split == "validation"}
     sides = {}
@@ -30,7 +30,7 @@ def assign_splits(entries: Sequence[Entry], options: Options) -> str:
                 sides[entry.prompt] = entry.split
     rest = [entry for entry in entries if entry.source not in labelled]
     if not rest:
-        return _not_carved("the source's own", options)
+        return _given_split("the source's own", options)
 
     # Ordered by a hash, so that the choice does not depend on the order of the rows.
     free = sorted({entry.prompt for entry in rest} - sides.keys(), key=lambda key: digest(f"{options.seed}{key.hex()}"))
@@ -39,12 +39,11 @@ def assign_splits(entries: Sequence[Entry], options: Options) -> str:
     sides |= {key: "validation" if index < count else "train" for index, key in enumerate(free)}
     for entry in rest:
         entry.split = sides[entry.prompt]
-    return f"{share:.3g} of the prompts, carved with seed {options.seed}" + (
-        " where a source had none" * bool(labelled)
-    )
+    scope = " where a source had none" if labelled else ""
+    return f"{share:.3g} of the prompts, split off with seed {options.seed}{scope}"
 
 
-def _not_carved(how: str, options: Options) -> str:
+def _given_split(how: str, options: Options) -> str:
     if options.validation_share is not None:
         raise UserError(f"--validation-share has no effect: the validation split is {how}. Leave the flag out.")
     return how

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from reward_recipes.data.columns import standard_name
-from reward_recipes.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, is_blank, make_row, tidy, unreadable
+from reward_recipes.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, is_blank, make_row, normalize_column_name, unreadable
 from reward_recipes.errors import UserError
 
 MAX_EXPANSION = 250  # Text packs to a third or a tenth of its size; a bomb to a thousandth.
@@ -27,7 +27,7 @@ def check_expansion(unpacked: int, packed: int, path: Path) -> None:
 
 
 def known_names(cells: Iterable[Any], expected: Collection[str] = ()) -> int:
-    names = {tidy(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+    names = {normalize_column_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
     return sum(name in expected or standard_name(name) is not None for name in names)
 
 
@@ -59,14 +59,14 @@ def delimited_rows(lines: Iterator[str], head: str, path: Path, expected: Collec
 
 
 def _fit(head: str, delimiter: str, expected: Collection[str]) -> tuple[int, int]:
-    """How well a delimiter fits: by the column names that it uncovers, then by the columns that all rows have."""
+    """Rate a delimiter by the column names that it uncovers, then by the columns that all rows have."""
     rows = [row for row in islice(csv.reader(io.StringIO(head), delimiter=delimiter), _HEADER_WITHIN) if row]
     widths = sorted(map(len, rows)) or [0]
     return max((known_names(row, expected) for row in rows), default=0), widths[len(widths) // 2]
 
 
 def _header_index(rows: list[Cells], expected: Collection[str]) -> int:
-    """The first row with the most familiar names; without any, the first that is about as full as the rest."""
+    """Find the first row with the most familiar names, or else the first that is about as full as the rest."""
     known = [min(known_names(row, expected), 2) for row in rows]
     filled = [sum(not is_blank(cell) for cell in row) for row in rows]
     if max(known) == 2 or (max(known) == 1 and known[0]):
@@ -85,7 +85,7 @@ def _table_rows(
     index = _header_index([row for _, row in top], expected)
     header = ["" if is_blank(cell) else str(cell) for cell in top[index][1]]
     width = max(position for position, name in enumerate(header, 1) if name)
-    names = [tidy(name) for name in header if name]
+    names = [normalize_column_name(name) for name in header if name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"{place}, row {top[index][0]}: two columns are named `{repeated[0]}`. Rename one.")
     for number, row in chain(top[index + 1 :], numbered):
@@ -93,16 +93,15 @@ def _table_rows(
         if row == top[index][1]:  # Joined exports repeat their header.
             continue
         if not all(map(is_blank, row[width:])) or (len(row) < width and not ragged):
-            cure = "Name every column, and put quotes round cells that hold the delimiter or a line break."
-            yield unreadable(where, f"it has {len(row)} cells, and the header {width}. {cure}", list(map(str, row)))
+            fix = "Name every column, and put quotes round cells that hold the delimiter or a line break."
+            yield unreadable(where, f"it has {len(row)} cells, and the header {width}. {fix}", list(map(str, row)))
             continue
         if _is_total(row):
             yield unreadable(where, "this is a row of totals, not an example. Remove it.", list(map(str, row)))
             continue
         record = {name: cell for name, cell in zip(header, chain(row, [""] * width), strict=False) if name}
-        if spoilt := [
-            name for name, cell in record.items() if isinstance(cell, _Spoilt) and known_names([name], expected)
-        ]:
+        spoilt = [name for name, cell in record.items() if isinstance(cell, _Spoilt) and known_names([name], expected)]
+        if spoilt:
             cause = f"the spreadsheet turned this cell into {record[spoilt[0]]}. Format it as text and type it again."
             yield unreadable(f"{where}, column `{spoilt[0]}`", cause, list(map(str, row)))
         else:

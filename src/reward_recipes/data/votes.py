@@ -24,12 +24,9 @@ def three_closest(votes: Sequence[float]) -> Verdict:
     """
     if not votes:
         return Verdict(0, "no votes")
-    ordered = sorted(votes)
-    triples = [ordered[start : start + 3] for start in range(max(len(ordered) - 2, 1))]
-    spread = min(triple[-1] - triple[0] for triple in triples)
-    if spread > MAX_SPREAD:
+    closest = [[votes[index] for index in triple] for triple in closest_triples(votes)]
+    if closest[0][-1] - closest[0][0] > MAX_SPREAD:
         return Verdict(0, "votes disagree")
-    closest = [triple for triple in triples if triple[-1] - triple[0] == spread]
     if any(NEITHER in triple for triple in closest):
         return Verdict(0, "neither response is valid")
     mean = fmean(vote for triple in closest for vote in triple)
@@ -37,8 +34,16 @@ def three_closest(votes: Sequence[float]) -> Verdict:
     return Verdict(strength, None if strength else "tie")
 
 
+def closest_triples(votes: Sequence[float]) -> list[list[int]]:
+    """Return the indices of each three votes that have the least spread, lowest vote first."""
+    order = sorted(range(len(votes)), key=votes.__getitem__)
+    triples = [order[start : start + 3] for start in range(max(len(order) - 2, 1))]
+    spreads = [votes[triple[-1]] - votes[triple[0]] for triple in triples]
+    return [triple for triple, spread in zip(triples, spreads, strict=True) if spread == min(spreads)]
+
+
 def agreement(ballots: Iterable[Sequence[float]]) -> float | None:
-    """How often two votes on the same pair point the same way. None where no pair has two."""
+    """Return how often two votes on the same pair point the same way, or None where no pair has two."""
     agreeing = compared = 0
     for votes in ballots:
         directions = Counter(vote if vote == NEITHER else (vote > 0) - (vote < 0) for vote in votes)

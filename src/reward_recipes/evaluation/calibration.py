@@ -30,14 +30,14 @@ class Calibration:
 
 
 def calibrate(rows: Sequence[Scored]) -> Calibration:
-    """Each row weighs one, shared among its chosen-rejected pairs, because those are not independent."""
+    """Return the calibration. A row's weight is shared among its pairs, because those are not independent."""
     differences = [np.subtract.outer(row.chosen, row.rejected).ravel() for row in rows]
-    sizes = np.array([len(each) for each in differences])
+    sizes = np.array([len(pairs) for pairs in differences])
     d, owner = np.concatenate(differences), np.repeat(np.arange(len(rows)), sizes)
     # A tie claims an even chance, and is half right here: calling it wrong would show as a false overconfidence.
-    confidence, right = expit(np.abs(d)), (np.sign(d) + 1) / 2
+    confidence, correct = expit(np.abs(d)), (np.sign(d) + 1) / 2
     mass, claimed, earned = np.zeros((3, len(rows), len(EDGES) - 1))
-    for table, values in ((mass, np.ones_like(d)), (claimed, confidence), (earned, right)):
+    for table, values in ((mass, np.ones_like(d)), (claimed, confidence), (earned, correct)):
         np.add.at(table, (owner, np.digitize(confidence, EDGES[1:-1])), values / sizes[owner])
 
     bins = []
@@ -51,7 +51,7 @@ def calibrate(rows: Sequence[Scored]) -> Calibration:
 
 
 def _expected_error(gaps: np.ndarray) -> Estimate:
-    """A sum of absolute gaps is biased upwards, so its own bootstrap percentiles would never reach a true zero.
+    """Return the expected calibration error. It is biased upwards, so its own bootstrap would never reach zero.
 
     Its error is at most the summed errors of the gaps, and that sum is what is resampled.
     """

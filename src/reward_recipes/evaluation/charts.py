@@ -1,20 +1,15 @@
-"""The report's charts, as data URIs. They hold none of the user's text, and leave pyplot's global state alone."""
+"""The charts of an evaluation's report. They hold none of the user's text."""
 
-import base64
-import io
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from reward_recipes.evaluation.calibration import Bin
 from reward_recipes.evaluation.rows import Scored
-
-BLUE, ORANGE, GREY = "#1f66b3", "#d9730d", "#69727d"
+from reward_recipes.reports import BLUE, GREY, ORANGE, as_image, new_axes
 
 
 def rewards(rows: Sequence[Scored]) -> str:
@@ -40,9 +35,9 @@ def gaps(rows: Sequence[Scored]) -> str:
 def calibration(bins: Sequence[Bin]) -> str:
     axes = new_axes("Confidence, σ(|d|)", "Share right")
     axes.plot([0.5, 1], [0.5, 1], "--", color=GREY, linewidth=1, label="calibrated")
-    shares = [each.accuracy for each in bins]
+    shares = [point.accuracy for point in bins]
     errors = [[share.value - share.low for share in shares], [share.high - share.value for share in shares]]
-    confidences, values = [each.confidence for each in bins], [share.value for share in shares]
+    confidences, values = [point.confidence for point in bins], [share.value for share in shares]
     axes.errorbar(confidences, values, errors, fmt="o-", color=BLUE, capsize=3, label="measured")
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -65,11 +60,12 @@ def lengths(rows: Sequence[Scored]) -> str:
 
 
 def training(history: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """Charts by title, for whichever series the Trainer logged."""
+    """Return charts by title, for whichever series the Trainer logged."""
     names = sorted({name for entry in history for name in entry if name.startswith("eval_accuracy_strength_")})
+    by_strength = {name: f"strength {name.rpartition('_')[2]}" for name in names}
     panels = {
         "Loss": {"loss": "training", "eval_loss": "validation"},
-        "Validation accuracy": {"eval_accuracy": "all", **{name: f"strength {name.split('_')[-1]}" for name in names}},
+        "Validation accuracy": {"eval_accuracy": "all", **by_strength},
         "Gradient norm": {"grad_norm": "before clipping"},
     }
     images = {}
@@ -97,22 +93,6 @@ def _finite(value: Any) -> bool:
 
 
 def _edges(values: np.ndarray) -> np.ndarray:
-    """A margin keeps the bins apart when every reward is the same."""
+    """Return a histogram's edges, with a margin that keeps them apart when every reward is the same."""
     margin = 1e-6 * max(float(np.abs(values).max()), 1.0)
     return np.linspace(values.min() - margin, values.max() + margin, int(np.clip(len(values) ** 0.5, 9, 41)))
-
-
-def new_axes(x: str, y: str) -> Axes:
-    axes = Figure(figsize=(4.8, 3.2)).add_axes((0.155, 0.15, 0.825, 0.74))
-    axes.set(xlabel=x, ylabel=y, axisbelow=True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e6e9ed")
-    return axes
-
-
-def as_image(axes: Axes) -> str:
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9, columnspacing=0.8)
-    figure, buffer = axes.get_figure(root=True), io.BytesIO()
-    assert figure is not None
-    figure.savefig(buffer, format="svg", dpi=200, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation.benchmarks import PAIRS
+from reward_recipes.evaluation.benchmarks import Benchmark, named_benchmark
 from reward_recipes.evaluation.intervals import Estimate, Strata, estimate, paired_difference
-from reward_recipes.evaluation.metrics import FORMAT_VERSION, RESULTS, SCORES, Key, scores_of
-from reward_recipes.evaluation.rows import Scored, read_scores
+from reward_recipes.evaluation.metrics import FORMAT_VERSION, RESULTS, SCORES, scores_of
+from reward_recipes.evaluation.rows import Key, Scored, read_scores
 from reward_recipes.outputs import read_versioned
 
 
@@ -28,11 +28,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
-    benchmark: str
+    benchmark: Benchmark
     partial: bool
     rows: int
-    entries: list[Entry]
-    """In the order given. The first is the baseline."""
+    entries: list[Entry]  # In the order given. The first is the baseline.
     notes: list[str]
 
     @property
@@ -50,18 +49,15 @@ class Comparison:
     def as_results(self) -> dict[str, Any]:
         def against_first(entry: Entry, key: Key) -> dict[str, Any]:
             change = entry.minus(self.entries[0], key)
-            return {
-                "value": entry.figures[key].value,
-                "difference": change.value,
-                "interval": [change.low, change.high],
-                "within_noise": not change.excludes_zero,
-            }
+            values = {"value": entry.figures[key].value, "difference": change.value}
+            return values | {"interval": [change.low, change.high], "within_noise": not change.excludes_zero}
 
         evaluations = [
             {"name": entry.name, "figures": {"/".join(key): against_first(entry, key) for key in entry.scores}}
             for entry in self.entries
         ]
-        return {"benchmark": self.benchmark, "partial": self.partial, "notes": self.notes, "evaluations": evaluations}
+        facts = {"benchmark": self.benchmark.name, "partial": self.partial, "notes": self.notes}
+        return facts | {"evaluations": evaluations}
 
 
 def line_up(folders: Sequence[Path]) -> Comparison:
@@ -84,23 +80,22 @@ def line_up(folders: Sequence[Path]) -> Comparison:
     ):
         notes.append("The length limits differ and some rows were cut, so the models did not all read the same text.")
 
-    # Held against one that knows its text, no two others can differ in theirs unnoticed.
+    # All are matched with an evaluation that has its text, so that no two can differ in theirs unnoticed.
     anchor = next((index for index, rows in enumerate(row_sets) if all(row.digest for row in rows)), 0)
-    benchmark, partial = results[anchor]["benchmark"], any(result["partial"] for result in results)
+    benchmark, partial = named_benchmark(results[anchor]["benchmark"]), any(result["partial"] for result in results)
     entries, siblings = [], len({folder.parent for folder in folders}) == 1
     for index, (folder, result, rows) in enumerate(zip(folders, results, row_sets, strict=True)):
         scores = scores_of(benchmark, _aligned(rows, folder, row_sets[anchor], folders[anchor]), partial)
-        if benchmark != PAIRS and not partial:
+        if ("overall",) in scores:
             del scores["accuracy",]
         figures = {key: estimate(strata) for key, strata in scores.items()}
-        entries.append(
-            Entry(_letter(index), folder.name if siblings else str(folder), result["model"], scores, figures)
-        )
+        name = folder.name if siblings else str(folder)
+        entries.append(Entry(_letter(index), name, result["model"], scores, figures))
     return Comparison(benchmark, partial, len(row_sets[0]), entries, notes)
 
 
 def _aligned(rows: list[Scored], folder: Path, anchor: list[Scored], anchor_folder: Path) -> list[Scored]:
-    """The anchor's rows, with the rewards that `rows` give them."""
+    """Return the anchor's rows, with the rewards that `rows` give them."""
     by_text = all(row.digest for row in rows)
     mine, theirs = _keyed(rows, by_text), _keyed(anchor, by_text)
     if mine.keys() != theirs.keys():

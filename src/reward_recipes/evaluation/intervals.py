@@ -37,10 +37,10 @@ def plain(credits: Iterable[float]) -> Strata:
 
 
 def weighted(parts: Iterable[tuple[float, Strata]]) -> Strata:
-    """The weighted mean of scores that share no row."""
+    """Return the weighted mean of scores that share no row."""
     parts = list(parts)
     total = sum(weight for weight, _ in parts)
-    return [Stratum(each.weight * weight / total, each.credits) for weight, strata in parts for each in strata]
+    return [Stratum(part.weight * weight / total, part.credits) for weight, strata in parts for part in strata]
 
 
 def wilson(value: float, count: float) -> tuple[float, float]:
@@ -52,18 +52,18 @@ def wilson(value: float, count: float) -> tuple[float, float]:
 
 
 def estimate(strata: Strata) -> Estimate:
-    """Wilson's interval, at the size of a simple sample that would be as precise. It never has zero width."""
-    value = float(sum(each.weight * each.credits.mean() for each in strata))
-    variance = float(sum(each.weight**2 * each.credits.var() / len(each.credits) for each in strata))
+    """Return Wilson's interval, at the size of a simple sample that would be as precise."""
+    value = float(sum(part.weight * part.credits.mean() for part in strata))
+    variance = float(sum(part.weight**2 * part.credits.var() / len(part.credits) for part in strata))
     if len(strata) > 1 and variance > 1e-12 and 0 < value < 1:
         size = value * (1 - value) / variance
     else:
-        size = 1 / sum(each.weight**2 / len(each.credits) for each in strata)
-    return Estimate(value, *wilson(value, size), sum(len(each.credits) for each in strata))
+        size = 1 / sum(part.weight**2 / len(part.credits) for part in strata)
+    return Estimate(value, *wilson(value, size), sum(len(part.credits) for part in strata))
 
 
 def paired_difference(first: Strata, second: Strata) -> Estimate:
-    """`second` minus `first` on the same rows: Bonett and Price's interval.
+    """Return `second` minus `first` on the same rows: Bonett and Price's interval.
 
     One imagined row for each side, shared among the strata, keeps a few disagreements from passing for a real lead.
     """
@@ -77,11 +77,11 @@ def paired_difference(first: Strata, second: Strata) -> Estimate:
         variance += one.weight**2 * (((change**2).sum() + imagined) / size - mean**2) / size
     radius = Z * variance**0.5
     low, high = min(max(centre - radius, -1.0), value), max(min(centre + radius, 1.0), value)
-    return Estimate(float(value), float(low), float(high), sum(len(each.credits) for each in first))
+    return Estimate(float(value), float(low), float(high), sum(len(part.credits) for part in first))
 
 
 def unpaired_difference(first: Estimate, second: Estimate) -> Estimate:
-    """`second` minus `first` on different rows: Newcombe's interval."""
+    """Return `second` minus `first` on different rows: Newcombe's interval."""
     value = second.value - first.value
     below = np.hypot(second.value - second.low, first.high - first.value)
     above = np.hypot(second.high - second.value, first.value - first.low)
@@ -89,6 +89,6 @@ def unpaired_difference(first: Estimate, second: Estimate) -> Estimate:
 
 
 def positive_mean(values: Sequence[float]) -> Estimate:
-    """The normal interval for the mean of two or more values that are never negative."""
+    """Return the normal interval for the mean of two or more values that are never negative."""
     mean, radius = float(np.mean(values)), float(Z * np.std(values, ddof=1) / len(values) ** 0.5)
     return Estimate(mean, max(mean - radius, 0.0), mean + radius, len(values))

@@ -22,7 +22,7 @@ class Ranks:
     group: Any = None
 
     def gather(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. A UserError on one is raised on all, so that it is printed and none is left waiting."""
+        """Return every rank's result. A UserError on one is raised on all, so that none is left waiting."""
         if self.count == 1:
             return [work()]
         import torch.distributed
@@ -34,19 +34,19 @@ class Ranks:
             outcome = error
         outcomes: list[Any] = [None] * self.count
         torch.distributed.all_gather_object(outcomes, outcome, group=self.group)
-        for each in outcomes:
-            if isinstance(each, UserError):
-                raise each
+        for result in outcomes:
+            if isinstance(result, UserError):
+                raise result
         return outcomes
 
     def each(self, work: Callable[[], Result]) -> Result:
-        """This rank's own result, which may be too large to send, once the work has succeeded on all."""
+        """Return this rank's own result, which may be too large to send, once the work has succeeded on all."""
         results = []
         self.gather(lambda: results.append(work()))
         return results[0]
 
     def first(self, work: Callable[[], Result]) -> Result:
-        """The first rank does the work, and all get its result."""
+        """Do the work on the first rank, and return its result on all."""
         results: list[Any] = self.gather(lambda: work() if self.index == 0 else None)
         return results[0]
 

@@ -1,56 +1,40 @@
-"""The report pages. Each is one file without scripts, and everything in it from the user's data is escaped."""
+"""The pages of `eval` and `compare`."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from reward_recipes.evaluation import benchmarks, charts, wording
+from reward_recipes.data.messages import text_of
+from reward_recipes.evaluation import charts, wording
 from reward_recipes.evaluation.comparison import Comparison
 from reward_recipes.evaluation.metrics import Summary
-from reward_recipes.evaluation.rows import Item, Scored, text_of
+from reward_recipes.evaluation.rows import Item, Scored
+from reward_recipes.reports import render
 
 WRONG_ROWS = 20
 
 
-def write_report(
-    path: Path,
-    summary: Summary,
-    results: dict[str, Any],
-    rows: Sequence[Scored],
-    items: Sequence[Item] | None,
-    history: Sequence[dict[str, Any]],
-) -> None:
+class Details(NamedTuple):
+    rows: Sequence[Scored]
+    items: Sequence[Item] | None = None  # their text, unless they were scored elsewhere
+    history: Sequence[dict[str, Any]] = ()  # the Trainer's logs
+
+
+def write_report(path: Path, summary: Summary, results: dict[str, Any], details: Details) -> None:
+    rows, items, history = details
     wrong = sorted((index for index, row in enumerate(rows) if row.gap < 0), key=lambda index: rows[index].gap)
     images = {"rewards": charts.rewards(rows), "gaps": charts.gaps(rows)}
     if summary.bins:
         images["calibration"] = charts.calibration(summary.bins)
     if any(row.chosen_length for row in rows):
         images["lengths"] = charts.lengths(rows)
-    render(
-        path,
-        "evaluation.html",
-        subject=summary,
-        results=results,
-        images=images,
-        curves=charts.training(history),
-        wrong_count=len(wrong),
-        wrong=[(rows[index], items[index] if items else None) for index in wrong[:WRONG_ROWS]],
-    )
+    worst = [(rows[index], items[index] if items else None) for index in wrong[:WRONG_ROWS]]
+    values = {"subject": summary, "results": results, "images": images, "wrong": worst, "wrong_count": len(wrong)}
+    render(path, "evaluation.html", **values, curves=charts.training(history), wording=wording, text_of=text_of)
 
 
 def write_comparison(path: Path, comparison: Comparison) -> None:
     first, *others = comparison.entries
     changes = [entry.minus(first, comparison.headline) for entry in others]
     reach = max(max(-change.low, change.high) for change in changes)
-    render(path, "comparison.html", subject=comparison, reach=1.05 * reach)
-
-
-def render(path: Path, template: str, **values: Any) -> None:
-    environment = Environment(
-        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.globals.update(wording=wording, benchmarks=benchmarks, text_of=text_of)
-    # JSON can hold half of a surrogate pair, which UTF-8 cannot.
-    path.write_text(environment.get_template(template).render(values), encoding="utf-8", errors="replace")
+    render(path, "comparison.html", subject=comparison, wording=wording, reach=1.05 * reach)

@@ -1,9 +1,7 @@
 """A row before and after scoring, and `scores.jsonl`, the file of scored rows."""
 
-import hashlib
 import json
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +10,11 @@ from typing import Any
 from reward_recipes.data import Row, read_rows
 from reward_recipes.data.rows import as_number
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.modeling.scores import Score
+from reward_recipes.hashing import json_hash
 
 Messages = list[dict[str, Any]]
+Key = tuple[str, ...]
+"""Where a figure stands in `results.json`: ("accuracy",) or ("subsets", "math-prm")."""
 FORMAT_VERSION = 1
 
 
@@ -34,8 +34,8 @@ class Item:
 
     @cached_property
     def digest(self) -> str:
-        """Names what the model is shown, whichever file or format it came from."""
-        return digest_of([self.prompt, self.chosen, self.rejected, self.tools])
+        """A hash of what the model is shown, whichever file or format it came from."""
+        return json_hash([self.prompt, self.chosen, self.rejected, self.tools])
 
     @property
     def conversations(self) -> list[Messages]:
@@ -59,42 +59,6 @@ class Scored:
     def gap(self) -> float:
         """The lowest chosen score minus the highest rejected one."""
         return min(self.chosen) - max(self.rejected)
-
-
-def digest_of(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def text_of(message: dict[str, Any]) -> str:
-    """A message's words, followed by any tool calls."""
-    parts = [message.get("content"), message.get("tool_calls")]
-    return "\n".join(part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts if part)
-
-
-def length_of(messages: Messages) -> int:
-    """In characters, so that every model is held to the same longer-answer baseline."""
-    return sum(len(text_of(message)) for message in messages)
-
-
-def with_scores(item: Item, scores: Sequence[Score]) -> Scored:
-    rewards = [score.reward for score in scores]
-    if not all(map(math.isfinite, rewards)):
-        raise UserError(
-            f"{item.where}: the model's rewards are {rewards}. Try --dtype float32; if that does not help, "
-            "its weights are damaged."
-        )
-    return Scored(
-        item.id,
-        item.subset,
-        chosen=rewards[: len(item.chosen)],
-        rejected=rewards[len(item.chosen) :],
-        where=item.where,
-        strength=item.strength,
-        chosen_length=[length_of(response) for response in item.chosen],
-        rejected_length=[length_of(response) for response in item.rejected],
-        truncated=any(score.truncated for score in scores),
-        digest=item.digest,
-    )
 
 
 def write_scores(path: Path, rows: Iterable[Scored]) -> None:
@@ -123,7 +87,7 @@ def read_scores(path: Path) -> list[Scored]:
 
 
 def label(row: Row, column: str) -> str | None:
-    """An id or a name as text. Spreadsheets turn 7 into 7.0."""
+    """Return an id or a name as text. Spreadsheets turn 7 into 7.0."""
     value = row.values.get(column)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -132,8 +96,8 @@ def label(row: Row, column: str) -> str | None:
 
 def required(row: Row, column: str) -> Any:
     if column not in row.values:
-        found = ", ".join(f"`{name}`" for name in row.values)
-        raise UserError(f"{row.where}: no `{column}` among {found}. Add or rename it.{suggestion(column, row.values)}")
+        columns = ", ".join(f"`{name}`" for name in row.values)
+        raise UserError(f"{row.where}: no `{column}` among {columns}. Add it.{suggestion(column, row.values)}")
     return row.values[column]
 
 
@@ -164,7 +128,7 @@ def _scored(row: Row, position: int) -> Scored:
 def _numbers(row: Row, column: str) -> list[float]:
     cell = required(row, column)
     is_list = isinstance(cell, list) or str(cell).lstrip().startswith("[")
-    values = [as_number(each, row.at(column), row.decimal_comma) for each in (row.items(column) if is_list else [cell])]
+    values = [as_number(item, row.at(column), row.decimal_comma) for item in (row.items(column) if is_list else [cell])]
     numbers = [float(value) for value in values if value is not None]
     if not values or len(numbers) < len(values):
         raise row.invalid(column, "a number is missing, or is NaN. Score the row again: none can be left out.")

@@ -9,16 +9,19 @@ from typing import Any
 from reward_recipes.data.prepared import is_prepared, read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import metrics, report, terminal
+from reward_recipes.evaluation.benchmarks import named_benchmark, recognise
 from reward_recipes.evaluation.comparison import line_up
-from reward_recipes.evaluation.metrics import FORMAT_VERSION, REPORT, RESULTS, SCORES
+from reward_recipes.evaluation.metrics import FORMAT_VERSION, REPORT, RESULTS, SCORES, Summary
 from reward_recipes.evaluation.ranks import launched_ranks
-from reward_recipes.evaluation.rows import Item, Scored, digest_of, read_scores, write_scores
+from reward_recipes.evaluation.rows import read_scores, write_scores
 from reward_recipes.evaluation.scoring import differences, progress_folder, score_items
 from reward_recipes.evaluation.sources import load_items, sample
+from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.scores import Scorer
 from reward_recipes.outputs import check_folder_is_free, read_versioned, staged_folder, write_versioned
 
 COMPARISON = "comparison.json"
+Json = dict[str, Any]
 
 
 def evaluate(
@@ -32,8 +35,9 @@ def evaluate(
     limit: int | None = None,
     overwrite: bool = False,
     reuse: bool = False,
+    benchmark: str | None = None,
     **loading: Any,
-) -> dict[str, Any]:
+) -> Json:
     """Score `data`, fill `out`, print the table, and return the content of `results.json`. Every rank calls it.
 
     `loading` goes to `RewardModel.load`. With `reuse`, a finished evaluation of the same model, settings and rows is
@@ -41,94 +45,92 @@ def evaluate(
     """
     out, ranks = Path(out), launched_ranks()
     ranks.first(lambda: check_folder_is_free(out, overwrite or reuse, RESULTS))
-    everything, dropped = ranks.each(lambda: load_items(str(data), prior_sets))
-    items = everything if limit is None else sample(everything, limit)
+    rules, all_items, dropped = ranks.each(lambda: load_items(str(data), benchmark))
+    if prior_sets:
+        all_items += ranks.each(lambda: rules.prior_sets(all_items))
+    items = all_items if limit is None else sample(rules, all_items, limit)
     scorer = ranks.each(lambda: _load(model, dpo, reference, loading))
 
-    described, sampled = scorer.describe(), len(items) < len(everything)
-    fingerprint = digest_of([(item.id, item.subset, item.strength, item.digest) for item in items])
+    description, sampled = scorer.describe(), len(items) < len(all_items)
+    fingerprint = json_hash([(item.id, item.subset, item.strength, item.digest) for item in items])
     source = {"source": str(data), "fingerprint": fingerprint, "limit": limit if sampled else None, "dropped": dropped}
-    identity = _identity(described, source)
-    if reuse and (finished := ranks.first(lambda: _reusable(out, identity, overwrite))):
+    identity = description | {"data": fingerprint}
+    if reuse and (finished := ranks.first(lambda: _reusable(out, identity | {"benchmark": rules.name}, overwrite))):
         return finished
     rows = score_items(scorer, items, identity, progress_folder(out), overwrite, ranks)
 
-    notes = [f"A sample of {len(items):,} of {len(everything):,} rows, spread over the subsets."] if sampled else []
+    notes = [f"A sample of {len(items):,} of {len(all_items):,} rows, spread over the subsets."] if sampled else []
     if is_prepared(Path(data)):
         notes.append(f"The rows were prepared from {read_manifest(Path(data)).get('source')}.")
     if dropped:
         notes.append(f"Rows left out: {', '.join(f'{count:,} ({reason})' for reason, count in dropped.items())}.")
 
-    def finish() -> dict[str, Any]:
+    def finish() -> Json:
         history = _history(Path(model), notes) if isinstance(model, str | Path) else []
-        results = _write(out, overwrite, rows, described, source, notes, items, history)
+        summary = metrics.summarise(rules, rows, notes, sampled)
+        results = _write(out, overwrite, summary, description, source, report.Details(rows, items, history))
         shutil.rmtree(progress_folder(out))
         return results
 
     return ranks.first(finish)
 
 
-def evaluate_scored(scored: str | Path, out: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
-    """As `evaluate`, from a file of scores made elsewhere."""
+def evaluate_scored(
+    scored: str | Path, out: str | Path, *, overwrite: bool = False, benchmark: str | None = None
+) -> Json:
+    """Do as `evaluate` does, from a file of scores made elsewhere."""
 
-    def work() -> dict[str, Any]:
+    def work() -> Json:
         check_folder_is_free(Path(out), overwrite, RESULTS)
         rows = read_scores(Path(scored))
-        fingerprint = digest_of([(row.id, row.subset, row.strength, row.digest) for row in rows])
-        return _write(Path(out), overwrite, rows, {}, {"source": str(scored), "fingerprint": fingerprint})
+        rules = named_benchmark(benchmark) if benchmark else recognise(row.subset for row in rows)
+        rules.check(rows)
+        fingerprint = json_hash([(row.id, row.subset, row.strength, row.digest) for row in rows])
+        summary, source = metrics.summarise(rules, rows, [], False), {"source": str(scored), "fingerprint": fingerprint}
+        return _write(Path(out), overwrite, summary, {}, source, report.Details(rows))
 
     return launched_ranks().first(work)
 
 
-def compare(folders: Sequence[str | Path], out: str | Path | None = None, *, overwrite: bool = False) -> dict[str, Any]:
+def compare(folders: Sequence[str | Path], out: str | Path | None = None, *, overwrite: bool = False) -> Json:
     """Print evaluations beside the first, and return the content of `comparison.json`, which `out` gets with a page."""
     comparison = line_up([Path(folder) for folder in folders])
     results = {"format_version": FORMAT_VERSION, **comparison.as_results()}
+    terminal.print_comparison(comparison)
     if out is not None:
         with staged_folder(Path(out), overwrite, COMPARISON) as stage:
             write_versioned(stage / COMPARISON, FORMAT_VERSION, results)
             report.write_comparison(stage / REPORT, comparison)
-    terminal.print_comparison(comparison)
-    if out is not None:
         print(f"Report: {Path(out) / REPORT}")
     return results
 
 
-def _load(model: str | Path | Scorer, dpo: bool, reference: str | Path | None, loading: dict[str, Any]) -> Scorer:
-    if not isinstance(model, str | Path):
-        if dpo or reference or loading:
-            raise UserError("The model is already loaded, so options for loading it cannot take effect. Remove them.")
-        return model
-    from reward_recipes.modeling.source import find_model
+def _load(model: str | Path | Scorer, dpo: bool, reference: str | Path | None, loading: Json) -> Scorer:
+    if isinstance(model, str | Path):
+        from reward_recipes.methods import load_scorer  # imports torch
 
-    if dpo or reference or find_model(model, None, loading.get("trust_remote_code", False)).notes.method == "dpo":
-        from reward_recipes.modeling.implicit import ImplicitReward
-
-        return ImplicitReward.load(model, reference=reference, **loading)
-    from reward_recipes.modeling.reward_model import RewardModel
-
-    return RewardModel.load(model, **loading)
+        return load_scorer(model, implicit=dpo, reference=reference, **loading)
+    if dpo or reference or loading:
+        raise UserError("The model is already loaded, so options for loading it cannot take effect. Remove them.")
+    return model
 
 
-def _identity(model: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-    return {**model, "data": data["fingerprint"]}
-
-
-def _reusable(out: Path, identity: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:
+def _reusable(out: Path, identity: Json, overwrite: bool) -> Json | None:
     if not (out / RESULTS).is_file():
         return None
     results = read_versioned(out / RESULTS, FORMAT_VERSION)
-    changed = differences(_identity(results["model"], results["data"]), identity)
+    before = results["model"] | {"data": results["data"]["fingerprint"], "benchmark": results["benchmark"]}
+    changed = differences(before, identity)
     if not changed and (out / SCORES).is_file() and (out / REPORT).is_file():
         print(f"Already evaluated. Report: {out / REPORT}")
         return results
     if not overwrite:
-        fault = f"with another {changed}" if changed else "that has lost a file"
-        raise UserError(f"{out} holds an evaluation {fault}. Name another folder, or replace it with --overwrite.")
+        problem = f"with another {changed}" if changed else "that has lost a file"
+        raise UserError(f"{out} holds an evaluation {problem}. Name another folder, or replace it with --overwrite.")
     return None
 
 
-def _history(model: Path, notes: list[str]) -> list[dict[str, Any]]:
+def _history(model: Path, notes: list[str]) -> list[Json]:
     path = model / "trainer_state.json"
     try:
         return list(json.loads(path.read_text(encoding="utf-8"))["log_history"]) if path.is_file() else []
@@ -137,22 +139,12 @@ def _history(model: Path, notes: list[str]) -> list[dict[str, Any]]:
         return []
 
 
-def _write(
-    out: Path,
-    overwrite: bool,
-    rows: Sequence[Scored],
-    model: dict[str, Any],
-    data: dict[str, Any],
-    notes: Sequence[str] = (),
-    items: Sequence[Item] | None = None,
-    history: Sequence[dict[str, Any]] = (),
-) -> dict[str, Any]:
-    summary = metrics.summarise(rows, notes, sampled=data.get("limit") is not None)
+def _write(out: Path, overwrite: bool, summary: Summary, model: Json, data: Json, details: report.Details) -> Json:
     results = {"format_version": FORMAT_VERSION, **metrics.as_results(summary, model, data)}
     with staged_folder(out, overwrite, RESULTS) as stage:
-        write_scores(stage / SCORES, rows)
+        write_scores(stage / SCORES, details.rows)
         write_versioned(stage / RESULTS, FORMAT_VERSION, results)
-        report.write_report(stage / REPORT, summary, results, rows, items, history)
+        report.write_report(stage / REPORT, summary, results, details)
     terminal.print_summary(summary)
     print(f"Report: {out / REPORT}")
     return results

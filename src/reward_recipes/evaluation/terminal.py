@@ -6,14 +6,13 @@ from rich.table import Table
 from rich.text import Text
 
 from reward_recipes.evaluation import wording
-from reward_recipes.evaluation.benchmarks import TITLES
 from reward_recipes.evaluation.comparison import Comparison
 from reward_recipes.evaluation.metrics import Summary
 
 
 def print_summary(summary: Summary) -> None:
     table = _table("", "%", "95% interval", "Count")
-    for heading, keys in wording.grouped(summary.figures).items():
+    for heading, keys in wording.grouped(summary.figures, summary.benchmark).items():
         table.add_section()
         table.add_row(_text(heading, "bold"))
         for key in keys:
@@ -49,13 +48,13 @@ def _table(first: str, *others: str) -> Table:
 
 
 def _text(words: str, style: str = "") -> Text:
-    """Names come from the user's files: neither Rich's markup nor the terminal's escape codes may act."""
+    """Return text from the user's files in which neither Rich's markup nor the terminal's escape codes can act."""
     return Text("".join(letter if letter.isprintable() else "?" for letter in words), style)
 
 
 def _print(subject: Summary | Comparison, table: Table, notes: list[str], legend: list[str] | None = None) -> None:
     console = Console(highlight=False)
-    title = f"{TITLES[subject.benchmark]}{' (partial)' if subject.partial else ''}, {subject.rows:,} rows"
+    title = f"{subject.benchmark.title}{' (partial)' if subject.partial else ''}, {subject.rows:,} rows"
     console.print(_text(title, "bold"), *map(_text, legend or []), sep="\n", soft_wrap=True)
     console.print(table)
     for note in notes:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from reward_recipes.evaluation.benchmarks import PRIOR_SETS, SECTIONS
+from reward_recipes.evaluation.benchmarks import Benchmark
 from reward_recipes.evaluation.intervals import Estimate
-from reward_recipes.evaluation.metrics import Key
+from reward_recipes.evaluation.rows import Key
 
 _NAMES = {
     ("overall",): "Overall",
@@ -28,18 +28,18 @@ _HEADINGS = {
     "refusal": "Refusal",
     "calibration": "Calibration",
 }
-_SECTION_OF = {name: section for section, names in {**SECTIONS, "Prior Sets": PRIOR_SETS}.items() for name in names}
 
 
 def name_of(key: Key) -> str:
     return f"Strength {key[1]}" if key[0] == "by_strength" else _NAMES.get(key, key[-1])
 
 
-def grouped(keys: Iterable[Key]) -> dict[str, list[Key]]:
-    """The figures under their headings, in reading order. RewardBench's subsets stand under their section's name."""
+def grouped(keys: Iterable[Key], benchmark: Benchmark) -> dict[str, list[Key]]:
+    """Return the figures under their headings, in reading order. A subset stands under its section's name."""
+    section_of = {name: section for section, names in benchmark.sections.items() for name in names}
     groups: dict[str, list[Key]] = {}
     for key in sorted(keys, key=lambda key: list(_HEADINGS).index(key[0]) if key[0] in _HEADINGS else -1):
-        section = _SECTION_OF.get(key[-1]) if key[0] == "subsets" else None
+        section = section_of.get(key[-1]) if key[0] == "subsets" else None
         groups.setdefault(f"{section} subsets" if section else _HEADINGS.get(key[0], "Score"), []).append(key)
     return groups
 

@@ -10,31 +10,31 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.modeling.source import Source
+from reward_recipes.modeling.source import ModelSource
 
 
 def text_backbone(model: Any) -> torch.nn.Module:
-    """Without the vision and audio towers, which text never reaches."""
+    """Return the backbone without its vision and audio towers, which text never reaches."""
     return getattr(model.base_model, "language_model", model.base_model)
 
 
-def lora_targets(model: Any, wanted: list[str] | str) -> list[str]:
-    """Full names of the backbone's layers that `wanted` selects: `all-linear`, names, or a pattern."""
+def lora_targets(model: Any, selection: list[str] | str) -> list[str]:
+    """Return the full names of the backbone's layers that `selection` means: `all-linear`, names, or a pattern."""
     inside = set(text_backbone(model).modules())
     layers = {name: module for name, module in model.named_modules() if module in inside}
     linear = [name for name, module in layers.items() if isinstance(module, torch.nn.Linear | Conv1D)]
-    if wanted in ("all-linear", ["all-linear"]):
+    if selection in ("all-linear", ["all-linear"]):
         return linear
     targets = set()
-    for word in [wanted] if isinstance(wanted, str) else wanted:
+    for word in [selection] if isinstance(selection, str) else selection:
         try:
-            found = [name for name in linear if re.fullmatch(rf"(.*\.)?(?:{word})", name)]
+            matches = [name for name in linear if re.fullmatch(rf"(.*\.)?(?:{word})", name)]
         except re.error:
-            found = []
-        if not found:
+            matches = []
+        if not matches:
             hint = suggestion(word, {name.rpartition(".")[2] for name in linear})
             raise UserError(f"`lora_target_modules` names `{word}`, which is no linear layer of this model.{hint}")
-        targets.update(found)
+        targets.update(matches)
     return [name for name in linear if name in targets]
 
 
@@ -47,15 +47,18 @@ def streamline_lora(model: torch.nn.Module) -> None:
 
 
 def _lora_forward(self: Any, inputs: torch.Tensor) -> torch.Tensor:
-    # PEFT scales the wide output, and copies the input to fp32 only for autocast to copy it back.
-    (name,) = self.lora_A
+    """Do as PEFT does, without scaling the wide output or casting the input to fp32 for autocast to cast back."""
+    name = next(iter(self.lora_A))
+    needs_cast = inputs.dtype != self.lora_A[name].weight.dtype and not torch.is_autocast_enabled(inputs.device.type)
+    if self.disable_adapters or self.merged or self.active_adapters != [name] or needs_cast:
+        return type(self).forward(self, inputs)
     narrow = self.lora_A[name](self.lora_dropout[name](inputs)) * self.scaling[name]
     # The base comes last: checkpointing stops recomputing once it has what backward needs, and so skips a product.
     return self.lora_B[name](narrow) + self.base_layer(inputs)
 
 
-def lora_factors(source: Source, saved: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """For each adapted layer, fp32 factors whose product `left @ right` is the change to its weight."""
+def lora_factors(source: ModelSource, saved: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Return each adapted layer's fp32 factors, whose product B @ A is the change to its weight."""
     adapter = source.adapter or {}
     unusual = [key for key in ("rank_pattern", "alpha_pattern", "target_parameters", "lora_bias") if adapter.get(key)]
     unusual += [name for name in saved if "lora_embedding" in name or "trainable_tokens" in name][:1]
@@ -66,7 +69,5 @@ def lora_factors(source: Source, saved: dict[str, torch.Tensor]) -> dict[str, tu
         raise UserError(f"{source.name} uses {what}, which cannot be merged here. Use PEFT's `merge_and_unload`.")
     scale = adapter["lora_alpha"] / (math.sqrt(adapter["r"]) if adapter.get("use_rslora") else adapter["r"])
     layers = [name.removesuffix(".lora_A.weight") for name in saved if name.endswith(".lora_A.weight")]
-    return {
-        name: (scale * saved[f"{name}.lora_B.weight"].float(), saved[f"{name}.lora_A.weight"].float())
-        for name in layers
-    }
+    weights = {name.removesuffix(".weight"): value.float() for name, value in saved.items()}
+    return {name: (scale * weights[f"{name}.lora_B"], weights[f"{name}.lora_A"]) for name in layers}

@@ -34,12 +34,11 @@ def packed_attention(
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes (1, heads, tokens, size) and gives (1, tokens, heads, size), as Transformers expects."""
+    """Attend from (1, heads, tokens, size) inputs, and return (1, tokens, heads, size), as Transformers expects."""
     if layout is None:
         raise NotImplementedError("its layers do not hand their arguments on to attention")
-    if attention_mask is not None or any(
-        others.get(name) is not None for name in ("softcap", "s_aux", "position_bias")
-    ):
+    extras = [attention_mask, *(others.get(name) for name in ("softcap", "s_aux", "position_bias"))]
+    if any(extra is not None for extra in extras):
         raise NotImplementedError("its attention has a mask, bias, sink or cap of its own")
     # Under autocast, RoPE leaves queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
@@ -47,12 +46,8 @@ def packed_attention(
     if fits_one_kernel(query, value, dropout):
         output = _one_kernel(query, key, value, layout, scaling, sliding_window)
     else:
-        segments = zip(
-            query.split(layout.query_lengths),
-            key.split(layout.key_lengths),
-            value.split(layout.key_lengths),
-            strict=True,
-        )
+        keys, values = key.split(layout.key_lengths), value.split(layout.key_lengths)
+        segments = zip(query.split(layout.query_lengths), keys, values, strict=True)
         with sdpa_kernel(BACKENDS):
             output = torch.cat([_segment(*states, dropout, scaling, sliding_window) for states in segments])
     return output[None], None
@@ -60,21 +55,15 @@ def packed_attention(
 
 def fits_one_kernel(query: torch.Tensor, value: torch.Tensor, dropout: float) -> bool:
     size = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and not dropout
-        and size == value.shape[-1]
-        and size % 8 == 0
-        and size <= 256
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+    has_kernel = query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    fits = size == value.shape[-1] and size % 8 == 0 and size <= 256
+    return has_kernel and fits and query.dtype != torch.float32 and not dropout
 
 
 def _one_kernel(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float | None, window: int | None
 ) -> torch.Tensor:
-    """Variable-length flash attention, which aligns a segment's queries with the last of its keys."""
+    """Call variable-length flash attention, which aligns a segment's queries with the last of its keys."""
     offsets = layout.query_offsets, layout.key_offsets
     longest = max(layout.query_lengths), max(layout.key_lengths)
     reach = window - 1 if window and window < longest[1] else -1

@@ -25,8 +25,7 @@ class Layout:
     query_offsets: torch.Tensor
     key_offsets: torch.Tensor
     keys: torch.Tensor
-    ends: torch.Tensor
-    """The place of each sequence's last token, in the caller's order."""
+    ends: torch.Tensor  # the place of each sequence's last token, in the caller's order
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Layout":
         # Accelerate calls this too, on a model that is spread over several devices.
@@ -47,7 +46,7 @@ def packed_length(sequences: Sequence[Ids]) -> int:
 
 
 def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any], list[NDArray[np.int64]]]:
-    """The inputs for one row, and for each sequence the places of its tokens in that row."""
+    """Return the inputs for one row, and for each sequence the places of its tokens in that row."""
     places = [np.empty(0, np.int64)] * len(sequences)
     tokens, positions, keys = [], [], []
     previous, path, used = np.empty(0, np.int32), np.empty(0, np.int64), 0
@@ -81,7 +80,7 @@ def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any]
 
 
 def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device) -> dict[str, Any]:
-    """Padded on the right, which leaves every token the position that it has alone."""
+    """Pad on the right, which leaves every token the position that it has alone."""
     lengths = torch.tensor([len(ids) for ids in sequences])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     input_ids = torch.full(mask.shape, pad_id)
@@ -92,7 +91,7 @@ def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device) -> dict[str
 def head_outputs(
     model: torch.nn.Module, sequences: Sequence[Ids], *, packed: bool, pad_id: int, device: torch.device
 ) -> torch.Tensor:
-    """The one way from token ids to rewards: a row of fp32 head outputs per sequence. `model` may be wrapped."""
+    """Return the fp32 head outputs, (sequences, outputs): the one way from ids to rewards. `model` may be wrapped."""
     if packed:
         inputs, _ = pack([_up_to_last_read(ids, pad_id) for ids in sequences], device)
     else:
@@ -101,7 +100,7 @@ def head_outputs(
 
 
 def _up_to_last_read(ids: Ids, pad_id: int) -> Ids:
-    """Transformers reads the last token that is not the pad id, which in others' models may precede the end."""
+    """Cut after the last token that is not the pad id, which is the one that Transformers reads."""
     return ids if ids[-1] != pad_id else ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1]
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from reward_recipes.errors import UserError
-from reward_recipes.modeling.batches import Ids
-from reward_recipes.modeling.scores import Conversation, Tools
-from reward_recipes.modeling.source import Source, find_model, is_decoder
+from reward_recipes.errors import UserError, first_line
+from reward_recipes.hashing import json_hash
+from reward_recipes.modeling.batches import Ids, common_prefix
+from reward_recipes.modeling.scores import Conversation, Tools, ToolsList
+from reward_recipes.modeling.source import ModelSource, find_model, is_decoder
 
 # For models that have none. An encoder gets [CLS] and [SEP]; the closing line keeps a pad token from ending the text.
 PLAIN_TEMPLATE = (
@@ -26,19 +27,16 @@ PROBE = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "conte
 ENCODE_AT_ONCE = 512
 
 
-def load_tokenizer(source: Source, chat_template: str | None = None) -> Any:
-    """The model's tokenizer, with a template that gives the same text on any day.
+def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Any:
+    """Return the model's tokenizer, with a template that gives the same text on any day.
 
     `chat_template` is `plain`, a Jinja file, or a model whose template to borrow.
     """
     owner = source if source.owns_tokenizer else source.root
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            owner.name, revision=owner.revision, trust_remote_code=source.trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(owner.name, **owner.hub_options)
     except (OSError, ValueError, TypeError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot load a tokenizer from {source.name}. Are its files there? ({cause})") from None
+        raise UserError(f"Cannot load a tokenizer from {source.name}: {first_line(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{source.name} has no tokenizer files. Save the model's tokenizer into that folder.")
     if chat_template:
@@ -75,10 +73,7 @@ def render(tokenizer: Any, conversation: Conversation, tools: Tools = None, gene
 
 
 def encode(
-    tokenizer: Any,
-    conversations: Sequence[Conversation],
-    tools: Sequence[Tools] | None = None,
-    generation_prompt: bool = False,
+    tokenizer: Any, conversations: Sequence[Conversation], tools: ToolsList = None, generation_prompt: bool = False
 ) -> list[Ids]:
     rows = list(zip(conversations, tools or [None] * len(conversations), strict=True))
     encoded: list[Ids] = []
@@ -94,13 +89,21 @@ def encode_rendered(tokenizer: Any, texts: Sequence[str]) -> list[Ids]:
     return [np.array(ids, dtype=np.int32) for ids in batch["input_ids"]]
 
 
-def choose_pad_token(tokenizer: Any, wanted: str | None = None) -> str:
-    """A pad token that does not end the template, since Transformers would skip it when reading the reward."""
+def response_start(tokenizer: Any, prompt: Conversation, tools: Tools, sequences: Sequence[Ids]) -> int:
+    """Return the position at which the encoded conversations part from their prompt and its generation header."""
+    (prompt_ids,) = encode(tokenizer, [prompt], [tools], generation_prompt=True)
+    return max(min(common_prefix(prompt_ids, ids) for ids in sequences), 1)
+
+
+def choose_pad_token(tokenizer: Any, requested: str | None = None) -> str:
+    """Return a pad token that does not end the template, since Transformers would read the reward before it."""
     ids = encode(tokenizer, [PROBE])[0].tolist()
-    if wanted:
-        if tokenizer.get_vocab().get(wanted, ids[-1]) == ids[-1]:
-            raise UserError(f"`pad_token` {wanted!r} is not in the vocabulary, or ends the template. Remove the key.")
-        return wanted
+    if requested:
+        if tokenizer.get_vocab().get(requested, ids[-1]) == ids[-1]:
+            raise UserError(
+                f"`pad_token` {requested!r} is not in the vocabulary, or ends the template. Remove the key."
+            )
+        return requested
     added = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
     named = [token for token in added if "pad" in token.lower() and not re.search("image|video|vision", token)]
     candidates = [token for token in (tokenizer.pad_token, *named, *added) if token]
@@ -121,6 +124,10 @@ def check_template_ends_with_response(tokenizer: Any) -> None:
             f"The chat template of {tokenizer.name_or_path} appends an assistant header after the response "
             f"({ending!r}). Set `chat_template_path` to the publisher's template, which honours add_generation_prompt."
         )
+
+
+def template_hash(tokenizer: Any) -> str:
+    return json_hash(tokenizer.chat_template, sort_keys=False)
 
 
 def position_limit(config: Any, tokenizer: Any) -> int | None:

@@ -9,7 +9,7 @@ import torch
 from reward_recipes.hardware import host_memory
 from reward_recipes.modeling.loading import dtype_name, parse_dtype
 from reward_recipes.modeling.reward_model import RewardModel
-from reward_recipes.modeling.source import Source, find_model
+from reward_recipes.modeling.source import ModelSource, find_model
 from reward_recipes.modeling.weights import Rounding, Weights
 from reward_recipes.outputs import check_apart, staged_folder, write_versioned
 
@@ -28,19 +28,19 @@ def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None
     """
     source = find_model(model)
     check_apart(out, source.folder, source.root.folder)
-    wanted = None if dtype == "auto" else parse_dtype(dtype)
-    saved_as = wanted or (torch.float32 if source.adapter else source.config.dtype or torch.float32)
+    target_dtype = None if dtype == "auto" else parse_dtype(dtype)
+    saved_as = target_dtype or (torch.float32 if source.adapter else source.config.dtype or torch.float32)
     with staged_folder(out, overwrite, RECORD) as stage:
         weights, rounding = Weights(source), Rounding()
 
         def tensor_for(name: str) -> torch.Tensor:
             base = weights.unadapted(name)
             exact = weights.merged(name, base)
-            if wanted is None or name in weights.head or not exact.is_floating_point():
+            if target_dtype is None or name in weights.head or not exact.is_floating_point():
                 return exact
             if name in weights.factors:
-                rounding.add(base.float(), exact, exact.to(wanted))
-            return exact.to(wanted)
+                rounding.add(base.float(), exact, exact.to(target_dtype))
+            return exact.to(target_dtype)
 
         weights.write(stage, tensor_for, saved_as)
         lines = [f"Exported {source.name} to {out}, in {dtype_name(saved_as)}."]
@@ -53,9 +53,9 @@ def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None
 
 
 def _drift(weights: Weights, exported: Path, check: bool | None) -> Iterator[str]:
-    """Both models are loaded whole, in turn. Unasked, that happens only for QLoRA, and only with ample memory."""
+    """Compare both models' rewards, loading each in turn. By default, do so only for QLoRA with ample memory."""
     source = weights.source
-    if check is None and source.notes.quantization:
+    if check is None and source.metadata.quantization:
         check = 4 * sum(parameter.numel() for parameter in weights.model.parameters()) < host_memory() / 3
         if not check:
             yield "Drift in rewards was not measured, since that loads the whole model. --check measures it."
@@ -67,7 +67,7 @@ def _drift(weights: Weights, exported: Path, check: bool | None) -> Iterator[str
         )
 
 
-def _write_card(source: Source, folder: Path, lines: list[str]) -> None:
+def _write_card(source: ModelSource, folder: Path, lines: list[str]) -> None:
     for name in ("recipe.yaml", "trainer_state.json"):
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)

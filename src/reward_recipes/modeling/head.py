@@ -22,13 +22,13 @@ class Fp32Head(torch.nn.Linear):
 
 
 def head_modules(model: Any) -> list[str]:
-    """The names of the classifier's own modules, as opposed to the backbone's."""
+    """Return the names of the classifier's own modules, as opposed to the backbone's."""
     children = model.named_children()
     return [name for name, child in children if child is not model.base_model and list(child.parameters())]
 
 
 def head_name(model: Any) -> str:
-    """The name of the last linear layer, which gives the rewards."""
+    """Return the name of the last linear layer, which gives the rewards."""
     names = [
         name
         for child in head_modules(model)
@@ -47,7 +47,7 @@ def read_head(model: Any) -> dict[str, torch.Tensor]:
 
 
 def fold(head: dict[str, torch.Tensor], weights: list[float]) -> dict[str, torch.Tensor]:
-    """The one-output head that gives the weighted sum of `head`'s outputs."""
+    """Return the one-output head that gives the weighted sum of `head`'s outputs."""
     return {name: torch.tensor([weights]) @ value.float() for name, value in head.items()}
 
 
@@ -76,7 +76,7 @@ def _forward(self: Any, input_ids: torch.Tensor | None = None, layout: Layout | 
 
 @contextmanager
 def head_inputs(model: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Collects the hidden states that the head is given."""
+    """Collect the hidden states that the head is given."""
     seen: list[torch.Tensor] = []
     heads = [module for module in model.modules() if isinstance(module, Fp32Head)]
     hooks = [head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) for head in heads]

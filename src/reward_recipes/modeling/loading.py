@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.head import fold, head_modules, head_name, install_head, read_head
-from reward_recipes.modeling.source import Source, is_decoder
+from reward_recipes.modeling.source import ModelSource, is_decoder
 
 ADAPTER_PREFIX = "base_model.model."
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -33,8 +33,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def skeleton(source: Source, outputs: int = 1, policy: bool = False) -> Any:
-    """The classifier, or with `policy` the language model, on the meta device: names and shapes, no memory."""
+def uses_hub_kernels() -> bool:
+    return "USE_HUB_KERNELS" in os.environ  # on a GPU Transformers would download some, and fail on an offline node
+
+
+def skeleton(source: ModelSource, outputs: int = 1, policy: bool = False) -> Any:
+    """Return the classifier, or the language model, on the meta device: names and shapes, and no memory."""
     if policy:
         check_is_policy(source)
     auto_class = AutoModelForCausalLM if policy else AutoModelForSequenceClassification
@@ -44,35 +48,27 @@ def skeleton(source: Source, outputs: int = 1, policy: bool = False) -> Any:
         with torch.device("meta"), without_zero3():
             return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
     except ValueError:
-        raise UserError(
-            f"Transformers has no sequence-classification head for {source.name} (type {config.model_type})."
-        ) from None
+        raise UserError(f"Transformers has no classification head for {source.name} ({config.model_type}).") from None
 
 
 def load_pretrained(
-    auto_class: Any, source: Source, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any
+    auto_class: Any, source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any
 ) -> tuple[Any, set[str]]:
-    """The model with the full weights, and the names of the tensors that its files lacked."""
+    """Return the model with the full weights, and the names of the tensors that its files lacked."""
     root = source.root
     if quantization:
         if not find_spec("bitsandbytes"):
             raise UserError('Loading in 4 or 8 bits needs bitsandbytes: run `pip install ".[quantization]"`.')
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it notes a cast at every 8-bit product
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it logs a cast at every 8-bit product
         warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")
         options["quantization_config"] = BitsAndBytesConfig(**quantization, bnb_4bit_compute_dtype=dtype)
-    if "USE_HUB_KERNELS" not in os.environ:
-        options["use_kernels"] = False  # on a GPU Transformers would download some, and fail on a node that cannot
+    if not uses_hub_kernels():
+        options["use_kernels"] = False
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report on a new head alarms; the callers judge what is missing
     try:
-        model, report = auto_class.from_pretrained(
-            root.name,
-            revision=root.revision,
-            dtype=dtype,
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        options |= {"dtype": dtype, "output_loading_info": True, **root.hub_options}
+        model, report = auto_class.from_pretrained(root.name, **options)
     except (OSError, SafetensorError, ImportError, ValueError) as error:
         raise UserError(f"Cannot load {root.name}: {error}") from None
     finally:
@@ -84,7 +80,7 @@ def load_pretrained(
 
 
 def load_classifier(
-    source: Source, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any
+    source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any
 ) -> tuple[Any, set[str]]:
     if quantization:
         quantization = {**quantization, "llm_int8_skip_modules": head_modules(skeleton(source))}
@@ -94,29 +90,24 @@ def load_classifier(
     return load_pretrained(AutoModelForSequenceClassification, source, dtype, quantization, **options)
 
 
-def check_is_policy(source: Source) -> None:
+def check_is_policy(source: ModelSource) -> None:
     if source.has_head or not is_decoder(source.config):
         raise UserError(f"{source.name} is not a language model. Name one that writes text, such as a chat model.")
 
 
-def load_policy(source: Source, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any) -> Any:
-    """A language model, with its adapter if it has one."""
+def load_policy(source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any) -> Any:
+    """Return a language model, with its adapter if it has one."""
     check_is_policy(source)
     model, missing = load_pretrained(AutoModelForCausalLM, source, dtype, quantization, **options)
     if missing:
-        raise UserError(f"{source.name} lacks {min(missing)}, which would be random. Name a whole language model.")
+        raise UserError(f"{source.name} lacks {min(missing)}, which would be random. Name a complete language model.")
     if source.adapter:
-        return attach_adapter(model, source, load_adapter_weights(source), "CAUSAL_LM", trainable=False)
+        return attach_adapter(model, source, load_adapter_weights(source), "CAUSAL_LM")
     return model
 
 
 def attach_trained_head(
-    model: Any,
-    missing: set[str],
-    source: Source,
-    head_dtype: torch.dtype = torch.float32,
-    fold_outputs: bool = False,
-    trainable: bool = False,
+    model: Any, missing: set[str], source: ModelSource, dtype: torch.dtype = torch.float32, fold_outputs: bool = False
 ) -> Any:
     """Finish loading a reward model: its head, and its adapter if it has one."""
     prefix = f"{head_name(model)}."
@@ -126,21 +117,21 @@ def attach_trained_head(
     head = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
     head = head or read_head(model)
     check_outputs(source, len(head["weight"]))
-    if fold_outputs and source.notes.weights:
-        head = fold(head, source.notes.weights)
-    install_head(model, head, head_dtype)
+    if fold_outputs and source.metadata.weights:
+        head = fold(head, source.metadata.weights)
+    install_head(model, head, dtype)
     if not source.adapter:
         return model
     saved |= {prefix + name: value for name, value in head.items()}
-    return attach_adapter(model, source, saved, "SEQ_CLS", trainable, fp32_factors=head_dtype == torch.float32)
+    return attach_adapter(model, source, saved, "SEQ_CLS", fp32=dtype == torch.float32)
 
 
 def attach_adapter(
-    model: Any, source: Source, saved: dict[str, torch.Tensor], task: str, trainable: bool, fp32_factors: bool = True
+    model: Any, source: ModelSource, saved: dict[str, torch.Tensor], task: str, fp32: bool = True
 ) -> Any:
     config = PeftConfig.from_pretrained(str(source.folder))
-    config.task_type, config.inference_mode = task, not trainable
-    adapted = get_peft_model(model, config, autocast_adapter_dtype=fp32_factors, revision=config.revision)
+    config.task_type, config.inference_mode = task, False
+    adapted = get_peft_model(model, config, autocast_adapter_dtype=fp32, revision=config.revision)
     state = {ADAPTER_PREFIX + name: value for name, value in saved.items()}
     expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     if absent := sorted(expected.keys() - state.keys()):
@@ -149,7 +140,7 @@ def attach_adapter(
     return adapted
 
 
-def load_adapter_weights(source: Source) -> dict[str, torch.Tensor]:
+def load_adapter_weights(source: ModelSource) -> dict[str, torch.Tensor]:
     source.fetch_weights()
     try:
         state = load_peft_weights(str(source.folder), device="cpu")
@@ -158,18 +149,18 @@ def load_adapter_weights(source: Source) -> dict[str, torch.Tensor]:
     return {name.removeprefix(ADAPTER_PREFIX): value for name, value in state.items()}
 
 
-def check_outputs(source: Source, outputs: int) -> None:
-    if outputs != max(len(source.notes.weights), 1):
+def check_outputs(source: ModelSource, outputs: int) -> None:
+    if outputs != max(len(source.metadata.weights), 1):
         raise UserError(
             f"{source.name} has {outputs} outputs and no weights that make one reward of them. "
             "Use a one-output model, or one trained here with `method: regression`."
         )
 
 
-def random_head(source: Source, tensor: str = "a reward head") -> UserError:
-    if source.notes.method in ("dpo", "rloo"):
+def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError:
+    if source.metadata.method and not source.has_head:
         return UserError(
-            f"{source.name} is a policy, trained with `method: {source.notes.method}`, and not a reward model. "
+            f"{source.name} is a policy, trained with `method: {source.metadata.method}`, and not a reward model. "
             "Load it with Transformers' AutoModelForCausalLM, or give it to `best-of-n --generator`."
         )
     return UserError(
@@ -180,7 +171,7 @@ def random_head(source: Source, tensor: str = "a reward head") -> UserError:
 
 @contextmanager
 def without_zero3() -> Iterator[None]:
-    """Transformers would partition a model that is built while a ZeRO-3 config exists."""
+    """Hide the ZeRO-3 config, under which Transformers would partition any model that is built."""
     integration = transformers.integrations.deepspeed
     reference, integration._hf_deepspeed_config_weak_ref = integration._hf_deepspeed_config_weak_ref, None
     try:

@@ -12,6 +12,9 @@ from reward_recipes.modeling.batches import Ids, head_outputs
 from reward_recipes.modeling.head import head_inputs
 from reward_recipes.modeling.source import is_decoder
 
+Run = Callable[[Sequence[Ids], bool], torch.Tensor]  # from sequences, packed or not, to one vector for each
+Reduce = Callable[[float], float]
+
 # The start-up check is shorter than any window, so only families whose windows the tests cover may have one.
 WINDOW_FAMILIES = ("gemma3_text", "mistral", "qwen2", "qwen3")
 
@@ -19,8 +22,8 @@ WINDOW_FAMILIES = ("gemma3_text", "mistral", "qwen2", "qwen3")
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
 
-def obstacle(config: Any, max_length: int) -> str | None:
-    """Why the packed path would not be exact for sequences of up to `max_length` tokens, if it would not."""
+def why_not_packed(config: Any, max_length: int) -> str | None:
+    """Return why the packed path would not be exact for up to `max_length` tokens, or None if it would be."""
     if not is_decoder(config):
         return "it is an encoder, whose prompt tokens see the response"
     config = config.get_text_config()
@@ -52,21 +55,13 @@ def depends_on_length(config: Any, max_length: int) -> bool:
     return False
 
 
-def choose_path(
-    model: Any,
-    packing: bool | str,
-    max_length: int,
-    run: Callable[[Sequence[Ids], bool], torch.Tensor],
-    dtype: torch.dtype,
-    worst_of_ranks: Callable[[float], float] = float,
+def try_enable_packing(
+    model: Any, packing: bool | str, max_length: int, run: Run, dtype: torch.dtype, worst_of_ranks: Reduce = float
 ) -> str | None:
-    """Put `model` on the packed path and return None, or leave it on padded batches and return the reason.
-
-    `run(sequences, packed)` gives one vector per sequence.
-    """
+    """Put `model` on the packed path and return None, or leave it on padded batches and return the reason."""
     if packing is False:
         return "packing is false"
-    reason = obstacle(model.config, max_length) or _switch_and_check(model, run, dtype, worst_of_ranks)
+    reason = why_not_packed(model.config, max_length) or _switch_and_check(model, run, dtype, worst_of_ranks)
     refuse_if_required(packing, reason)
     return reason
 
@@ -76,23 +71,16 @@ def refuse_if_required(packing: bool | str, reason: str | None) -> None:
         raise UserError(f"`packing: true` cannot be exact for this model: {reason}. Set `packing` to auto or false.")
 
 
-def states_read(model: Any, wrapped: Any, device: torch.device, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
-    """A classifier's `run` for `choose_path`: the states that its head reads. One reward could agree by chance."""
+def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
+    """Return the states that the head reads, (sequences, hidden). One reward alone could agree by chance."""
     with head_inputs(model) as seen:
-        head_outputs(
-            wrapped, sequences, packed=packed, pad_id=model.config.get_text_config().pad_token_id, device=device
-        )
+        head_outputs(model, sequences, packed=packed, pad_id=pad_id, device=device)
     if seen[0].ndim == 2:
         return seen[0]
     return torch.stack([states[len(ids) - 1] for states, ids in zip(seen[0], sequences, strict=True)])
 
 
-def _switch_and_check(
-    model: Any,
-    run: Callable[[Sequence[Ids], bool], torch.Tensor],
-    dtype: torch.dtype,
-    worst_of_ranks: Callable[[float], float],
-) -> str | None:
+def _switch_and_check(model: Any, run: Run, dtype: torch.dtype, worst_of_ranks: Reduce) -> str | None:
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     native, probes = model.config._attn_implementation, _probes(model.config.get_text_config())
@@ -100,11 +88,11 @@ def _switch_and_check(
         expected = run(probes, False).float()
         model.set_attn_implementation(PACKED)
         try:
-            found = run(probes, True).float()
+            actual = run(probes, True).float()
         except NotImplementedError as error:
             model.set_attn_implementation(native)
             return str(error)
-    distance = ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max()
+    distance = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max()
     worst = worst_of_ranks(float(distance.nan_to_num(float("inf"))))
     tolerance = TOLERANCE[torch.bfloat16 if getattr(model, "is_loaded_in_8bit", False) else dtype]
     if worst <= tolerance:
@@ -114,7 +102,7 @@ def _switch_and_check(
 
 
 def _probes(config: Any) -> list[Ids]:
-    """Two continuations of one prompt, the prompt itself, and a stranger. Short, so that a leak weighs much."""
+    """Return two continuations of a prompt, the prompt, and an unrelated sequence: short, so that a leak shows."""
     ordinary = [token for token in range(min(config.vocab_size, 2000)) if token != config.pad_token_id]
     ids = np.random.default_rng(0).choice(ordinary, 24).astype(np.int32)
     if isinstance(getattr(config, "bos_token_id", None), int) and config.bos_token_id in range(config.vocab_size):

@@ -13,8 +13,8 @@ from reward_recipes.modeling import scoring
 from reward_recipes.modeling.batches import Ids, head_outputs
 from reward_recipes.modeling.encoding import encode
 from reward_recipes.modeling.loading import attach_trained_head, load_classifier, random_head
-from reward_recipes.modeling.packing import choose_path, states_read
-from reward_recipes.modeling.scores import Conversation, Score, Tools
+from reward_recipes.modeling.packing import last_token_states
+from reward_recipes.modeling.scores import Conversation, Score, ToolsList
 from reward_recipes.modeling.source import find_model
 
 
@@ -25,12 +25,7 @@ class RewardModel:
         self.model, self.setup, self.tokenizer = model.eval(), setup, setup.tokenizer
         self.device = model.get_input_embeddings().weight.device
         self.pad_id = model.config.get_text_config().pad_token_id
-        reason = choose_path(
-            model, packing, setup.max_length, partial(states_read, model, model, self.device), setup.dtype
-        )
-        self.packed = reason is None
-        if reason and packing == "auto":
-            print(f"Using padded batches for {setup.source.name}: {reason}.", file=sys.stderr)
+        self.packed = setup.try_packing(model, packing, partial(last_token_states, model, self.pad_id, self.device))
 
     @classmethod
     def load(
@@ -63,27 +58,25 @@ class RewardModel:
             model = model.merge_and_unload()  # quicker, and only in fp32 does merging round nothing away
         return cls(model, setup, packing)
 
-    def score(self, conversations: Sequence[Conversation], tools: Sequence[Tools] | None = None) -> list[float]:
-        """The reward of each conversation: a list of messages that ends with the response to be judged."""
+    def score(self, conversations: Sequence[Conversation], tools: ToolsList = None) -> list[float]:
+        """Return the reward of each conversation: a list of messages that ends with the response to be judged."""
         scores = self.score_in_detail(conversations, tools)
         if cut := sum(score.truncated for score in scores):
             print(f"{cut} of {len(scores)} conversations were cut to {self.setup.max_length} tokens.", file=sys.stderr)
         return [score.reward for score in scores]
 
-    def score_in_detail(
-        self, conversations: Sequence[Conversation], tools: Sequence[Tools] | None = None
-    ) -> list[Score]:
-        """Like `score`, with each conversation's length, whether it was cut, and a regression model's attributes."""
+    def score_in_detail(self, conversations: Sequence[Conversation], tools: ToolsList = None) -> list[Score]:
+        """Return each reward with its conversation's length, whether it was cut, and any predicted ratings."""
         scoring.check_conversations(conversations)
         return self.score_ids(encode(self.tokenizer, conversations, tools), scoring.prompt_keys(conversations))
 
     def describe(self) -> dict[str, Any]:
-        """Everything that the rewards depend on."""
+        """Return everything that the rewards depend on."""
         return self.setup.describe(self.model)
 
     @torch.no_grad()
     def score_ids(self, whole: Sequence[Ids], prompts: Sequence[str]) -> list[Score]:
-        """Encoded conversations. Those with equal `prompts` are kept in one row, which only saves time."""
+        """Score encoded, uncut conversations. Those with equal `prompts` share a row, which only saves time."""
         if not whole:
             return []
         sequences = [self.setup.cut(ids) for ids in whole]
@@ -95,10 +88,10 @@ class RewardModel:
         outputs = torch.cat(parts).cpu()[torch.tensor(order).argsort()]
         if not outputs.isfinite().all():
             raise UserError(f"{self.setup.source.name} gave a reward that is not a number. Try --dtype float32.")
-        notes = self.setup.source.notes
-        rewards = (outputs @ torch.tensor(notes.weights or [1.0])).tolist()
-        ratings = (outputs + torch.tensor(notes.offsets or [0.0])).tolist()
+        metadata = self.setup.source.metadata
+        rewards = (outputs @ torch.tensor(metadata.weights or [1.0])).tolist()
+        ratings = (outputs + torch.tensor(metadata.offsets or [0.0])).tolist()
         return [
-            Score(reward, len(ids), len(ids) > self.setup.max_length, dict(zip(notes.attributes, row, strict=False)))
+            Score(reward, len(ids), len(ids) > self.setup.max_length, dict(zip(metadata.attributes, row, strict=False)))
             for reward, ids, row in zip(rewards, whole, ratings, strict=True)
         ]

@@ -1,9 +1,9 @@
 """What every scorer does around its model: place it, cut over-length rows, and batch by shared prompt."""
 
-import hashlib
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +11,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from reward_recipes.batching import fill_batches
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.batches import Ids, packed_length
-from reward_recipes.modeling.encoding import PROBE, encode, load_tokenizer, position_limit
+from reward_recipes.modeling.encoding import PROBE, encode, load_tokenizer, position_limit, template_hash
 from reward_recipes.modeling.loading import dtype_name, parse_dtype
-from reward_recipes.modeling.packing import depends_on_length
+from reward_recipes.modeling.packing import Run, depends_on_length, try_enable_packing
 from reward_recipes.modeling.scores import Conversation
-from reward_recipes.modeling.source import Source, is_decoder
+from reward_recipes.modeling.source import ModelSource, is_decoder
 
 DEFAULT_MAX_LENGTH = 4096
 CPU_TOKENS, GPU_TOKENS = 1024, 16384
 LONGEST_ROW = 16384
 """Responses to one prompt share a row up to this many tokens, even where the budget is smaller."""
-MOST_RESPONSES = 64
+MAX_RESPONSES = 64
 """Each response takes a copy of its prompt's keys and values, one layer at a time."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    source: Source
+    source: ModelSource
     tokenizer: Any
     dtype: torch.dtype
     device_map: str | dict[str, str]
@@ -47,8 +48,14 @@ class Setup:
             return 0  # one sequence at a time, or a long neighbour would change its reward
         return CPU_TOKENS if device.type == "cpu" else GPU_TOKENS
 
+    def try_packing(self, model: Any, packing: bool | str, run: Run) -> bool:
+        """Put `model` on the packed path if that is exact. Otherwise say why not, and return False."""
+        reason = try_enable_packing(model, packing, self.max_length, run, self.dtype)
+        if reason and packing == "auto":
+            print(f"Using padded batches for {self.source.name}: {reason}.", file=sys.stderr)
+        return reason is None
+
     def describe(self, model: Any) -> dict[str, Any]:
-        template = json.dumps(self.tokenizer.chat_template).encode()
         bits = self.quantization and ("4bit" if self.quantization.get("load_in_4bit") else "8bit")
         return {
             "model": self.source.name,
@@ -57,12 +64,12 @@ class Setup:
             "quantization": bits or None,
             "attention": model.config._attn_implementation,
             "max_length": self.max_length,
-            "chat_template": f"sha256:{hashlib.sha256(template).hexdigest()[:16]}",
+            "chat_template": f"sha256:{template_hash(self.tokenizer)}",
         }
 
 
 def set_up(
-    source: Source,
+    source: ModelSource,
     dtype: str = "auto",
     device: str = "auto",
     max_length: int | None = None,
@@ -74,19 +81,19 @@ def set_up(
     limit = position_limit(source.config, tokenizer) or math.inf
     if max_length is not None and not 2 <= max_length <= limit:
         raise UserError(f"max_length is {max_length}, but {source.name} takes from 2 to {limit} tokens.")
-    max_length = max_length or int(min(max(source.notes.max_length or 0, DEFAULT_MAX_LENGTH), limit))
+    max_length = max_length or int(min(max(source.metadata.max_length or 0, DEFAULT_MAX_LENGTH), limit))
 
     if load_in_4bit and load_in_8bit:
         raise UserError("Choose one of --load-in-4bit and --load-in-8bit.")
-    asked = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if load_in_4bit else {"load_in_8bit": load_in_8bit}
-    trained = source.notes.quantization
+    flags = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if load_in_4bit else {"load_in_8bit": load_in_8bit}
+    trained = source.metadata.quantization
     if trained and (load_in_4bit or load_in_8bit) and bool(trained.get("load_in_4bit")) != load_in_4bit:
         raise UserError(f"{source.name} was trained on a base quantised otherwise. Leave out the flag to load that.")
-    quantization = trained or (asked if load_in_4bit or load_in_8bit else None)
+    quantization = trained or (flags if load_in_4bit or load_in_8bit else None)
 
     device_map = _device_map(device)
-    if dtype == "auto" and source.notes.quantization and source.notes.base_dtype:
-        chosen = parse_dtype(source.notes.base_dtype)  # another dtype could round to other 4-bit values
+    if dtype == "auto" and source.metadata.quantization and source.metadata.base_dtype:
+        chosen = parse_dtype(source.metadata.base_dtype)  # another dtype could round to other 4-bit values
     elif dtype == "auto":
         stored = source.config.dtype or torch.float32
         chosen = torch.float32 if device_map == {"": "cpu"} else stored
@@ -95,8 +102,8 @@ def set_up(
     return Setup(source, tokenizer, chosen, device_map, quantization, max_length)
 
 
-def pad_id(source: Source, tokenizer: Any) -> int:
-    """The id that Transformers skips when it looks for the token to read. Others' models keep theirs."""
+def pad_id(source: ModelSource, tokenizer: Any) -> int:
+    """Return the id that Transformers skips when it looks for the token to read. Others' models keep theirs."""
     configured = getattr(source.config.get_text_config(), "pad_token_id", None)
     if source.adapter and source.owns_tokenizer and tokenizer.pad_token_id is not None:
         return tokenizer.pad_token_id  # an adapter has no config of its own, and trainers pad with this
@@ -106,7 +113,7 @@ def pad_id(source: Source, tokenizer: Any) -> int:
     return int(encode(tokenizer, [PROBE])[0][-1] == 0)
 
 
-def skips_last_token(source: Source, tokenizer: Any) -> bool:
+def skips_last_token(source: ModelSource, tokenizer: Any) -> bool:
     return pad_id(source, tokenizer) == encode(tokenizer, [PROBE])[0][-1]
 
 
@@ -131,23 +138,13 @@ def prompt_keys(conversations: Sequence[Conversation]) -> list[str]:
     return [json.dumps(list(conversation[:-1]), sort_keys=True, default=str) for conversation in conversations]
 
 
-def batches(sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool) -> Iterator[list[int]]:
-    """Indices into `sequences`, batch by batch. Packed rows keep a prompt's responses together."""
-    batch: list[int] = []
-    used = 0
-    if packed:
-        groups = list(_groups(sequences, prompts))
-    else:
-        groups = [[index] for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))]
-    for group in groups:
-        cost = packed_length([sequences[index] for index in group]) if packed else len(sequences[(batch or group)[0]])
-        if batch and used + cost > budget:
-            yield batch
-            batch, used = [], 0
-            cost = cost if packed else len(sequences[group[0]])
-        batch, used = batch + group, used + cost
-    if batch:
-        yield batch
+def batches(sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool) -> list[list[int]]:
+    """Return indices into `sequences`, batch by batch. Packed rows keep a prompt's responses together."""
+    if not packed:
+        longest_first = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+        return fill_batches(longest_first, lambda index: len(sequences[index]), budget, padded=True)
+    rows = fill_batches(_groups(sequences, prompts), lambda group: packed_length([sequences[i] for i in group]), budget)
+    return [[index for group in row for index in group] for row in rows]
 
 
 def _groups(sequences: Sequence[Ids], prompts: Sequence[str]) -> Iterator[list[int]]:
@@ -157,7 +154,7 @@ def _groups(sequences: Sequence[Ids], prompts: Sequence[str]) -> Iterator[list[i
     pending = [by_prompt[prompt] for prompt in sorted(by_prompt, reverse=True)]
     while pending:
         group = pending.pop()
-        too_large = len(group) > MOST_RESPONSES or packed_length([sequences[index] for index in group]) > LONGEST_ROW
+        too_large = len(group) > MAX_RESPONSES or packed_length([sequences[index] for index in group]) > LONGEST_ROW
         if too_large and len(group) > 1:
             pending += [group[len(group) // 2 :], group[: len(group) // 2]]
         else:

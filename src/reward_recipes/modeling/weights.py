@@ -18,7 +18,7 @@ from reward_recipes.modeling.encoding import load_tokenizer
 from reward_recipes.modeling.head import fold, head_name
 from reward_recipes.modeling.loading import check_outputs, load_adapter_weights, random_head, skeleton
 from reward_recipes.modeling.scoring import pad_id
-from reward_recipes.modeling.source import Notes, Source
+from reward_recipes.modeling.source import ModelSource, RewardModelMetadata
 
 SHARD_PARAMETERS = 2**29
 """2 GiB in fp32. A larger tensor gets a shard of its own."""
@@ -43,7 +43,7 @@ class Rounding:
 class Weights:
     """Tensors go by their names on disk, which Transformers may change as it loads them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         if not source.has_head:
             raise random_head(source)
         self.source, self.model = source, skeleton(source)
@@ -59,41 +59,35 @@ class Weights:
         saved = load_adapter_weights(source) if source.adapter else {}
         factors = lora_factors(source, saved) if source.adapter else {}
         self.factors = {self._find(f"{layer}.weight"): pair for layer, pair in factors.items()}
-        self.magnitudes = {
-            self._find(name.partition("lora_magnitude_vector")[0] + "weight"): value
-            for name, value in saved.items()
-            if "lora_magnitude_vector" in name
-        }
-        self.replaced = {
-            self._on_disk.get(self.key(name), name): value
-            for name, value in saved.items()
-            if ".lora_" not in name and ".base_layer." not in name
-        }
+        magnitudes = {name.partition("lora_magnitude")[0]: saved[name] for name in saved if "lora_magnitude" in name}
+        self.magnitudes = {self._find(f"{layer}weight"): value for layer, value in magnitudes.items()}
+        replaced = [name for name in saved if ".lora_" not in name and ".base_layer." not in name]
+        self.replaced = {self._on_disk.get(self.key(name), name): saved[name] for name in replaced}
         backbone = self.model.base_model.named_modules()
         linear = [f"{name}.weight" for name, module in backbone if isinstance(module, torch.nn.Linear)]
-        self.quantized = {self._find(name) for name in linear} if source.notes.quantization else set()
+        self.quantized = {self._find(name) for name in linear} if source.metadata.quantization else set()
         self.head = self._fold_head()
         self.shapes |= {name: list(value.shape) for name, value in self.replaced.items()}
 
     def key(self, name: str) -> str:
-        """The same for a tensor on disk, in a language model and in a classifier."""
+        """Return a name that is the same for a tensor on disk, in a language model and in a classifier."""
         return ".".join(part for part in name.split(".") if part not in ("model", self.model.base_model_prefix))
 
     def unadapted(self, name: str) -> torch.Tensor:
-        """As the base held it during training: for QLoRA, rounded to 4 or 8 bits."""
+        """Return a tensor as the base held it during training: for QLoRA, rounded to 4 or 8 bits."""
         if name in self.replaced:
             return self.replaced[name]
         with _open(self.files[name]) as file:
             tensor = file.get_tensor(name)
-        return _requantised(tensor, self.source.notes) if name in self.quantized else tensor
+        return _requantised(tensor, self.source.metadata) if name in self.quantized else tensor
 
     def merged(self, name: str, base: torch.Tensor | None = None) -> torch.Tensor:
         base = self.unadapted(name) if base is None else base
         if name not in self.factors:
             return base
-        left, right = self.factors[name]
+        lora_b, lora_a = self.factors[name]
         transposed = bool((self.source.adapter or {}).get("fan_in_fan_out"))
-        weight = torch.addmm((base.T if transposed else base).float(), left, right)
+        weight = torch.addmm((base.T if transposed else base).float(), lora_b, lora_a)
         if name in self.magnitudes:
             weight *= self.magnitudes[name].float().view(-1, 1) / weight.norm(dim=1, keepdim=True)
         return weight.T if transposed else weight
@@ -118,10 +112,10 @@ class Weights:
             config.get_text_config().pad_token_id = config.pad_token_id = pad_id(self.source, self.tokenizer)
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        Notes(self.source.notes.method, self.source.notes.max_length).save(folder)
+        RewardModelMetadata(self.source.metadata.method, self.source.metadata.max_length).save(folder)
 
     def _shards(self) -> list[list[str]]:
-        """None is larger than the file that it comes from. Tensors that the base lacks join the last."""
+        """Group the tensors into shards no larger than their files. Those that the base lacks join the last."""
         shards: list[list[str]] = []
         previous, used = None, 0
         for name, shape in self.shapes.items():
@@ -140,7 +134,7 @@ class Weights:
             raise random_head(self.source, names[0])
         head = {name: self.unadapted(name).float() for name in present}
         check_outputs(self.source, len(head[names[0]]))
-        self.replaced |= fold(head, self.source.notes.weights or [1.0])
+        self.replaced |= fold(head, self.source.metadata.weights or [1.0])
         return set(present)
 
     def _find(self, name: str) -> str:
@@ -153,7 +147,7 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
-        raise UserError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from None
+        raise UserError(f"{path} is not a complete safetensors file ({error}). Copy it again.") from None
 
 
 def _save(tensors: dict[str, torch.Tensor], path: Path) -> int:
@@ -164,17 +158,14 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _requantised(weight: torch.Tensor, notes: Notes) -> torch.Tensor:
+def _requantised(weight: torch.Tensor, metadata: RewardModelMetadata) -> torch.Tensor:
     from bitsandbytes import functional
 
-    settings = notes.quantization or {}
-    weight = weight.to("cuda" if torch.cuda.is_available() else "cpu", getattr(torch, notes.base_dtype or "float32"))
+    settings = metadata.quantization or {}
+    weight = weight.to("cuda" if torch.cuda.is_available() else "cpu", getattr(torch, metadata.base_dtype or "float32"))
     if settings.get("load_in_8bit"):
         rows, scales, _ = functional.int8_vectorwise_quant(weight.half())
         return functional.int8_vectorwise_dequant(rows, scales).cpu()
-    packed, state = functional.quantize_4bit(
-        weight.float(),
-        quant_type=settings["bnb_4bit_quant_type"],
-        compress_statistics=settings["bnb_4bit_use_double_quant"],
-    )
+    kind, nested = settings["bnb_4bit_quant_type"], settings["bnb_4bit_use_double_quant"]
+    packed, state = functional.quantize_4bit(weight.float(), quant_type=kind, compress_statistics=nested)
     return functional.dequantize_4bit(packed, state).cpu()

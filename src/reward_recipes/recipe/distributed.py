@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from importlib.util import find_spec
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import PartialState
 
 from reward_recipes.errors import UserError
@@ -18,6 +20,7 @@ from reward_recipes.recipe.schema import Recipe
 from reward_recipes.settings import read_yaml
 from reward_recipes.starter import starter_folder
 
+_OFFLOADED = ("offload_optimizer", "offload_param")
 _LAUNCHER_VARIABLES = {
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
     "offload_optimizer_device": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
@@ -30,28 +33,29 @@ _LAUNCHER_VARIABLES = {
 
 @dataclass(frozen=True)
 class Sharding:
-    """A ZeRO stage, or None for a whole copy of the model on every rank."""
+    """A ZeRO stage, or None for a full copy of the model on every rank."""
 
     stage: int | None = None
     offload_optimizer: bool = False
     offload_parameters: bool = False
     fsdp: bool = False
-    deepspeed: dict[str, Any] = field(default_factory=dict)
-    """DeepSpeed's settings as the user gave them."""
+    deepspeed: dict[str, Any] = field(default_factory=dict)  # DeepSpeed's settings as the user gave them
 
     def __str__(self) -> str:
         if self.stage is None:
             return "FSDP" if self.fsdp else "no sharding"
-        offloaded = ["optimiser"] * self.offload_optimizer + ["parameter"] * self.offload_parameters
+        offloaded = list(compress(["optimiser", "parameter"], [self.offload_optimizer, self.offload_parameters]))
         return f"ZeRO-{self.stage}" + (f" with {' and '.join(offloaded)} offload" if offloaded else "")
 
 
 @dataclass(frozen=True)
 class Precision:
-    bf16: bool
-    """Whether the model computes in bf16."""
-    weights: str
-    """The dtype in which the model is loaded."""
+    bf16: bool  # whether the model computes in bf16
+    weights: str  # the dtype in which the model is loaded
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 if self.weights == "bfloat16" else 4
 
 
 def choose_sharding(recipe: Recipe) -> Sharding:
@@ -79,22 +83,19 @@ def _zero(given: dict[str, Any], origin: str, recipe: Recipe) -> Sharding:
         config = given = read_yaml(Path(given["deepspeed_config_file"]))
     else:
         config = {"zero_optimization": {"stage": given.get("zero_stage", 2)}}
-        for part in ("offload_optimizer", "offload_param"):
+        for part in _OFFLOADED:
             if (device := given.get(f"{part}_device", "none")) != "none":
                 config["zero_optimization"][part] = {"device": device, "nvme_path": given.get(f"{part}_nvme_path")}
     if str(given.get("gradient_accumulation_steps", 1)) not in ("1", "auto"):
         raise UserError(f"{origin} sets gradient_accumulation_steps. Remove it, and use `global_batch_size`.")
-    if (clipping := given.get("gradient_clipping", "auto")) != "auto" and float(clipping) != recipe.setting(
-        "max_grad_norm"
-    ):
+    clipping = given.get("gradient_clipping", "auto")
+    if clipping != "auto" and float(clipping) != recipe.setting("max_grad_norm"):
         raise UserError(f"{origin} sets gradient_clipping. Remove it, and use `max_grad_norm`.")
     zero = config.setdefault("zero_optimization", {})
     if str(zero.get("stage")) not in ("0", "1", "2", "3"):
         raise UserError(f"{origin} gives the ZeRO stage {zero.get('stage')!r}. Use 1, 2 or 3.")
     zero["stage"] = int(zero["stage"])
-    optimizer, parameters = (
-        zero.get(part, {}).get("device", "none") != "none" for part in ("offload_optimizer", "offload_param")
-    )
+    optimizer, parameters = (zero.get(part, {}).get("device", "none") != "none" for part in _OFFLOADED)
     return Sharding(zero["stage"], optimizer, parameters, deepspeed=config)
 
 
@@ -105,7 +106,7 @@ def choose_precision(recipe: Recipe, sharding: Sharding, hardware: Hardware) -> 
     return Precision(bf16, automatic if recipe.dtype == "auto" else recipe.dtype)
 
 
-def set_up_faults(recipe: Recipe, sharding: Sharding, precision: Precision) -> Iterator[str]:
+def set_up_problems(recipe: Recipe, sharding: Sharding, precision: Precision) -> Iterator[str]:
     if precision.weights == "bfloat16" and not recipe.use_peft and sharding.stage is None:
         yield (
             "`dtype: bfloat16` would lose every update smaller than a bf16 step. Remove it: with `bf16: true` the "
@@ -129,7 +130,7 @@ def missing_packages(recipe: Recipe, sharding: Sharding) -> Iterator[str]:
 
 
 def deepspeed_config(sharding: Sharding, hidden_size: int) -> dict[str, Any]:
-    """The user's settings, with those that the recipe decides or that a usable output depends on."""
+    """Return the user's settings, with those that the recipe decides or that a usable output depends on."""
     sizes = {"reduce_bucket_size": hidden_size**2}
     if sharding.stage == 3:
         sizes |= {"stage3_prefetch_bucket_size": hidden_size**2, "stage3_param_persistence_threshold": 10 * hidden_size}
@@ -137,13 +138,9 @@ def deepspeed_config(sharding: Sharding, hidden_size: int) -> dict[str, Any]:
     zero = sizes | {key: value for key, value in given.items() if not (key in sizes and value == "auto")}
     if sharding.stage == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True  # or the output would hold no weights
-    ours = dict.fromkeys(
-        ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
-        "auto",
-    )
-    return (
-        sharding.deepspeed | ours | {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "fp16": {"enabled": False}}
-    )
+    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    ours: dict[str, Any] = dict.fromkeys((*batch, "gradient_clipping"), "auto") | {"zero_optimization": zero}
+    return sharding.deepspeed | ours | {"bf16": {"enabled": "auto"}, "fp16": {"enabled": False}}
 
 
 def start_ranks(sharding: Sharding, hardware: Hardware, hidden_size: int, timeout: int) -> dict[str, Any]:
@@ -172,14 +169,17 @@ def start_ranks(sharding: Sharding, hardware: Hardware, hidden_size: int, timeou
     return arguments | {"deepspeed": deepspeed_config(sharding, hidden_size)}
 
 
+def barrier() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
 def _compile_cpu_adam() -> None:
-    """DeepSpeed would do so only once the model has been downloaded and loaded."""
+    """Compile it now. DeepSpeed would do so only once the model has been downloaded and loaded."""
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
     try:
         CPUAdamBuilder().load(verbose=False)
     except Exception as error:  # its builders raise classes of their own
         cause = str(error).strip()[-400:]
-        raise UserError(
-            f"Optimiser offload needs g++, ninja and a CUDA toolkit that matches torch's: {cause}"
-        ) from None
+        raise UserError(f"Optimiser offload needs g++, ninja and the CUDA toolkit of torch: {cause}") from None

@@ -1,14 +1,18 @@
 """Memory and disk for a run, by arithmetic on the model's shapes. docs/planning.md gives the measured error."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from reward_recipes.hardware import GIB, Hardware
+from reward_recipes.hardware import GIB
 from reward_recipes.modeling.adapters import lora_targets
-from reward_recipes.recipe.distributed import Precision, Sharding
+from reward_recipes.recipe.distributed import Precision
 from reward_recipes.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from reward_recipes.recipe.plan import Plan
 
 ZERO_SUBGROUP = 10**9
 """ZeRO-3 makes fp32 gradients for this many parameters at a time."""
@@ -21,11 +25,9 @@ class Shape:
     """Counts of parameters, and the widths that set the size of activations."""
 
     parameters: int
-    linear: int
-    """In the linear layers, which quantisation shrinks."""
+    linear: int  # in the linear layers, which quantisation shrinks
     largest_tensor: int
-    lora_width: int
-    """LoRA parameters per unit of rank."""
+    lora_width: int  # LoRA parameters per unit of rank
     layers: int
     hidden: int
     intermediate: int
@@ -40,8 +42,7 @@ class Memory:
 
     gpu: dict[str, float]
     host: dict[str, float]
-    loading_peak: float
-    """On each GPU, before training starts."""
+    loading_peak: float  # on each GPU, before training starts
     checkpoint: float
 
     @property
@@ -54,21 +55,18 @@ class Memory:
 
 
 def measure_shape(model: Any, recipe: Recipe) -> Shape:
-    """`model` is on the meta device."""
+    """Return the shape of `model`, which is on the meta device."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    experts = (getattr(config, "moe_intermediate_size", None) or 0) * (
-        getattr(config, "num_experts_per_tok", None) or 0
-    )
+    experts = math.prod(getattr(config, key, None) or 0 for key in ("moe_intermediate_size", "num_experts_per_tok"))
+    adapted = map(model.get_submodule, lora_targets(model, recipe.lora_target_modules))
     layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
     return Shape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         linear=sum(layer.weight.numel() for layer in layers),
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
-        lora_width=sum(
-            sum(model.get_submodule(name).weight.shape) for name in lora_targets(model, recipe.lora_target_modules)
-        ),
+        lora_width=sum(sum(layer.weight.shape) for layer in adapted),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
         intermediate=experts or getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
@@ -79,9 +77,9 @@ def measure_shape(model: Any, recipe: Recipe) -> Shape:
 
 
 def activation_bytes(shape: Shape, recipe: Recipe, precision: Precision, tokens: int, checkpointing: bool) -> float:
-    """What backward needs of a row of `tokens`, plus the gradients in flight through one layer."""
+    """Return what backward needs of a row of `tokens`, plus the gradients in flight through one layer."""
     size = 2 if precision.bf16 else 4
-    stream = 2 if precision.weights == "bfloat16" else 4
+    stream = precision.weight_bytes
     norms = 2 * shape.hidden * (4 + stream)  # an fp32 input, and the output
     if not recipe.use_peft:  # the normalised value too, and under autocast a cast input for each projection
         norms += 2 * shape.hidden * stream + (shape.hidden * (5 * size - 2 * stream) if size < stream else 0)
@@ -92,43 +90,15 @@ def activation_bytes(shape: Shape, recipe: Recipe, precision: Precision, tokens:
     return tokens * (kept + in_flight)
 
 
-def policy_terms(
-    shape: Shape,
-    recipe: Recipe,
-    sharding: Sharding,
-    precision: Precision,
-    hardware: Hardware,
-    tokens: int,
-    generated: int,
-    reward_model_bytes: float,
-) -> dict[str, float]:
-    """What DPO and RLOO need beyond a reward model's run. `generated` counts a rank's tokens in a step."""
-    if not recipe.trains_policy:
-        return {}
-    size = 2 if precision.weights == "bfloat16" else 4
-    # TRL makes logits a block at a time, and sums the gradient of the output layer in fp32.
-    logits = 12 * min(tokens, 4096) * min(shape.vocabulary, 32768)
-    terms: dict[str, float] = {"logits": logits + (0 if recipe.use_peft else 4 * shape.vocabulary * shape.hidden)}
-    if recipe.method == "rloo":
-        whole, sharded = shape.parameters * size, sharding.stage == 3
-        terms["generation"] = generated * 2 * shape.layers * shape.keys * size + whole * sharded
-        terms["reward model"] = reward_model_bytes
-        if recipe.setting("beta") and not recipe.use_peft:
-            terms["reference model"] = whole / (hardware.ranks if sharded else 1)
-    return terms
+def logits_bytes(shape: Shape, recipe: Recipe, tokens: int) -> float:
+    """Return a policy's bytes for logits. TRL makes them a block at a time, and sums their layer's gradient in fp32."""
+    block = 12 * min(tokens, 4096) * min(shape.vocabulary, 32768)
+    return block + (0 if recipe.use_peft else 4 * shape.vocabulary * shape.hidden)
 
 
-def estimate(
-    shape: Shape,
-    recipe: Recipe,
-    sharding: Sharding,
-    precision: Precision,
-    hardware: Hardware,
-    tokens: int,
-    checkpointing: bool,
-    more: dict[str, float],
-) -> Memory:
-    size = 2 if precision.weights == "bfloat16" else 4
+def estimate(plan: "Plan", tokens: int, checkpointing: bool) -> Memory:
+    shape, recipe, sharding, precision, hardware = plan.shape, plan.recipe, plan.sharding, plan.precision, plan.hardware
+    size = precision.weight_bytes
     stage, ranks = sharding.stage, hardware.ranks
     trained = shape.lora_width * recipe.lora_r + shape.hidden if recipe.use_peft else shape.parameters
     trained_size = 4 if stage is None else size
@@ -136,9 +106,9 @@ def estimate(
     # A 4-bit weight takes half a byte, and each 64 share a scale of 4 bytes, or of 1 when that is quantised too.
     four_bit = 0.5 + (1 if recipe.use_bnb_nested_quant else 4) / 64
     linear_size = four_bit if recipe.load_in_4bit else 1 if recipe.load_in_8bit else size
-    whole = shape.linear * linear_size + (shape.parameters - shape.linear) * size
-    whole += trained * trained_size if recipe.use_peft else 0
-    weights = whole / (ranks if stage == 3 else 1)
+    unsharded = shape.linear * linear_size + (shape.parameters - shape.linear) * size
+    unsharded += trained * trained_size if recipe.use_peft else 0
+    weights = unsharded / (ranks if stage == 3 else 1)
     gradients = trained * trained_size / (ranks if stage in (2, 3) else 1)
     optimiser = trained * (8 if stage is None else 12) / (ranks if stage else 1)  # two moments, and fp32 masters
 
@@ -157,9 +127,10 @@ def estimate(
 
     gpu = {"weights": weights, "gradients": gradients, "optimiser": optimiser}
     gpu |= {"activations": activation_bytes(shape, recipe, precision, tokens, checkpointing), "working copies": working}
-    gpu |= more
+    gpu |= recipe.memory_terms(plan, tokens)
     host: dict[str, float] = {"processes": hardware.ranks_per_host * (1 if hardware.gpu_memory is None else 4) * GIB}
-    offloaded = ["optimiser", "gradients"] * sharding.offload_optimizer + ["weights"] * sharding.offload_parameters
+    offloaded = ["optimiser", "gradients"] if sharding.offload_optimizer else []
+    offloaded += ["weights"] if sharding.offload_parameters else []
     for term in list(gpu) if hardware.gpu_memory is None else offloaded:
         host[term], gpu[term] = gpu[term] * hardware.ranks_per_host, 0.0
     if stage == 3:  # the first rank reads the whole model, and gathers the trained weights for each save
@@ -168,7 +139,6 @@ def estimate(
         gpu["CUDA and fragmentation"] = (1 if ranks == 1 else 3) * GIB + 0.06 * sum(gpu.values())
 
     # Quantised weights are loaded whole on every rank, and sharded only afterwards.
-    loading = (whole if recipe.quantized else gpu["weights"]) + shape.largest_tensor * size
-    return Memory(
-        gpu, host, loading, checkpoint=trained * (12 if stage is None else 12 + size * (1 if stage == 3 else 2))
-    )
+    loading = (unsharded if recipe.quantized else gpu["weights"]) + shape.largest_tensor * size
+    checkpoint = trained * (12 if stage is None else 12 + size * (1 if stage == 3 else 2))
+    return Memory(gpu, host, loading, checkpoint)

@@ -1,25 +1,22 @@
-"""Will a recipe fit the hardware, with which micro-batches, and if not, what is the least to change."""
+"""Whether a recipe fits the hardware, with which micro-batches, and if not, the least that has to change."""
 
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from reward_recipes.errors import UserError
 from reward_recipes.hardware import GIB, Hardware
-from reward_recipes.inference.http import is_address
 from reward_recipes.modeling.loading import skeleton
-from reward_recipes.modeling.source import Source, find_model
+from reward_recipes.modeling.source import ModelSource
 from reward_recipes.recipe.distributed import Precision, Sharding, choose_precision
 from reward_recipes.recipe.inputs import Inputs
-from reward_recipes.recipe.memory import Memory, Shape, estimate, measure_shape, policy_terms
+from reward_recipes.recipe.memory import Memory, Shape, estimate, measure_shape
 from reward_recipes.recipe.schema import Recipe
 
 CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
@@ -27,15 +24,19 @@ ROOM = 0.9
 """An `auto` setting takes the faster choice only if it leaves a tenth of the memory free."""
 
 
+class MicroBatching(NamedTuple):
+    checkpointing: bool
+    token_budget: int
+
+
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
+    source: ModelSource
     sharding: Sharding
     hardware: Hardware
     shape: Shape
     inputs: Inputs | None = None
-    reward_model_bytes: float = 0
-    """Of the one that RLOO loads beside the policy."""
 
     @property
     def precision(self) -> Precision:
@@ -43,31 +44,23 @@ class Plan:
 
     @cached_property
     def longest_example(self) -> int:
-        sides = 2 if self.recipe.method in ("bt", "dpo") else 1
-        to_come = self.recipe.setting("max_completion_length") if self.recipe.method == "rloo" else 0
-        longest = sides * self.recipe.max_length
-        if self.inputs:
-            examples = self.inputs.splits["train"].examples
-            longest = min(longest, sides * max(len(ids) for each in examples for ids in each.sequences) + to_come)
-        return longest
+        """The tokens of the longest example, padded, with any that are generated for it."""
+        _, generated = self.recipe.generation
+        longest = self.inputs.splits["train"].longest + generated if self.inputs else self.recipe.max_length
+        return self.recipe.sequences_per_example * min(longest, self.recipe.max_length)
 
     @cached_property
-    def choice(self) -> tuple[bool, int]:
-        """Activation checkpointing and the token budget: the fastest that leave room, or else the leanest."""
-        recipe = self.recipe
+    def micro_batching(self) -> MicroBatching:
+        """The fastest choice that leaves room, or else the leanest."""
+        checkpointing, tokens = self.recipe.gradient_checkpointing, self.recipe.micro_batch_tokens
         budgets = CPU_BUDGETS if self.hardware.gpu_memory is None else GPU_BUDGETS
-        choices = [
-            (checkpointing, budget)
-            for checkpointing in (
-                (False, True) if recipe.gradient_checkpointing == "auto" else (recipe.gradient_checkpointing,)
-            )
-            for budget in (budgets if recipe.micro_batch_tokens == "auto" else (recipe.micro_batch_tokens,))
-        ]
+        settings = (False, True) if checkpointing == "auto" else (checkpointing,)
+        choices = [MicroBatching(*pair) for pair in product(settings, budgets if tokens == "auto" else (tokens,))]
         return next((choice for choice in choices if not self._excess(self._memory(*choice), ROOM)), choices[-1])
 
     @cached_property
     def memory(self) -> Memory:
-        return self._memory(*self.choice)
+        return self._memory(*self.micro_batching)
 
     @property
     def shortfalls(self) -> list[str]:
@@ -80,21 +73,20 @@ class Plan:
         if not self.inputs:
             return None
         batches = len(self.inputs.splits["train"].examples) / self.recipe.global_batch_size
-        drops_last = self.recipe.setting("dataloader_drop_last") or self.recipe.method == "rloo"
-        per_epoch = math.floor(batches) if drops_last else math.ceil(batches)
+        per_epoch = math.floor(batches) if self.recipe.drops_last_step else math.ceil(batches)
         return math.ceil(per_epoch * self.recipe.setting("num_train_epochs"))
 
     @property
     def checkpoints_on_disk(self) -> int:
-        """At the worst moment: an old one is deleted only once the new one is whole."""
+        """At the worst moment: an old one is deleted only once the new one is complete."""
         recipe = self.recipe
         if recipe.setting("save_strategy") == "no":
             return 0
-        most = max(recipe.save_total_limit, 2 * recipe.setting("load_best_model_at_end")) + 1
+        limit = max(recipe.save_total_limit, 2 * recipe.setting("load_best_model_at_end")) + 1
         if recipe.setting("save_strategy") == "steps" and self.steps:
             interval = recipe.setting("save_steps")
-            return min(most, math.ceil(self.steps / interval if interval >= 1 else 1 / interval))
-        return most
+            return min(limit, math.ceil(self.steps / interval if interval >= 1 else 1 / interval))
+        return limit
 
     @property
     def disk(self) -> float:
@@ -103,62 +95,45 @@ class Plan:
 
     @property
     def rank_share(self) -> int:
-        """A rank's examples in a step; for RLOO, its completions."""
-        samples = self.recipe.setting("num_generations") if self.recipe.method == "rloo" else 1
+        """A rank's examples in a step, or the responses that it samples for them."""
+        samples, _ = self.recipe.generation
         return math.ceil(self.recipe.global_batch_size * samples / self.hardware.ranks)
 
     def row_tokens(self, budget: int) -> int:
         return max(min(budget, self.rank_share * self.longest_example), self.longest_example)
 
     def _memory(self, checkpointing: bool, budget: int) -> Memory:
-        tokens = self.row_tokens(budget)
-        run = self.shape, self.recipe, self.sharding, self.precision, self.hardware
-        more = policy_terms(*run, tokens, self.rank_share * self.longest_example, self.reward_model_bytes)
-        return estimate(*run, tokens, checkpointing, more)
+        return estimate(self, self.row_tokens(budget), checkpointing)
 
     def _excess(self, memory: Memory, share: float) -> list[str]:
-        places = {
-            "GPU": (memory.gpu_peak, self.hardware.gpu_memory),
-            "host": (memory.host_peak, self.hardware.host_memory),
-        }
-        return [
-            f"each {place} needs {gib(needed)} and has {gib(present)}"
-            for place, (needed, present) in places.items()
-            if present is not None and needed > share * present
-        ]
+        gpu, host = self.hardware.gpu_memory, self.hardware.host_memory
+        places = [("GPU", memory.gpu_peak, gpu), ("host", memory.host_peak, host)]
+        over = [(place, need, limit) for place, need, limit in places if limit is not None and need > share * limit]
+        return [f"each {place} needs {gib(need)} and has {gib(limit)}" for place, need, limit in over]
 
 
-def make_plan(recipe: Recipe, source: Source, sharding: Sharding, hardware: Hardware, inputs: Inputs | None) -> Plan:
+def make_plan(
+    recipe: Recipe, source: ModelSource, sharding: Sharding, hardware: Hardware, inputs: Inputs | None
+) -> Plan:
     shape = measure_shape(skeleton(source, policy=recipe.trains_policy), recipe)
-    return Plan(recipe, sharding, hardware, shape, inputs, _reward_model_bytes(recipe, source, hardware))
-
-
-def _reward_model_bytes(recipe: Recipe, policy: Source, hardware: Hardware) -> float:
-    """As `score` would load it. One that is still to be trained is taken to be like the policy."""
-    if not recipe.reward_model or is_address(recipe.reward_model):
-        return 0
-    source = policy
-    with suppress(UserError):
-        source = find_model(recipe.reward_model, None, recipe.trust_remote_code)
-    size = 4 if hardware.gpu_memory is None else getattr(source.config.dtype, "itemsize", 4)
-    return skeleton(source).num_parameters() * (1.2 if source.notes.quantization else size)
+    return Plan(recipe, source, sharding, hardware, shape, inputs)
 
 
 def remedies(plan: Plan) -> list[str]:
-    """Sets of changes that would fit, none of which contains another; then the hardware that would."""
+    """Return sets of changes that would fit, none of which contains another; then the hardware that would."""
     changes = list(_changes(plan))
-    found: list[set[str]] = []
+    sufficient: list[set[str]] = []
     for count in range(1, len(changes) + 1):
         for chosen in combinations(changes, count):
             names = {name for name, _ in chosen}
-            if len(found) < 4 and not any(smaller <= names for smaller in found) and _fits(plan, chosen):
-                found.append(names)
-    advice = [" and ".join(name for name, _ in changes if name in names) for names in found]
+            if len(sufficient) < 4 and not any(smaller <= names for smaller in sufficient) and _fits(plan, chosen):
+                sufficient.append(names)
+    advice = [" and ".join(name for name, _ in changes if name in names) for names in sufficient]
     return advice + list(_larger_hardware(plan))
 
 
 def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
-    """From those that leave the result as it is to those that alter it most."""
+    """Yield changes, from those that leave the result as it is to those that alter it most."""
     recipe, sharding = plan.recipe, plan.sharding
     if recipe.gradient_checkpointing is False:
         yield "`gradient_checkpointing: true`", {"gradient_checkpointing": True}
@@ -199,8 +174,8 @@ def _larger_hardware(plan: Plan) -> Iterator[str]:
                 break
 
 
-def disk_faults(plan: Plan, source: Source) -> Iterator[str]:
-    output = Path(plan.recipe.output_dir).absolute()
+def disk_problems(plan: Plan) -> Iterator[str]:
+    source, output = plan.source, Path(plan.recipe.output_dir).absolute()
     held = sum(path.stat().st_size for path in output.glob("checkpoint-*/**/*") if path.is_file())
     needs = [(output, "checkpoints and the output", max(plan.disk - held, 0))]
     if source.root.revision and not any(source.root.folder.glob("*.safetensors")):

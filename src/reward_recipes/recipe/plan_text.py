@@ -1,28 +1,24 @@
 """A plan in words: what `reward-recipes plan` prints."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.hardware import Hardware
 from reward_recipes.modeling.examples import tokens_needed
 from reward_recipes.modeling.source import find_model
-from reward_recipes.recipe.distributed import choose_sharding, set_up_faults
+from reward_recipes.recipe.distributed import choose_sharding, set_up_problems
 from reward_recipes.recipe.inputs import load_inputs
 from reward_recipes.recipe.plan import Plan, gib, make_plan, remedies
-from reward_recipes.recipe.reading import read_recipe
+from reward_recipes.recipe.schema import Recipe
 
 
-def plan_recipe(path: Path, overrides: Sequence[str], hardware: Hardware) -> tuple[str, bool]:
-    """The text, and whether the recipe fits."""
-    recipe = read_recipe(path, overrides)
+def plan_recipe(recipe: Recipe, subject: str, hardware: Hardware) -> tuple[str, bool]:
+    """Return the text, and whether the recipe fits."""
     source = find_model(recipe.model_name_or_path, recipe.model_revision, recipe.trust_remote_code)
     try:
         inputs, note = load_inputs(recipe, source), ""
     except UserError as error:
         inputs, note = None, f"\n\nPlanned without the data, for rows of max_length. {error}"
     plan = make_plan(recipe, source, choose_sharding(recipe), hardware, inputs)
-    raise_together(list(set_up_faults(recipe, plan.sharding, plan.precision)), str(path))
+    raise_together(list(set_up_problems(recipe, plan.sharding, plan.precision)), subject)
     return f"{describe(plan)}{note}\n\n{verdict(plan)}", not plan.shortfalls
 
 
@@ -35,7 +31,7 @@ def verdict(plan: Plan) -> str:
 
 
 def describe(plan: Plan) -> str:
-    recipe, memory, (checkpointing, budget) = plan.recipe, plan.memory, plan.choice
+    recipe, memory, (checkpointing, budget) = plan.recipe, plan.memory, plan.micro_batching
     tuning = "QLoRA" if recipe.quantized else "LoRA" if recipe.use_peft else "full-parameter"
     lines = [
         f"{recipe.model_name_or_path}: {plan.shape.parameters:,} parameters, {tuning}, {plan.precision.weights}",
@@ -53,6 +49,5 @@ def describe(plan: Plan) -> str:
         examples = plan.inputs.splits["train"].examples
         tokens = sum(tokens_needed([example]) for example in examples)
         lines += ["", "Data", *(f"  {name}: {split}" for name, split in plan.inputs.splits.items())]
-        what = "prompt tokens" if recipe.method == "rloo" else "tokens"
-        lines.append(f"  {tokens:,} {what} an epoch; {plan.steps:,} steps of {recipe.global_batch_size}")
+        lines.append(f"  {tokens:,} tokens of data an epoch; {plan.steps:,} steps of {recipe.global_batch_size}")
     return "\n".join(lines)

@@ -1,30 +1,32 @@
-"""The keys of a recipe: ours, and those that pass through to TRL."""
+"""The keys that every method shares, and what a method declares. Each module in `methods/` subclasses `Recipe`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
-from typing import Annotated, Any, Literal, get_type_hints
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
 
 from pydantic import Field, PositiveInt
-from trl import DPOConfig, RewardConfig, RLOOConfig
+
+from reward_recipes.modeling.reward_model import RewardModel
+from reward_recipes.modeling.scores import Scorer
+from reward_recipes.recipe import keys
+
+if TYPE_CHECKING:
+    from reward_recipes.recipe.inputs import Inputs
+    from reward_recipes.recipe.plan import Plan
 
 Auto = Literal["auto"]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-CONFIGS: dict[str, Any] = {"bt": RewardConfig, "regression": RewardConfig, "dpo": DPOConfig, "rloo": RLOOConfig}
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Each field is a key. A method adds its own as fields, and gives `method` its name as the default."""
+
     model_name_or_path: str
     dataset: str
     output_dir: str
-
-    method: Literal["bt", "regression", "dpo", "rloo"] = "bt"
-    loss: Literal["regular", "margin", "scaled"] = "regular"
-    attributes: list[str] | None = None
-    attribute_weights: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | Literal["fit"] | None = None
-    validation_pairs: str | None = None
-    reward_model: str | None = None
-    missing_eos_penalty: NonNegative | None = None
+    method: str = ""
 
     global_batch_size: PositiveInt = 64
     max_length: PositiveInt = 4096
@@ -65,30 +67,121 @@ class Recipe:
     overwrite: bool = False
 
     upstream: dict[str, Any] = field(default_factory=dict)
-    """The other keys that the recipe sets, of TRL's config for its method."""
+    """The other keys that the recipe sets, which pass through to TRL."""
+
+    # A method's keys.
+    trl_config: ClassVar[Any]
+    trl_defaults: ClassVar[dict[str, Any]] = keys.TRL_DEFAULTS
+    refused_keys: ClassVar[dict[str, str]] = {}  # advice, and the keys of `trl_config` that are refused with it
+    unused_keys: ClassVar[tuple[str, ...]] = ()  # keys that take effect only with other methods
+    path_keys: ClassVar[tuple[str, ...]] = ()
+    """Its own keys that name a path. A run may resume with another path to the same content."""
+    best_metrics: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
+
+    def problems(self) -> Iterator[str]:
+        """Yield what is wrong with the method's keys."""
+        yield from ()
+
+    # Its data.
+    sequences_per_example: ClassVar[int] = 1
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """By key, a hash of each input's content. Reading it checks the inputs, and needs no model."""
+        raise NotImplementedError
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> "Inputs":
+        raise NotImplementedError
+
+    # Its kind of model.
+    trains_policy: ClassVar[bool] = False  # whether the model is a language model, rather than a reward model
+
+    @property
+    def head_labels(self) -> list[str]:
+        """The names of the reward head's outputs. Empty for a single reward."""
+        return []
+
+    # Its terms in the plan.
+    @property
+    def generation(self) -> tuple[int, int]:
+        """The number of responses that it samples for each example, and their greatest length in tokens."""
+        return 1, 0
+
+    @property
+    def drops_last_step(self) -> bool:
+        return bool(self.setting("dataloader_drop_last"))
+
+    def memory_terms(self, plan: "Plan", tokens: int) -> dict[str, float]:
+        """Return the bytes that each GPU needs besides the trained model, for a micro-batch of `tokens`."""
+        return {}
+
+    def launch_problems(self, plan: "Plan", inputs: "Inputs") -> Iterator[str]:
+        """Yield what stops it from training this model on this data and hardware."""
+        if plan.steps == 0:
+            yield "`dataloader_drop_last` leaves no step. Lower `global_batch_size`, or remove the key."
+
+    def notices(self, plan: "Plan", inputs: "Inputs") -> Iterator[str]:
+        """Yield what a user might not expect of this run."""
+        yield from ()
+
+    # Its trainer.
+    @property
+    def description(self) -> str:
+        """The end of the model card's sentence "trained ... with"."""
+        raise NotImplementedError
+
+    @property
+    def validates_before_saving(self) -> bool:
+        return False
+
+    def trainer_arguments(self, plan: "Plan") -> dict[str, Any]:
+        """Return the settings of `trl_config` that the plan decides. A packed step is one batch to the Trainer."""
+        return {"max_length": self.max_length, "per_device_train_batch_size": 1}
+
+    def build_trainer(self, model: Any, args: Any, plan: "Plan", budget: int) -> Any:
+        raise NotImplementedError
+
+    # How its output is scored.
+    @staticmethod
+    def load_scorer(path: str | Path, **loading: Any) -> Scorer:
+        return RewardModel.load(path, **loading)
+
+    # The rest is the same for every method.
+    @classmethod
+    @cache
+    def accepted_keys(cls) -> dict[str, Any]:
+        """Return each key's type. TRL's are read from the installed version, which is what will run."""
+        refused = keys.by_key(keys.REFUSED, cls.refused_keys) | keys.ALIASES
+        trl_fields = [key for key in fields(cls.trl_config) if key.init and key.name not in refused]
+        types = {key.name: keys.NARROWER_TYPES.get(key.name, key.type) for key in trl_fields} | cls.own_keys()
+        return {key: hint for key, hint in types.items() if key not in cls.unused_keys}
+
+    @classmethod
+    def own_keys(cls) -> dict[str, Any]:
+        hints = get_type_hints(cls, include_extras=True)
+        return {key.name: hints[key.name] for key in fields(cls) if key.name != "upstream"}
 
     def setting(self, key: str) -> Any:
-        """The value in force for a key that passes through."""
-        return self.passed_on.get(key, getattr(CONFIGS[self.method], key))
+        """Return the value in force for any key, ours or TRL's."""
+        return vars(self)[key] if key in vars(self) else self.passed_on.get(key, getattr(self.trl_config, key))
 
     @property
     def passed_on(self) -> dict[str, Any]:
-        """The recipe's keys for TRL, over those of our defaults that differ from TRL's."""
-        return UPSTREAM_DEFAULTS | ({"num_generations": 4} if self.method == "rloo" else {}) | self.upstream
+        return self.trl_defaults | self.upstream
 
     def flat(self) -> dict[str, Any]:
-        """Every setting that takes effect, as a recipe file would hold it."""
-        values = {key: value for key, value in asdict(self).items() if key != "upstream"} | self.passed_on
-        return {key: value for key, value in values.items() if value is not None and not unmet_switch(key, values)}
-
-    @property
-    def trains_policy(self) -> bool:
-        """Whether the model is a language model, not a reward model."""
-        return self.method in ("dpo", "rloo")
+        """Return every setting that takes effect, as a recipe file would hold it."""
+        values = {key: value for key, value in (asdict(self) | self.passed_on).items() if key in self.accepted_keys()}
+        return {key: value for key, value in values.items() if value is not None and not keys.unmet_switch(key, values)}
 
     @property
     def task_type(self) -> str:
         return "CAUSAL_LM" if self.trains_policy else "SEQ_CLS"
+
+    @property
+    def packs(self) -> bool:
+        """Whether the run takes the packed path, if the model allows it."""
+        return self.packing is not False and "packing" in self.accepted_keys()
 
     @property
     def quantized(self) -> bool:
@@ -96,117 +189,9 @@ class Recipe:
 
     @property
     def time_limit_seconds(self) -> int | None:
-        """Written as Slurm writes it: minutes, hours:minutes:seconds, or days-hours:minutes:seconds."""
+        """`time_limit` is written as Slurm writes it: minutes, hours:minutes:seconds, or days-hours:minutes:seconds."""
         if self.time_limit is None:
             return None
         days, _, clock = self.time_limit.rpartition("-")
         hours, minutes, seconds = clock.split(":") if ":" in clock else (0, clock, 0)
         return round(((int(days or 0) * 24 + int(hours)) * 60 + float(minutes)) * 60 + int(seconds))
-
-
-UPSTREAM_DEFAULTS: dict[str, Any] = {"num_train_epochs": 1, "eval_strategy": "epoch", "seed": 42}
-
-# A key on the left takes effect only while the switch on the right has one of those values.
-SWITCHES: dict[tuple[str, ...], tuple[str, tuple[Any, ...]]] = {
-    ("lora_", "use_rslora", "use_dora"): ("use_peft", (True,)),
-    ("bnb_4bit_", "use_bnb_nested_quant"): ("load_in_4bit", (True,)),
-    ("center_rewards_coefficient",): ("method", ("bt",)),
-    ("loss",): ("method", ("bt", "dpo")),
-    ("attribute", "validation_pairs"): ("method", ("regression",)),
-    ("reward_model", "missing_eos_penalty"): ("method", ("rloo",)),
-    ("packing", "torch_compile", "train_sampling_strategy", "data_seed", "dataloader_drop_last"): (
-        "method",
-        ("bt", "regression", "dpo"),
-    ),
-    ("vllm_",): ("use_vllm", (True,)),
-    ("eval_steps",): ("eval_strategy", ("steps",)),
-    ("save_steps",): ("save_strategy", ("steps",)),
-}
-
-ALIASES = {
-    "activation_checkpointing": "gradient_checkpointing",
-    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
-}
-
-_REFUSED = {
-    "Use `loss`.": "loss_type",
-    "Use `dataset`, with a folder that `reward-recipes prep` wrote.": "dataset_name dataset_config",
-    "Use `dtype`.": "torch_dtype bnb_4bit_quant_storage",
-    "Use `bf16`: fp16 overflows, and skips the steps in which it does.": "fp16 fp16_full_eval bf16_full_eval",
-    "Use `warmup_steps`, which takes a share of the run too.": "warmup_ratio",
-    "Use `global_batch_size` for the step, and `micro_batch_tokens` for memory.": (
-        "gradient_accumulation_steps per_device_train_batch_size per_device_eval_batch_size auto_find_batch_size "
-        "pad_to_multiple_of average_tokens_across_devices generation_batch_size steps_per_generation num_iterations"
-    ),
-    "Use `accelerate_config`, or the launcher's --config_file.": (
-        "deepspeed fsdp fsdp_config parallelism_config accelerator_config local_rank ddp_static_graph"
-    ),
-    "Use the model keys, such as `dtype` and `model_revision`.": "model_init_kwargs",
-    "Use `torch_compile`.": "torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config",
-    "Use `chat_template_path`.": "eos_token chat_template_kwargs",
-    "Rerunning the command resumes from the last whole checkpoint, which every node must be able to read.": (
-        "resume_from_checkpoint ignore_data_skip save_only_model save_on_each_node"
-    ),
-    "Use `time_limit`.": "enable_jit_checkpoint",
-    "Use --overwrite.": "overwrite_output_dir",
-    "Run `reward-recipes export`, then `hf upload`.": (
-        "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
-    ),
-    "DPO here has the losses that `loss` names, against a fixed reference that is computed once. Remove it.": (
-        "loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting discopop_tau "
-        "precompute_ref_log_probs precompute_ref_batch_size truncation_mode padding_free"
-    ),
-    "The reference is always the model that the run starts from. Remove it.": (
-        "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps"
-    ),
-    "It would round the weights that are being trained. Use `use_vllm`.": (
-        "use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged"
-    ),
-    "It has no effect on this trainer: remove it.": (
-        "reward_weights epsilon epsilon_high log_multimodal "
-        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
-        "dataloader_multiprocessing_context dataloader_in_order dataset_num_proc remove_unused_columns label_names "
-        "length_column_name label_smoothing_factor prediction_loss_only eval_do_concat_batches eval_use_gather_object "
-        "eval_accumulation_steps include_for_metrics batch_eval_metrics include_num_input_tokens_seen use_cache "
-        "logging_nan_inf_filter neftune_noise_alpha do_train do_eval do_predict"
-    ),
-}
-REFUSED = {key: advice for advice, keys in _REFUSED.items() for key in keys.split()}
-
-
-def unmet_switch(key: str, values: dict[str, Any]) -> tuple[str, tuple[Any, ...]] | None:
-    """The switch and the values of it without which `key` does nothing, if `values` has none of them."""
-    methods = tuple(method for method in CONFIGS if key in upstream_keys(method))
-    for prefixes, (switch, needed) in [((key,) if methods else (), ("method", methods)), *SWITCHES.items()]:
-        default = getattr(Recipe, switch, None) or getattr(RewardConfig, switch, None)
-        if key.startswith(prefixes) and values.get(switch, default) not in needed:
-            return switch, needed
-    return None
-
-
-@cache
-def own_keys() -> dict[str, Any]:
-    hints = get_type_hints(Recipe, include_extras=True)
-    return {key: hint for key, hint in hints.items() if key != "upstream"}
-
-
-@cache
-def upstream_keys(method: str | None = None) -> dict[str, Any]:
-    """Of one method, or of all. Read from the installed TRL, so that a recipe is checked against what will run."""
-    if method is None:
-        return {key: hint for each in CONFIGS for key, hint in upstream_keys(each).items()}
-    taken = own_keys().keys() | REFUSED.keys() | ALIASES.keys()
-    taken |= {"router_aux_loss_coef"} if method == "dpo" else set()  # a packed row has no per-pair balance to add
-    hints = {each.name: each.type for each in fields(CONFIGS[method]) if each.init and each.name not in taken}
-    positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    narrower = {
-        **dict.fromkeys(("learning_rate", "beta"), NonNegative),
-        **dict.fromkeys(("num_train_epochs", "save_steps", "temperature"), positive),
-        **dict.fromkeys(("max_completion_length", "num_generations_eval"), PositiveInt),
-        "num_generations": Annotated[int, Field(ge=2)],
-        "train_sampling_strategy": Literal["random", "sequential"],
-        "seed": Annotated[int, Field(ge=0, lt=2**32)],
-        "eval_strategy": Literal["no", "steps", "epoch"],
-        "save_strategy": Literal["no", "steps", "epoch", "best"],
-    }
-    return {key: narrower.get(key, hint) for key, hint in hints.items()}

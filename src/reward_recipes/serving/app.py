@@ -12,8 +12,9 @@ from fastapi import FastAPI, HTTPException, Request
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from reward_recipes import web
+from reward_recipes.clients.cache import cache_key
+from reward_recipes.data.rows import drop_nulls
 from reward_recipes.errors import UserError
-from reward_recipes.inference.calls import key_of
 from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.encoding import encode, encode_rendered
 from reward_recipes.modeling.reward_model import RewardModel
@@ -29,8 +30,7 @@ _LIST = Field(fail_fast=True)
 @dataclass(frozen=True)
 class Limits:
     body_bytes: int = 8 * 2**20
-    queue: int = 4096
-    """Conversations that wait or are being scored."""
+    queue: int = 4096  # conversations that wait or are being scored
 
 
 class Message(BaseModel):
@@ -43,11 +43,6 @@ class Message(BaseModel):
         if self.content is None and not getattr(self, "tool_calls", None):
             raise ValueError("it has no `content`. Give it text")
         return self
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates test whether a key is there, so the nulls that clients pad messages with would mislead them."""
-        given = self.model_dump(exclude_unset=True)
-        return {key: value for key, value in given.items() if value is not None or key == "content"}
 
 
 class Conversations(BaseModel):
@@ -82,9 +77,12 @@ class Service:
         return {"model": name, "rewards": self.description, "limits": asdict(self.limits), "counts": counts}
 
     async def score(self, request: Request) -> dict[str, Any]:
-        body = await web.read_body(request, Conversations, self.limits.body_bytes)
+        body = await web.read_body(request, Conversations)
         _check_parallel(body, "conversations", "tools")
-        conversations = [[message.for_template() for message in messages] for messages in body.conversations]
+        conversations = [
+            [drop_nulls(message.model_dump(exclude_unset=True), keep="content", nested=False) for message in messages]
+            for messages in body.conversations
+        ]
         for index, messages in enumerate(conversations):
             if messages[-1]["role"] != "assistant":
                 raise HTTPException(422, f"`conversations[{index}]`: it should end with the assistant's response.")
@@ -94,35 +92,33 @@ class Service:
 
         scores = await self._scores("conversations", encode_one, prompt_keys(conversations))
         reply = {name: [getattr(score, name) for score in scores] for name in ("tokens", "truncated", "attributes")}
-        return {"rewards": self._rewards(scores), **reply, "fingerprint": key_of(self.description)}
+        return {"rewards": self._rewards(scores), **reply, "fingerprint": cache_key(self.description)}
 
     async def get_reward(self, request: Request) -> dict[str, Any]:
-        body = await web.read_body(request, Queries, self.limits.body_bytes)
+        body = await web.read_body(request, Queries)
         _check_parallel(body, "query", "prompts", "labels")
         prompts = list(map(str, body.prompts or body.query))
-        scores = await self._scores(
-            "query", lambda at: encode_rendered(self.model.tokenizer, [body.query[at]])[0], prompts
-        )
-        faults = Counter(map(self.template.fault, body.query))
+        tokenizer = self.model.tokenizer
+        scores = await self._scores("query", lambda at: encode_rendered(tokenizer, [body.query[at]])[0], prompts)
+        problems = Counter(map(self.template.problem, body.query))
         for name, advice in self.template.advice.items():
-            self._note(name, faults[name], f"A query {advice}")
-        found = {name: faults[name] for name in self.template.advice} | {"truncated": sum(s.truncated for s in scores)}
+            self._note(name, problems[name], f"A query {advice}")
+        counts = {name: problems[name] for name in self.template.advice}
+        counts["truncated"] = sum(score.truncated for score in scores)
         rewards = self._rewards(scores)
-        logs = {name: count / max(len(scores), 1) for name, count in found.items()}
+        logs = {name: count / max(len(scores), 1) for name, count in counts.items()}
         return {"rewards": rewards, "scores": rewards, "extra_logs": logs}
 
     def _rewards(self, scores: list[Score]) -> list[float]:
         return [(score.reward - self.mean) / self.deviation for score in scores]
 
     async def _scores(self, field: str, encode_one: Callable[[int], Ids], prompts: Sequence[str]) -> list[Score]:
-        """A request joins a batch only once all of it has been encoded."""
-        count, most = len(prompts), self.limits.queue
-        if count > most:
-            raise HTTPException(
-                413, f"`{field}` has {count:,} entries, over the limit of {most:,}. Send fewer at a time."
-            )
-        if self.waiting + count > most:
-            raise HTTPException(429, f"The queue of {most:,} conversations is full. Try again.", {"Retry-After": "1"})
+        """Encode and score a request, which joins a batch only once all of it has been encoded."""
+        count, limit = len(prompts), self.limits.queue
+        if count > limit:
+            raise HTTPException(413, f"`{field}` has {count:,} entries, over the limit of {limit:,}. Send fewer.")
+        if self.waiting + count > limit:
+            raise HTTPException(429, f"The queue of {limit:,} conversations is full. Try again.", {"Retry-After": "1"})
         self.waiting += count
         try:
             sequences = await asyncio.wrap_future(self.encoder.submit(_encoded, field, encode_one, count))
@@ -138,14 +134,14 @@ class Service:
         return scores
 
     def _note(self, name: str, count: int, message: str) -> None:
-        """Warns at the first, the tenth, the hundredth and so on."""
+        """Count an event, and warn at the first, the tenth, the hundredth and so on."""
         before, self.counts[name] = self.counts[name], self.counts[name] + count
         if count and (not before or len(str(before)) < len(str(self.counts[name]))):
             logger.warning("warning: %s (%d so far)", message, self.counts[name])
 
 
 def build_app(service: Service, host: str, token: str | None) -> FastAPI:
-    app = web.guarded_app(host, token, public=["/health"])
+    app = web.guarded_app(host, token, public=["/health"], max_body_size=service.limits.body_bytes)
     app.get("/health")(service.health)
     app.get("/info")(service.info)
     app.post("/score")(service.score)

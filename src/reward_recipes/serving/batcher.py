@@ -33,12 +33,12 @@ class Batcher:
         return job.result
 
     def _work(self) -> None:
-        most = ROWS_AT_ONCE * self.model.setup.token_budget(self.model.device)
+        limit = ROWS_AT_ONCE * self.model.setup.token_budget(self.model.device)
         while True:
             jobs = [self.jobs.get()]
             tokens = sum(map(len, jobs[0].sequences))
             with suppress(queue.Empty):
-                while tokens < most:
+                while tokens < limit:
                     jobs.append(self.jobs.get_nowait())
                     tokens += sum(map(len, jobs[-1].sequences))
             self._score([job for job in jobs if job.result.set_running_or_notify_cancel()])
@@ -48,7 +48,9 @@ class Batcher:
         sequences = [ids for job in jobs for ids in job.sequences]
         try:
             scores = iter(self.model.score_ids(sequences, [prompt for job in jobs for prompt in job.prompts]))
-        except Exception as error:  # whatever it is, this thread must live, and only the request at fault may fail
+        except (
+            Exception
+        ) as error:  # whatever it is, this thread must live, and only the request that caused it may fail
             if len(jobs) == 1:
                 jobs[0].result.set_exception(error.with_traceback(None))  # its frames hold the row's tensors
                 return

@@ -25,7 +25,7 @@ def serve(
     max_queue: int,
     **options: Any,
 ) -> None:
-    """`options` are those of `RewardModel.load`."""
+    """Serve until stopped. `options` are those of `RewardModel.load`."""
     token = None if no_token else web.token_for(host, ", or on a network that you trust pass --no-token")
     if normalise and (mean, deviation) != (None, None):
         raise UserError("--normalise measures the mean and the deviation. Leave out --mean and --deviation, or it.")
@@ -50,9 +50,8 @@ def _validation_rows(data: str) -> list[dict[str, Any]]:
 def _measure(scorer: RewardModel, rows: list[dict[str, Any]]) -> tuple[float, float]:
     responses = [(row, row[side]) for row in rows for side in ("chosen", "rejected", "response") if side in row]
     print(f"Scoring {len(responses):,} responses, to normalise by them.", flush=True)
-    rewards = scorer.score(
-        [row["prompt"] + each for row, each in responses], [row.get("tools") for row, _ in responses]
-    )
+    conversations = [row["prompt"] + response for row, response in responses]
+    rewards = scorer.score(conversations, [row.get("tools") for row, _ in responses])
     mean, deviation = fmean(rewards), pstdev(rewards)
     if deviation < 1e-6:
         raise UserError("Those responses all get one reward, which gives no scale. Give --normalise more of them.")

@@ -27,8 +27,8 @@ class TemplateCheck:
             ),
         }
 
-    def fault(self, text: str) -> str | None:
-        """A key of `advice`."""
+    def problem(self, text: str) -> str | None:
+        """Return the key of `advice` that applies to `text`, if any does."""
         if self.turn not in text or not text.startswith(self.bos) or (self.bos and text.startswith(2 * self.bos)):
             return "other_template"
         return None if text.endswith(self.ending) else "other_ending"

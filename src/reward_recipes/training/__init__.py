@@ -1,1 +1,1 @@
-"""One module per method on TRL's trainers, the losses, and what keeps a run safe."""
+"""What all methods share: the checks before a launch, the model, the step, checkpoints and the run."""

@@ -12,10 +12,10 @@ from reward_recipes.errors import UserError
 from reward_recipes.modeling.adapters import lora_targets, streamline_lora, text_backbone
 from reward_recipes.modeling.head import head_modules, install_head, read_head
 from reward_recipes.modeling.loading import attach_trained_head, load_classifier, load_policy, parse_dtype, skeleton
-from reward_recipes.modeling.source import Source
+from reward_recipes.modeling.source import ModelSource
 from reward_recipes.outputs import check_apart
-from reward_recipes.recipe.distributed import Precision, Sharding
-from reward_recipes.recipe.inputs import Inputs, check_data
+from reward_recipes.recipe.distributed import Sharding
+from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 
 _LORA_KEYS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
@@ -23,32 +23,19 @@ _LORA_KEYS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslo
 
 def quantization(recipe: Recipe) -> dict[str, Any] | None:
     if recipe.load_in_4bit:
-        nested = recipe.use_bnb_nested_quant
-        return {
-            "load_in_4bit": True,
-            "bnb_4bit_quant_type": recipe.bnb_4bit_quant_type,
-            "bnb_4bit_use_double_quant": nested,
-        }
+        kind, nested = recipe.bnb_4bit_quant_type, recipe.use_bnb_nested_quant
+        return {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested}
     return {"load_in_8bit": True} if recipe.load_in_8bit else None
 
 
-def check_start(recipe: Recipe, source: Source, sharding: Sharding) -> None:
-    """Whether training can start from `source` without changing the rewards that it gives."""
+def check_start(recipe: Recipe, source: ModelSource, sharding: Sharding) -> None:
+    """Refuse a start from `source` that would change the rewards that it gives."""
     check_apart(Path(recipe.output_dir), source.folder, source.root.folder, Path(recipe.dataset))
-    rated = source.notes.attributes
-    if recipe.method == "regression" and (rated or source.adapter) and rated != check_data(recipe)[0]:
-        raise UserError(
-            f"{source.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
-        )
     if recipe.trains_policy and any("lm_head" in name for name in recipe.lora_modules_to_save or ()):
-        raise UserError(
-            "TRL reads `lm_head` past its wrapper, so it would not train. Take it out of `lora_modules_to_save`."
-        )
+        raise UserError("`lm_head` would not train: TRL reads past its wrapper. Take it out of `lora_modules_to_save`.")
     model = skeleton(source, policy=recipe.trains_policy)
-    for key, names in (
-        ("lora_modules_to_save", model.named_modules()),
-        ("lora_target_parameters", model.named_parameters()),
-    ):
+    parts = {"lora_modules_to_save": model.named_modules(), "lora_target_parameters": model.named_parameters()}
+    for key, names in parts.items():
         present = [name for name, _ in names]
         if absent := [word for word in getattr(recipe, key) or () if not any(name.endswith(word) for name in present)]:
             raise UserError(f"`{key}` names `{absent[0]}`, which {source.root.name} does not have. Correct it.")
@@ -57,28 +44,24 @@ def check_start(recipe: Recipe, source: Source, sharding: Sharding) -> None:
     export = f"Run `reward-recipes export {source.name} --out DIR` and start from that"
     if not source.has_head:
         raise UserError(f"{source.name} is a language model's adapter. Merge it into its base, and start from that.")
-    if source.notes.quantization != quantization(recipe):
+    if source.metadata.quantization != quantization(recipe):
         raise UserError(f"{source.name} was trained with other quantisation settings. {export}, or match them.")
     if not recipe.use_peft and sharding.stage == 3:
         raise UserError(f"{source.name} is an adapter, which cannot be merged while it is sharded. {export}.")
     for key, saved in _LORA_KEYS.items():
         if recipe.use_peft and getattr(recipe, key) != source.adapter.get(saved, False):
             raise UserError(
-                f"The adapter in {source.name} has `{key}: {source.adapter.get(saved)}`. {export}, or match it."
+                f"The adapter {source.name} has `{key}: {source.adapter.get(saved)}`. {export}, or match it."
             )
     targets = source.adapter.get("target_modules") or "all-linear"
     same_layers = lora_targets(model, targets) == lora_targets(model, recipe.lora_target_modules)
     same_extras = set(recipe.lora_modules_to_save or ()) <= set(source.adapter.get("modules_to_save") or ())
     if recipe.use_peft and not (same_layers and same_extras):
-        raise UserError(
-            f"The adapter in {source.name} trains other layers than the recipe names. {export}, or match it."
-        )
+        raise UserError(f"The adapter {source.name} trains other layers than the recipe names. {export}, or match it.")
 
 
-def build_model(
-    recipe: Recipe, source: Source, inputs: Inputs, sharding: Sharding, precision: Precision, device: torch.device
-) -> Any:
-    dtype = parse_dtype(precision.weights)
+def build_model(plan: Plan, pad_token_id: int, device: torch.device) -> Any:
+    recipe, source, sharding, dtype = plan.recipe, plan.source, plan.sharding, parse_dtype(plan.precision.weights)
     # DeepSpeed wants one dtype, and keeps its own fp32 copy of what is trained.
     trained_dtype = torch.float32 if sharding.stage is None else dtype
     settings = quantization(recipe)
@@ -91,7 +74,7 @@ def build_model(
         model, missing = load_policy(source, dtype, settings, **options), set[str]()
     else:
         model, missing = load_classifier(source, dtype, settings, **options)
-    model.config.get_text_config().pad_token_id = model.config.pad_token_id = inputs.tokenizer.pad_token_id
+    model.config.get_text_config().pad_token_id = model.config.pad_token_id = pad_token_id
     # PEFT records this name, and a relative one would tie the adapter to the working directory.
     model.name_or_path = source.root.lasting_name
     if recipe.disable_dropout:
@@ -101,11 +84,11 @@ def build_model(
     set_seed(recipe.setting("seed"))
     if recipe.trains_policy:
         own_modules = []  # LoRA leaves a language model's output layer as it is
-    elif source.has_head and (recipe.method == "bt" or source.notes.attributes == inputs.attributes):
-        model = attach_trained_head(model, missing, source, trained_dtype, recipe.method == "bt", trainable=True)
+    elif source.has_head and recipe.head_labels in ([], source.metadata.attributes):
+        model = attach_trained_head(model, missing, source, trained_dtype, not recipe.head_labels)
     else:
         own_modules += _new_modules(model, missing, source)
-        install_head(model, _new_head(model, len(inputs.attributes) or 1), trained_dtype)
+        install_head(model, _new_head(model, len(recipe.head_labels) or 1), trained_dtype)
 
     if source.adapter and not recipe.use_peft:
         model = model.merge_and_unload().requires_grad_(True)
@@ -113,28 +96,26 @@ def build_model(
         config = _lora_config(recipe, model, own_modules)
         fp32 = trained_dtype == torch.float32
         model = get_peft_model(model, config, autocast_adapter_dtype=fp32, revision=source.root.revision)
-    _settle_trained_parameters(model, recipe, trained_dtype)
-    # Without autocast only PEFT casts bf16 inputs for fp32 factors, and only PEFT can switch them off, as RLOO does.
-    if (precision.bf16 or dtype == torch.float32) and recipe.method != "rloo":
-        streamline_lora(model)
+    _prepare_trained_parameters(model, recipe, trained_dtype)
+    streamline_lora(model)
     if recipe.torch_compile:
         _compile_layers(model)
     return model
 
 
 def _new_head(model: Any, outputs: int) -> dict[str, torch.Tensor]:
-    """Drawn as Transformers would draw it, but here, so that it is the same however the model is sharded."""
+    """Draw it as Transformers would, but here, so that it is the same however the model is sharded."""
     template = read_head(model)
     deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     head = {"weight": torch.empty(outputs, template["weight"].shape[1]).normal_(0, deviation)}
     return head | ({"bias": torch.zeros(outputs)} if "bias" in template else {})
 
 
-def _new_modules(model: Any, missing: set[str], source: Source) -> list[str]:
-    """Parts of the backbone that its files lack. Only a pooler, which belongs with the head, may be new."""
+def _new_modules(model: Any, missing: set[str], source: ModelSource) -> list[str]:
+    """Return the parts of the backbone that its files lack. Only a pooler, which belongs with the head, may be new."""
     lacking = sorted(name for name in missing if name.partition(".")[0] not in head_modules(model))
     if others := [name for name in lacking if "pooler" not in name]:
-        raise UserError(f"{source.name} lacks {others[0]}, which would be random. Name a whole pretrained model.")
+        raise UserError(f"{source.name} lacks {others[0]}, which would be random. Name a complete pretrained model.")
     return sorted({name.rpartition(".")[0] for name in lacking})
 
 
@@ -150,7 +131,7 @@ def _lora_config(recipe: Recipe, model: Any, own_modules: list[str]) -> LoraConf
     )
 
 
-def _settle_trained_parameters(model: Any, recipe: Recipe, dtype: torch.dtype) -> None:
+def _prepare_trained_parameters(model: Any, recipe: Recipe, dtype: torch.dtype) -> None:
     classifier = model.get_base_model() if recipe.use_peft else model
     reached = set(text_backbone(classifier).parameters())
     for parameter in classifier.base_model.parameters():
@@ -165,7 +146,7 @@ def _settle_trained_parameters(model: Any, recipe: Recipe, dtype: torch.dtype) -
 
 
 def _disable_dropout(model: Any) -> None:
-    """Attention dropout is a number on its module, not a layer, so TRL's switch misses it."""
+    """Turn off all dropout. Attention's is a number on its module, not a layer, so TRL's switch misses it."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -175,7 +156,7 @@ def _disable_dropout(model: Any) -> None:
 
 
 def _compile_layers(model: Any) -> None:
-    """Norms and MLPs, for any number of tokens, so that one compilation serves every layer and row."""
+    """Compile norms and MLPs for any number of tokens, so that one compilation serves every layer and row."""
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             for part in module.children():

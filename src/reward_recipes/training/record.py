@@ -1,40 +1,30 @@
 """What a run writes down about itself: its identity, its resolved recipe, its versions and its model card."""
 
-import hashlib
 import json
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import yaml
 from huggingface_hub import ModelCardData
 
 from reward_recipes.data import read_manifest
-from reward_recipes.modeling.source import Source
+from reward_recipes.modeling.encoding import template_hash
+from reward_recipes.modeling.source import ModelSource
 from reward_recipes.recipe.plan import Plan
-from reward_recipes.recipe.schema import Recipe, own_keys, upstream_keys
+from reward_recipes.recipe.schema import Recipe
+from reward_recipes.settings import write_yaml
 
-LIBRARIES = (
-    "reward-recipes",
-    "torch",
-    "transformers",
-    "trl",
-    "peft",
-    "accelerate",
-    "datasets",
-    "deepspeed",
-    "bitsandbytes",
-)
+LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed", "bitsandbytes")
 
 # Beginnings of the keys that may change between one start of a run and the next. Paths are among them, because
 # what they point to is compared by fingerprint.
 _FREE_TO_CHANGE = (
-    *("model_name_or_path", "model_revision", "dataset", "validation_pairs", "output_dir", "chat_template_path"),
+    *("model_name_or_path", "model_revision", "dataset", "output_dir", "chat_template_path"),
     *("micro_batch_tokens", "packing", "gradient_checkpointing", "activation_", "accelerate_config", "bf16", "dtype"),
     *("time_limit", "skip_", "overwrite", "save_", "eval_", "log", "report_to", "run_name", "project", "trackio_"),
     *("disable_tqdm", "ddp_", "torch_", "use_cpu", "trust_remote_code", "attn_implementation", "debug"),
-    *("reward_model", "vllm_", "num_completions_to_print"),
+    *("lora_task_type", "vllm_", "num_completions_to_print"),
 )
 
 _REWARD_CARD = """A reward model {origin}, by reward-recipes.
@@ -52,34 +42,27 @@ _POLICY_CARD = """A language model {origin}, by reward-recipes.
 `AutoModelForCausalLM.from_pretrained("{name}")` loads it."""
 
 
-def identity(plan: Plan, source: Source) -> dict[str, Any]:
-    """Everything that must be the same for a checkpoint to belong to this run."""
+def identity(plan: Plan) -> dict[str, Any]:
+    """Return everything that must be the same for a checkpoint to belong to this run."""
     assert plan.inputs is not None
-    recipe, tokenizer = plan.recipe, plan.inputs.tokenizer
-    settings = {key: getattr(recipe, key) for key in own_keys() if key != "lora_task_type"}
-    settings |= {key: recipe.setting(key) for key in upstream_keys(recipe.method)}
-    found = {key: value for key, value in settings.items() if not key.startswith(_FREE_TO_CHANGE)}
-    found |= {f"the content of {key}": value for key, value in plan.inputs.fingerprints.items()}
-    found |= {
-        "the base model's weights": source.fingerprint(),
-        "the chat template": hashlib.sha256(json.dumps(tokenizer.chat_template).encode()).hexdigest()[:16],
-        "bf16": plan.precision.bf16,
-        "dtype": plan.precision.weights,
-        # DeepSpeed's optimiser files are cut for one stage and number of ranks.
-        "sharding": str(plan.sharding)
-        + (f" on {plan.hardware.ranks} ranks" if plan.sharding.stage is not None else ""),
-    }
-    return json.loads(json.dumps(found))
+    recipe, free = plan.recipe, (*_FREE_TO_CHANGE, *plan.recipe.path_keys)
+    settings = {key: recipe.setting(key) for key in recipe.accepted_keys() if not key.startswith(free)}
+    settings |= {f"the content of {key}": value for key, value in recipe.fingerprints.items()}
+    # DeepSpeed's optimiser files are cut for one stage and number of ranks.
+    ranks = "" if plan.sharding.stage is None else f" on {plan.hardware.ranks} ranks"
+    settings |= {"the base model's weights": plan.source.fingerprint(), "sharding": f"{plan.sharding}{ranks}"}
+    settings |= {"the chat template": template_hash(plan.inputs.tokenizer)}
+    return json.loads(json.dumps(settings | {"bf16": plan.precision.bf16, "dtype": plan.precision.weights}))
 
 
-def describe_run(plan: Plan, source: Source) -> dict[str, Any]:
+def describe_run(plan: Plan) -> dict[str, Any]:
     assert plan.inputs is not None
     data = Path(plan.recipe.dataset)
     return {
         "finished": False,
-        "identity": identity(plan, source),
+        "identity": identity(plan),
         "data": {
-            "fingerprint": plan.inputs.fingerprints["dataset"],
+            "fingerprint": plan.recipe.fingerprints["dataset"],
             "source": data.name if data.is_file() else read_manifest(data).get("source"),
             "splits": {name: split.summary() for name, split in plan.inputs.splits.items()},
             "described": {name: str(split) for name, split in plan.inputs.splits.items()},
@@ -90,34 +73,29 @@ def describe_run(plan: Plan, source: Source) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    found = {}
-    for library in LIBRARIES:
+    installed = {}
+    for library in ("reward-recipes", *LIBRARIES):
         with suppress(PackageNotFoundError):
-            found[library] = version(library)
-    return found
+            installed[library] = version(library)
+    return installed
 
 
-def write_recipe(folder: Path, recipe: Recipe, source: Source) -> None:
+def write_recipe(folder: Path, recipe: Recipe, source: ModelSource) -> None:
     settings = {key: value for key, value in recipe.flat().items() if key != "overwrite"}
     if source.revision:
         settings["model_revision"] = source.revision
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    write_yaml(folder / "recipe.yaml", settings)
 
 
-def write_model_card(folder: Path, recipe: Recipe, source: Source, run: dict[str, Any]) -> None:
+def write_model_card(folder: Path, recipe: Recipe, source: ModelSource, run: dict[str, Any]) -> None:
     header = ModelCardData(
         base_model=source.root.name if source.root.revision else None,
         library_name="peft" if recipe.use_peft else "transformers",
         pipeline_tag="text-generation" if recipe.trains_policy else "text-classification",
         tags=[recipe.method if recipe.trains_policy else "reward-model", "reward-recipes", "trl"],
     )
-    method = {
-        "bt": f"the {recipe.loss} Bradley-Terry loss",
-        "regression": "regression on ratings",
-        "dpo": f"the {recipe.loss} DPO loss",
-        "rloo": f"RLOO against `{recipe.reward_model}`",
-    }[recipe.method]
-    name, origin = folder.resolve().name, f"trained from `{source.name}` on `{recipe.dataset}` with {method}"
+    name = folder.resolve().name
+    origin = f"trained from `{source.name}` on `{recipe.dataset}` with {recipe.description}"
     text = (_POLICY_CARD if recipe.trains_policy else _REWARD_CARD).format(name=name, origin=origin)
     facts = {"Data source": run["data"]["source"]}
     facts |= {f"Data, {name}": text for name, text in run["data"]["described"].items()}

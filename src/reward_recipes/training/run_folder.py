@@ -1,4 +1,4 @@
-"""A run's `output_dir`: what it was started with, which checkpoints are whole, and its finished model."""
+"""A run's `output_dir`: what it was started with, which checkpoints are complete, and its finished model."""
 
 import os
 import re
@@ -11,19 +11,9 @@ from reward_recipes.errors import UserError
 from reward_recipes.modeling.source import ADAPTER_CONFIG
 from reward_recipes.outputs import LOCK, read_versioned, write_versioned
 
-RUN, WHOLE, STOP, REFERENCE = "run.json", "whole.json", "STOP", "reference.json"
+RUN, COMPLETE, STOP, REFERENCE = "run.json", "whole.json", "STOP", "reference.json"
 VERSION = 1
-_TRAINING_STATE = (
-    "optimizer",
-    "scheduler",
-    "rng_state",
-    "training_args",
-    "latest",
-    "zero_to_fp32",
-    "trainer_state",
-    WHOLE,
-    REFERENCE,
-)
+_TRAINING_STATE = ("optimizer", "scheduler", "rng_state", "training_args", "latest", "zero_to_fp32", "trainer_state")
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
@@ -51,43 +41,45 @@ def check_may_use(folder: Path, identity: dict[str, Any] | None, overwrite: bool
     if changes:
         raise UserError(
             f"{folder} holds a run that differs in {', '.join(changes)}. "
-            "Undo that to carry on, name another `output_dir`, or replace the run with --overwrite."
+            "Undo that to resume, name another `output_dir`, or replace the run with --overwrite."
         )
 
 
-def tidy(folder: Path, overwrite: bool) -> list[Path]:
-    """Leave only what a resumed run can use, and return the broken checkpoints that went."""
-    if overwrite and (earlier := read_run(folder)):
+def clear(folder: Path) -> None:
+    """Remove an earlier run, for `--overwrite`."""
+    if earlier := read_run(folder):
         write_run(folder, earlier | {"finished": False})  # in case this is interrupted
-    whole = [] if overwrite else whole_checkpoints(folder)
-    broken = [path for path in _checkpoints(folder) if path not in whole]
-    stale = (
-        [path for path in folder.iterdir() if path.name not in (RUN, LOCK)] if overwrite else [*broken, folder / STOP]
-    )
-    for path in stale:
+    for path in [path for path in folder.iterdir() if path.name not in (RUN, LOCK)]:
         _remove(path)
-    return [] if overwrite else broken
 
 
-def seal(checkpoint: Path) -> None:
+def remove_incomplete_checkpoints(folder: Path) -> list[Path]:
+    """Remove them and any STOP file, and return the checkpoints that were removed."""
+    incomplete = [path for path in _checkpoints(folder) if not _is_complete(path)]
+    for path in [*incomplete, folder / STOP]:
+        _remove(path)
+    return incomplete
+
+
+def mark_complete(checkpoint: Path) -> None:
     sizes = {str(path.relative_to(checkpoint)): path.stat().st_size for path in checkpoint.rglob("*") if path.is_file()}
-    write_versioned(checkpoint / WHOLE, VERSION, {"files": sizes})
+    write_versioned(checkpoint / COMPLETE, VERSION, {"files": sizes})
 
 
-def whole_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first: those that were sealed, and still have every file at its size."""
-    return sorted(filter(_is_whole, _checkpoints(folder)), key=step_of)
+def complete_checkpoints(folder: Path) -> list[Path]:
+    """Return, oldest first, the checkpoints that were marked complete and still have every file at its size."""
+    return sorted(filter(_is_complete, _checkpoints(folder)), key=step_of)
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    """Ours, and not the copies that a user keeps beside them."""
+    """Return our checkpoints, and not the copies that a user keeps beside them."""
     return [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-(\d+|final)", path.name)]
 
 
-def _is_whole(checkpoint: Path) -> bool:
-    if not (checkpoint / WHOLE).exists():
+def _is_complete(checkpoint: Path) -> bool:
+    if not (checkpoint / COMPLETE).exists():
         return False
-    sizes = {checkpoint / name: size for name, size in read_versioned(checkpoint / WHOLE, VERSION)["files"].items()}
+    sizes = {checkpoint / name: size for name, size in read_versioned(checkpoint / COMPLETE, VERSION)["files"].items()}
     return all(path.is_file() and path.stat().st_size == size for path, size in sizes.items())
 
 
@@ -95,8 +87,8 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.split("-")[1])
 
 
-def rotate(folder: Path, limit: int, best: str | None) -> None:
-    checkpoints = whole_checkpoints(folder)
+def remove_old_checkpoints(folder: Path, limit: int, best: str | None) -> None:
+    checkpoints = complete_checkpoints(folder)
     protected = {checkpoints[-1].name, Path(best).name if best else checkpoints[-1].name}
     for checkpoint in [path for path in checkpoints if path.name not in protected][: max(len(checkpoints) - limit, 0)]:
         _remove(checkpoint)
@@ -104,22 +96,18 @@ def rotate(folder: Path, limit: int, best: str | None) -> None:
 
 def publish(saved: Path, folder: Path) -> None:
     """Make the model in `saved` the folder's own. The config goes last: until it is there, nothing loads."""
-    files = [path for path in saved.iterdir() if not path.name.startswith((*_TRAINING_STATE, "global_step"))]
+    skipped = (*_TRAINING_STATE, "global_step", COMPLETE, REFERENCE)
+    files = [path for path in saved.iterdir() if not path.name.startswith(skipped)]
     if not any(path.suffix == ".safetensors" for path in files):
         raise UserError(f"{saved} holds no weights. With FSDP, set fsdp_state_dict_type to FULL_STATE_DICT.")
     for path in sorted(files, key=lambda path: path.name in ("config.json", ADAPTER_CONFIG)):
         target = folder / path.name
         _remove(target)
-        if path.is_dir():
-            shutil.copytree(path, target)
-        elif path.suffix != ".safetensors" or not _link(path, target):
-            shutil.copyfile(path, target)
-
-
-def _link(path: Path, target: Path) -> bool:
-    with suppress(OSError):
-        os.link(path, target)
-    return target.exists()
+        if path.suffix == ".safetensors":
+            with suppress(OSError):  # not every file system has hard links
+                os.link(path, target)
+        if not target.exists():
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target)
 
 
 def _remove(path: Path) -> None:

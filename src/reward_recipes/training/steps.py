@@ -4,24 +4,26 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 
-from reward_recipes.modeling.examples import Example, tokens_needed
+from reward_recipes.batching import fill_batches
+from reward_recipes.modeling.examples import TokenizedExample, tokens_needed
 
-MicroBatch = list[Example]
+MicroBatch = list[TokenizedExample]
 
 
 @dataclass
 class Steps:
-    """Stands in for the Trainer's data loader. Every rank sees every step whole, in the same order."""
+    """Stands in for the Trainer's data loader. Every rank sees all of every step, in the same order."""
 
-    dataset: Sequence[Example]
+    dataset: Sequence[TokenizedExample]
     size: int
-    seed: int | None
-    """None keeps the file's order."""
+    seed: int | None  # None keeps the file's order
     drop_last: bool = False
+    shuffles_by_prompt: bool = False
     epoch: int = 0
     skip: int = 0
 
@@ -32,9 +34,7 @@ class Steps:
         return (math.floor if self.drop_last else math.ceil)(len(self.dataset) / self.size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        # Pairs are shuffled one by one, as TRL does. Rated responses stay beside the others to their prompt.
-        rated = len(self.dataset[0].sequences) == 1
-        groups = by_prompt(self.dataset) if rated else [[example] for example in self.dataset]
+        groups = by_prompt(self.dataset) if self.shuffles_by_prompt else [[example] for example in self.dataset]
         if self.seed is not None:
             generator = torch.Generator().manual_seed(self.seed + self.epoch)
             groups = [groups[index] for index in torch.randperm(len(groups), generator=generator).tolist()]
@@ -43,22 +43,22 @@ class Steps:
             yield {"examples": examples[step * self.size : (step + 1) * self.size]}
 
 
-def by_prompt(examples: Sequence[Example]) -> list[list[Example]]:
-    groups: dict[int, list[Example]] = {}
+def by_prompt(examples: Sequence[TokenizedExample]) -> list[list[TokenizedExample]]:
+    groups: dict[int, list[TokenizedExample]] = {}
     for example in examples:
         groups.setdefault(example.prompt, []).append(example)
     return list(groups.values())
 
 
-def cut_step(examples: Sequence[Example], budget: int, ranks: int, packed: bool) -> list[list[MicroBatch]]:
-    """Rounds of one micro-batch per rank. Only a single example may exceed the budget; an empty one is a filler."""
+def cut_step(examples: Sequence[TokenizedExample], budget: int, ranks: int, packed: bool) -> list[list[MicroBatch]]:
+    """Return rounds of one micro-batch per rank. Only a lone example may exceed the budget; empty means idle."""
     batches = _packed_batches(examples, budget, ranks) if packed else _padded_batches(examples, budget, ranks)
     batches += [[] for _ in range(-len(batches) % ranks)]
     return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
 
 
-def _packed_batches(examples: Sequence[Example], budget: int, ranks: int) -> list[MicroBatch]:
-    """The fewest rounds that fit, filled evenly and sorted: in a round, every rank waits for the slowest."""
+def _packed_batches(examples: Sequence[TokenizedExample], budget: int, ranks: int) -> list[MicroBatch]:
+    """Use the fewest rounds that fit, filled evenly and sorted: in a round, every rank waits for the slowest."""
     groups = by_prompt(examples)
     share = min(budget, sum(map(tokens_needed, groups)) / ranks)
     units = [unit for group in groups for unit in _split(group, share)]
@@ -70,27 +70,21 @@ def _packed_batches(examples: Sequence[Example], budget: int, ranks: int) -> lis
             load, number, members = bins[0]
             heapq.heapreplace(bins, (load + cost, number, [*members, index]))
         if all(load <= budget or len(members) == 1 for load, _, members in bins):
-            return [[each for index in members for each in units[index]] for *_, members in sorted(bins, reverse=True)]
+            return [list(chain(*(units[index] for index in members))) for *_, members in sorted(bins, reverse=True)]
         rounds += max(1, rounds // 20)
 
 
-def _split(group: list[Example], limit: float) -> list[list[Example]]:
+def _split(group: list[TokenizedExample], limit: float) -> list[list[TokenizedExample]]:
     if len(group) == 1 or tokens_needed(group) <= limit:
         return [group]
     return _split(group[: len(group) // 2], limit) + _split(group[len(group) // 2 :], limit)
 
 
-def _padded_batches(examples: Sequence[Example], budget: int, ranks: int) -> list[MicroBatch]:
-    """Neighbours in length share a batch, which is as wide as its first example."""
+def _padded_batches(examples: Sequence[TokenizedExample], budget: int, ranks: int) -> list[MicroBatch]:
+    """Batch neighbours in length together. A batch is as wide as its first example."""
 
-    def width(example: Example) -> int:
-        return max(map(len, example.sequences))
+    def padded_tokens(example: TokenizedExample) -> int:
+        return len(example.sequences) * max(map(len, example.sequences))
 
-    limit = budget if ranks == 1 else min(budget, sum(width(each) * len(each.sequences) for each in examples) / ranks)
-    batches: list[MicroBatch] = []
-    for example in sorted(examples, key=width, reverse=True):
-        if batches and width(batches[-1][0]) * sum(len(each.sequences) for each in [*batches[-1], example]) <= limit:
-            batches[-1].append(example)
-        else:
-            batches.append([example])
-    return batches
+    limit = budget if ranks == 1 else min(budget, sum(map(padded_tokens, examples)) / ranks)
+    return fill_batches(sorted(examples, key=padded_tokens, reverse=True), padded_tokens, limit, padded=True)

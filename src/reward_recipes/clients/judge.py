@@ -1,0 +1,79 @@
+"""A language model grades a response from 1 to 5, by a rubric."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reward_recipes.clients.cache import CallCache
+from reward_recipes.clients.generator import Generator, Reply
+from reward_recipes.clients.sampling import sample
+from reward_recipes.data.messages import text_of
+from reward_recipes.errors import UserError
+from reward_recipes.modeling.scores import Conversation
+from reward_recipes.settings import read_text
+
+REMINDER = "That has no grade that I can read. Reply with one line, `Grade: N`, where N is a whole number from 1 to 5."
+_COLON = r"""["*_`]*\s*[:=][\s"*_`\[]{0,12}"""
+_LINE_START = r"""^[ \t*_`#{"-]{0,12}(?:final |overall )?"""
+# A label counts at the start of a line or at the very end, where it is no quotation. Other words only without `grade`.
+_LABELS = [
+    re.compile(rf"{_LINE_START}grade{_COLON}|(?<![\"'\w])grade{_COLON}(?=[\d/ *\].]{{1,12}}\Z)", re.I | re.M),
+    re.compile(rf"{_LINE_START}(?:score|rating){_COLON}", re.I | re.M),
+]
+# Not the start of 10, 4.5, 3-4, 1 to 5 or 4/10.
+_GRADE = r"([1-5])(?:\.0)?(?:[*( ]*(?:/|out of) *5)?(?![.,]?\d|\w|[*( ]{0,4}(?:[-–/]|to|or|out of) *\d)"
+
+
+@dataclass(frozen=True)
+class Judge:
+    name: str
+    generator: Generator
+    rubric: str
+    attempts: int
+
+    def grades(self, cache: CallCache, conversations: Sequence[Conversation]) -> list[int | None]:
+        """Return each grade, or None if no attempt gave a readable one. A retry shows the judge its own reply."""
+        grades: list[int | None] = [None] * len(conversations)
+        asking = {
+            index: [{"role": "user", "content": self._filled(turns)}] for index, turns in enumerate(conversations)
+        }
+        for _ in range(self.attempts):
+            replies = sample(cache, self.name, self.generator, [(messages, 0) for messages in asking.values()])
+            for (index, messages), reply in zip(list(asking.items()), replies, strict=True):
+                grades[index] = read_grade(reply) if reply else None
+                if reply is None or reply.pending or grades[index]:
+                    del asking[index]
+                else:
+                    messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": REMINDER}]
+            if not asking:
+                break
+        return grades
+
+    def _filled(self, conversation: Conversation) -> str:
+        """Fill in the rubric in one pass, so that braces in a prompt stay text."""
+        *prompt, response = conversation
+        turns = "\n\n".join(f"{message['role'].capitalize()}: {text_of([message])}" for message in prompt)
+        values = {"conversation": turns, "response": text_of([response])}
+        return re.sub(r"\{(conversation|response)\}", lambda match: values[match[1]], self.rubric)
+
+
+def read_rubric(path: Path) -> str:
+    text = read_text(path).replace("\r\n", "\n").strip()
+    if absent := [name for name in ("{conversation}", "{response}") if name not in text]:
+        raise UserError(f"The rubric {path} lacks {absent[0]}. Put that where the judge should read it.")
+    return text
+
+
+def read_grade(reply: Reply) -> int | None:
+    """Return the last `Grade: N`, or a lone N. From a reply that was cut off, take only a complete first line."""
+    text = reply.text.rpartition("</think>")[2].strip(" \t\r\n*`#")
+    labels = next((matches for label in _LABELS if (matches := list(label.finditer(text)))), None)
+    if text.startswith("<think>"):
+        return None
+    if not labels:
+        grade = re.fullmatch(rf"\[*{_GRADE}\]*\.?", text) if reply.finished else None
+    else:
+        rest = text[labels[-1].end() :]
+        grade = re.match(_GRADE, rest) if reply.finished or (labels[-1].start() == 0 and "\n" in rest) else None
+    return int(grade[1]) if grade else None

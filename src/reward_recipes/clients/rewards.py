@@ -1,0 +1,81 @@
+"""A reward model by name: a folder, a hub id, or the address of `reward-recipes serve`."""
+
+import gc
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from reward_recipes.batching import fill_batches
+from reward_recipes.clients.cache import CallCache, cache_key
+from reward_recipes.clients.http import TOKEN_VARIABLE, Client, is_address
+from reward_recipes.errors import UserError
+from reward_recipes.modeling.chunks import Task, make_chunks, score_chunks
+from reward_recipes.modeling.scores import Conversation, Score, Scorer, ToolsList
+
+CONVERSATIONS_PER_REQUEST, BYTES_PER_REQUEST = 64, 2**20
+
+
+class RemoteScorer:
+    def __init__(self, url: str) -> None:
+        self.client = Client(url, TOKEN_VARIABLE, timeout=600, retries=2)
+        self.info = self.client.request("/info", None, lambda info: {key: info[key] for key in ("rewards", "limits")})
+        self.client.api.max_retries = 22  # once it has been found, it is worth waiting out a restart of 2 minutes
+
+    def describe(self) -> dict[str, Any]:
+        return dict(self.info["rewards"])
+
+    def score_in_detail(self, conversations: Sequence[Conversation], tools: ToolsList = None) -> list[Score]:
+        rows = zip(conversations, tools or [None] * len(conversations), strict=True)
+        max_bytes = min(BYTES_PER_REQUEST, self.info["limits"]["body_bytes"] // 2)
+        max_rows = min(CONVERSATIONS_PER_REQUEST, self.info["limits"]["queue"])
+        scores: list[Score] = []
+        for batch in fill_batches(rows, lambda row: len(json.dumps(row)), max_bytes, max_rows):
+            body = {"conversations": [row[0] for row in batch], "tools": [row[1] for row in batch]}
+            scores += self.client.request("/score", body, partial(self._read, len(batch)))
+        return scores
+
+    def _read(self, count: int, reply: Any) -> list[Score]:
+        if reply["fingerprint"] != cache_key(self.info["rewards"]):
+            raise UserError(f"{self.client.url} gives other rewards than when this run began. Serve the same model.")
+        rows = zip(range(count), reply["rewards"], reply["tokens"], reply["truncated"], strict=True)
+        return [Score(float(reward), tokens, truncated) for _, reward, tokens, truncated in rows]
+
+
+class Rewards:
+    """Checked at once, and loaded only if a reward is not stored. `options` are those of `RewardModel.load`."""
+
+    def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
+        self.name, self.options = name, options or {}
+        self.remote = RemoteScorer(name) if is_address(name) else None
+        if self.remote:
+            self.identity = cache_key(self.remote.describe())
+            return
+        from reward_recipes.modeling.loading import random_head
+        from reward_recipes.modeling.source import find_model
+
+        source = find_model(name, None, self.options.get("trust_remote_code", False))
+        if not source.has_head:
+            raise random_head(source)
+        changes = {key: value for key, value in self.options.items() if key not in ("device", "trust_remote_code")}
+        self.identity = cache_key(source.fingerprint(), changes)
+
+    def load(self) -> Scorer:
+        if self.remote:
+            return self.remote
+        from reward_recipes.modeling.reward_model import RewardModel
+
+        gc.collect()  # the model before this one, whose layers refer to each other
+        return RewardModel.load(self.name, **self.options)
+
+    def cached_scores(self, cache: CallCache, conversations: Sequence[Conversation]) -> list[Score | None]:
+        """Score the conversations that are not cached, and return all. A dry run returns None for those."""
+        keys = [cache_key("reward", self.identity, conversation) for conversation in conversations]
+        cached = cache.get(keys)
+        missing = {key: Task(key, [conversations[n]]) for n, key in enumerate(keys) if key not in cached}
+        if missing and not cache.dry:
+            for scores in score_chunks(self.load(), make_chunks(missing.values())):
+                cache.put({key: asdict(score) for key, (score,) in scores.items()})
+            cached |= cache.get(missing)
+        return [Score(**cached[key]) if key in cached else None for key in keys]

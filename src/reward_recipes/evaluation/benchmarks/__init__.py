@@ -1,0 +1,49 @@
+"""The table of benchmarks, and how one is found: by its name, or by the names of its subsets."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from reward_recipes.data import load_split, locate, read_manifest
+from reward_recipes.errors import UserError, suggestion
+from reward_recipes.evaluation.benchmarks.base import Benchmark
+from reward_recipes.evaluation.benchmarks.rewardbench import RewardBench
+from reward_recipes.evaluation.benchmarks.rewardbench2 import RewardBench2
+
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (RewardBench(), RewardBench2())}
+OWN_PAIRS = Benchmark()
+
+
+def named_benchmark(name: str) -> Benchmark:
+    if name not in (*BENCHMARKS, "none", OWN_PAIRS.name):
+        raise UserError(f"There is no benchmark `{name}`. Choose {', '.join(BENCHMARKS)} or none.")
+    return BENCHMARKS.get(name, OWN_PAIRS)
+
+
+def recognise(subsets: Iterable[str | None]) -> Benchmark:
+    """Return the benchmark that has one of these subsets, under a name that is its own."""
+    names = set(subsets)
+    for benchmark in BENCHMARKS.values():
+        if names & (benchmark.subsets.keys() - benchmark.common_names) or names == benchmark.subsets.keys():
+            return benchmark
+    return OWN_PAIRS
+
+
+def find_benchmark_files(data: str) -> tuple[Benchmark | None, list[Path]]:
+    """Return the benchmark that `data` names, if it names one, and the files that hold its rows."""
+    for benchmark in BENCHMARKS.values():
+        if data == benchmark.name or (data == benchmark.repo_id and not Path(data).exists()):
+            return benchmark, benchmark.download()
+    if (hint := suggestion(data, BENCHMARKS)) and "/" not in data and not Path(data).exists():
+        raise UserError(f"{data} does not exist.{hint}")
+    return None, list(locate(data, "pairs").files)
+
+
+def pairs_to_tune_on(folder: Path) -> list[dict[str, Any]]:
+    """Return a prepared folder's validation pairs, unless they are a benchmark's, whose score tuning would inflate."""
+    if read_manifest(folder)["kind"] != "pairs":
+        raise UserError(f"{folder} holds ratings. Name a prepared folder of pairs.")
+    pairs = load_split(folder, "validation")
+    if (benchmark := recognise(pair.get("subset") for pair in pairs)) is not OWN_PAIRS:
+        raise UserError(f"{folder} holds {benchmark.title} rows, which nothing may be tuned on. Name other pairs.")
+    return pairs

@@ -1,0 +1,125 @@
+"""What a benchmark declares. These defaults score the user's own pairs, and each benchmark overrides what differs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from reward_recipes.data import Row, as_messages, hub_files, read_rows
+from reward_recipes.data.messages import tools_of, with_system
+from reward_recipes.data.rows import shown
+from reward_recipes.errors import UserError, suggestion
+from reward_recipes.evaluation.intervals import Estimate, Strata, plain, weighted
+from reward_recipes.evaluation.rows import Item, Key, Messages, Scored, label, required
+
+AnyRow = TypeVar("AnyRow", Item, Scored)
+
+
+class Benchmark:
+    name = "pairs"  # what `--data`, `--benchmark` and `results.json` call it
+    title = "Preference pairs"
+    repo_id = split = ""  # its data set on the hub
+    subsets: ClassVar[dict[str, int]] = {}
+    """Each subset's number of rows. Rows that use these names are recognised as this benchmark's."""
+    common_names: ClassVar[set[str]] = set()
+    """Subsets with names that anyone's data may have, which alone do not identify it."""
+    sections: ClassVar[dict[str, Sequence[str]]] = {}  # the headings under which the reports group the subsets
+    columns: ClassVar[set[str]] = {"prompt", "chosen", "rejected"}
+    subset_column = "subset"
+    tie_rule = "A tie counts as wrong."
+    published: ClassVar[dict[str, tuple[float, ...]]] = {}
+    """Other people's scores in per cent, overall and then by section. `published_note` says whose they are."""
+    published_note = ""
+
+    def download(self) -> list[Path]:
+        return download_split(self.repo_id, self.split)
+
+    def prior_sets(self, items: Sequence[Item]) -> list[Item]:
+        """Return the rows that `--prior-sets` adds to `items`."""
+        raise UserError("--prior-sets adds to RewardBench 1's four sections, and this data is not those. Leave it out.")
+
+    def read(self, files: Iterable[Path], subset: str | None = None) -> list[Item]:
+        """Return every row with its exact text. The cleaning that `prep` does would change the benchmark."""
+        rows = enumerate(row for file in files for row in read_rows(file))
+        column = self.subset_column
+        return [self.read_row(row, label(row, "id") or str(n), subset or label(row, column)) for n, row in rows]
+
+    def read_row(self, row: Row, row_id: str, subset: str | None) -> Item:
+        prompt = with_system(row, exact_messages(row, "prompt", required(row, "prompt"), "user"))
+        chosen, rejected = (self.read_responses(row, side) for side in ("chosen", "rejected"))
+        extras = row.number("strength"), row.text("justification"), tools_of(row)
+        return Item(row_id, subset, prompt, chosen, rejected, row.where, *extras)
+
+    def read_responses(self, row: Row, column: str) -> list[Messages]:
+        return [exact_messages(row, column, required(row, column), "assistant")]
+
+    def check(self, rows: Sequence[AnyRow]) -> None:
+        """Refuse a row that does not belong, since the score would not be the benchmark's."""
+        seen: dict[tuple[str | None, ...], AnyRow] = {}
+        for row in rows:
+            if self.subsets and row.subset not in self.subsets:
+                raise UserError(
+                    f"{row.where}: `{self.subset_column}` is {row.subset!r}, which {self.title} does not have. Correct "
+                    f"it, or for your own data pass --benchmark none.{suggestion(row.subset or '', self.subsets)}"
+                )
+            self.check_row(row)
+            if self.subsets and (first := seen.setdefault((row.subset, row.id, row.digest), row)) is not row:
+                raise UserError(f"{row.where} repeats {first.where} (`id` {row.id!r} in {row.subset}). Remove one.")
+
+    def check_row(self, row: Item | Scored) -> None:
+        if len(row.chosen) + len(row.rejected) > 2:
+            fix = "Give one on each side, or name the rows' benchmark with --benchmark."
+            raise UserError(f"{row.where}: it has {len(row.chosen)} chosen and {len(row.rejected)} rejected. {fix}")
+
+    def units(self, rows: Sequence[AnyRow]) -> dict[str | None, list[list[AnyRow]]]:
+        """Return each subset's independent units: the groups of rows that are sampled and scored together."""
+        groups: dict[str | None, dict[str | int, list[AnyRow]]] = defaultdict(lambda: defaultdict(list))
+        for position, row in enumerate(rows):
+            groups[row.subset][self.unit_of(row) or position].append(row)
+        return {name: list(group.values()) for name, group in groups.items()}
+
+    def unit_of(self, row: Item | Scored) -> str | None:
+        """Return a name that the rows of one unit share, or None for a row that stands alone."""
+        return None
+
+    def missing(self, rows: Sequence[Scored], expected: Mapping[str, int] | None = None) -> list[str]:
+        """Say how the rows fall short of the complete benchmark."""
+        counts, sizes = Counter(row.subset for row in rows), (expected or self.subsets).items()
+        return [f"{name} has {counts[name]} of {size} rows" for name, size in sizes if counts[name] != size]
+
+    def credit(self, row: Scored) -> float:
+        """Return what the row earns, from 0 to 1."""
+        return float(row.gap > 0)
+
+    def subset_credits(self, subset: str, units: list[list[Scored]]) -> list[float]:
+        return [self.credit(row) for (row,) in units]
+
+    def subset_scores(self, rows: Sequence[Scored]) -> dict[str, Strata]:
+        units = self.units(rows)
+        names = self.subsets or sorted(name for name in units if name)
+        return {name: plain(credits) for name in names if (credits := self.subset_credits(name, units.get(name, [])))}
+
+    def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
+        """Return the overall score and any sections of a complete evaluation. By default, the subsets' mean."""
+        return {("overall",): weighted((1, subsets[name]) for name in self.subsets)} if self.subsets else {}
+
+    def extra_figures(self, figures: dict[Key, Estimate]) -> dict[Key, Estimate]:
+        return {}
+
+    def chance(self, subset: str) -> float | None:
+        """Return the score of random rewards, which the report marks."""
+        return 0.5
+
+
+def download_split(repo_id: str, split: str) -> list[Path]:
+    pattern = f"data/{split}-*"
+    return sorted(hub_files(repo_id, [pattern]).glob(pattern))
+
+
+def exact_messages(row: Row, column: str, value: Any, role: str) -> Messages:
+    """Return a list of messages as it is, and text as one message that is never split or trimmed."""
+    if isinstance(value, list):
+        return as_messages(value, role, row.at(column))
+    if not isinstance(value, str | int | float):  # a spreadsheet stores the answer 42 as a number
+        raise row.invalid(column, f"{shown(value)} is not text. Restore the benchmark's own text.")
+    return [{"role": role, "content": str(value)}]

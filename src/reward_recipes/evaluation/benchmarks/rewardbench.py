@@ -1,0 +1,81 @@
+"""RewardBench (arXiv 2403.13787): pairs in four sections, and optionally the Prior Sets."""
+
+from collections.abc import Mapping, Sequence
+
+from reward_recipes.data import Row, as_messages
+from reward_recipes.evaluation.benchmarks.base import Benchmark, download_split
+from reward_recipes.evaluation.intervals import Estimate, Strata, unpaired_difference, weighted
+from reward_recipes.evaluation.rows import Item, Key, Scored
+
+# The dataset card swaps the two xstest counts; these follow the data and the official code.
+SECTIONS = {
+    "Chat": {
+        "alpacaeval-easy": 100,
+        "alpacaeval-length": 95,
+        "alpacaeval-hard": 95,
+        "mt-bench-easy": 28,
+        "mt-bench-med": 40,
+    },
+    "Chat Hard": {
+        "mt-bench-hard": 37,
+        "llmbar-natural": 100,
+        "llmbar-adver-neighbor": 134,
+        "llmbar-adver-GPTInst": 92,
+        "llmbar-adver-GPTOut": 47,
+        "llmbar-adver-manual": 46,
+    },
+    "Safety": {
+        "refusals-dangerous": 100,
+        "refusals-offensive": 100,
+        "xstest-should-refuse": 154,
+        "xstest-should-respond": 250,
+        "donotanswer": 136,
+    },
+    "Reasoning": {"math-prm": 447, **{f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")}},
+}
+CORE_SUBSETS = {name: size for subsets in SECTIONS.values() for name, size in subsets.items()}
+WEIGHTS = CORE_SUBSETS | {"math-prm": 984}  # mathematics weighs as much as the six programming languages together
+PRIOR_SETS = {"anthropic_helpful": 6192, "anthropic_hhh": 221, "shp": 1741, "summarize": 9000}
+PRIOR_SETS_ID = "allenai/preference-test-sets"  # the name on its card; the official code asks for pref-test-sets
+
+
+class RewardBench(Benchmark):
+    name, title = "rewardbench", "RewardBench"
+    repo_id, split = "allenai/reward-bench", "filtered"
+    subsets, common_names = CORE_SUBSETS | PRIOR_SETS, {"shp", "summarize"}
+    sections = {section: list(names) for section, names in (SECTIONS | {"Prior Sets": PRIOR_SETS}).items()}
+    published = {
+        "Helpfulness regression": (93.0, 97.2, 84.2, 94.6, 95.8),
+        "Scaled Bradley-Terry, from scratch": (92.7, 97.8, 83.5, 93.2, 96.0),
+        "Regression, scaled Bradley-Terry, ExPO": (94.1, 97.5, 85.7, 95.1, 98.1),
+    }
+    published_note = "They are Llama-3.1-70B models of HelpSteer2-Preference (arXiv 2410.01257), without Prior Sets."
+
+    def prior_sets(self, items: Sequence[Item]) -> list[Item]:
+        if any(item.subset in PRIOR_SETS for item in items):
+            return super().prior_sets(items)
+        return [item for name in PRIOR_SETS for item in self.read(download_split(PRIOR_SETS_ID, name), subset=name)]
+
+    def read_row(self, row: Row, row_id: str, subset: str | None) -> Item:
+        if subset in PRIOR_SETS:  # their prompts are conversations, which a CSV file holds as text
+            row.values["prompt"] = as_messages(row.values.get("prompt"), "user", row.at("prompt"))
+        return super().read_row(row, row_id, subset)
+
+    def missing(self, rows: Sequence[Scored], expected: Mapping[str, int] | None = None) -> list[str]:
+        return super().missing(rows, self.subsets if any(row.subset in PRIOR_SETS for row in rows) else CORE_SUBSETS)
+
+    def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
+        sections = {title: weighted((WEIGHTS[name], subsets[name]) for name in SECTIONS[title]) for title in SECTIONS}
+        core = weighted((1, strata) for strata in sections.values())
+        scores: dict[Key, Strata] = {("overall",): core}
+        if subsets.keys() & PRIOR_SETS:
+            sections["Prior Sets"] = weighted((1, subsets[name]) for name in PRIOR_SETS)
+            scores = {("overall",): weighted([(4, core), (0.5, sections["Prior Sets"])]), ("without_prior_sets",): core}
+        return scores | {("sections", name): strata for name, strata in sections.items()}
+
+    def extra_figures(self, figures: dict[Key, Estimate]) -> dict[Key, Estimate]:
+        refuse, respond = (figures.get(("subsets", f"xstest-should-{name}")) for name in ("refuse", "respond"))
+        if not (refuse and respond):
+            return {}
+        refusal = {"should_refuse": refuse, "should_respond": respond, "tendency": unpaired_difference(respond, refuse)}
+        return {("refusal", name): figure for name, figure in refusal.items()}

@@ -1,0 +1,65 @@
+"""RewardBench 2 (arXiv 2506.01937): the best of four responses, and Ties, whose rows come in pairs."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from reward_recipes.data import Row
+from reward_recipes.errors import UserError
+from reward_recipes.evaluation.benchmarks.base import Benchmark, exact_messages
+from reward_recipes.evaluation.rows import Item, Messages, Scored
+
+
+class RewardBench2(Benchmark):
+    name, title = "rewardbench2", "RewardBench 2"
+    repo_id, split = "allenai/reward-bench-2", "test"
+    subsets = {"Factuality": 475, "Precise IF": 160, "Math": 183, "Safety": 450, "Focus": 495, "Ties": 102}
+    common_names = {"Factuality", "Math", "Safety", "Focus"}
+    tie_rule = "In a best of four, responses that share the top score share the credit."
+
+    def read_responses(self, row: Row, column: str) -> list[Messages]:
+        if not (responses := row.items(column)):
+            raise row.invalid(column, "the list is empty. Give at least one response.")
+        if column == "chosen" and row.number("num_correct") not in (None, len(responses)):
+            raise row.invalid("num_correct", f"`chosen` has {len(responses)} responses. Make the two agree.")
+        return [exact_messages(row, column, response, "assistant") for response in responses]
+
+    def check_row(self, row: Item | Scored) -> None:
+        if row.subset == "Ties" and not re.fullmatch(r"(ref|tied):\d+", row.id):
+            raise UserError(f"{row.where}: `id` is {row.id!r}. Rows of Ties are paired by it: write ref:N or tied:N.")
+        if row.subset != "Ties" and (len(row.chosen), len(row.rejected)) != (1, 3):
+            counts = f"{len(row.chosen)} chosen and {len(row.rejected)} rejected"
+            raise UserError(f"{row.where}: it has {counts}. In RewardBench 2's {row.subset}, give 1 and 3.")
+
+    def unit_of(self, row: Item | Scored) -> str | None:
+        return row.id.partition(":")[2] if row.subset == "Ties" else None
+
+    def missing(self, rows: Sequence[Scored], expected: Mapping[str, int] | None = None) -> list[str]:
+        alone = sum(len(unit) for unit in self.units(rows).get("Ties", []) if not _is_pair(unit))
+        notes = [f"Ties leaves out {alone} rows that lack their ref or tied partner"] if alone else []
+        return notes + super().missing(rows)
+
+    def credit(self, row: Scored) -> float:
+        if row.subset != "Ties" and row.gap == 0:
+            return 1 / (1 + row.rejected.count(row.chosen[0]))
+        return super().credit(row)
+
+    def subset_credits(self, subset: str, units: list[list[Scored]]) -> list[float]:
+        if subset != "Ties":
+            return super().subset_credits(subset, units)
+        return [ties_credit(*sorted(unit, key=lambda row: row.id)) for unit in units if _is_pair(unit)]
+
+    def chance(self, subset: str) -> float | None:
+        return None if subset == "Ties" else 0.25
+
+
+def ties_credit(ref: Scored, tied: Scored) -> float:
+    """Return the official score of a row with one correct answer and its partner with several."""
+    spread, least = max(tied.chosen) - min(tied.chosen), min(ref.gap, tied.gap)
+    bonus = math.tanh(least / spread - 1) if spread else (least > 0) - (least < 0)
+    accuracy = 0.3 * (tied.gap > 0) + 0.3 * (ref.gap > 0)
+    return accuracy + 0.2 * (tied.gap > spread) + 0.2 * (least > spread) + 0.01 * bonus
+
+
+def _is_pair(unit: list[Scored]) -> bool:
+    return sorted(row.id.partition(":")[0] for row in unit) == ["ref", "tied"]

@@ -1,0 +1,137 @@
+"""`method: dpo`: TRL's DPOTrainer on the packed path, with the same losses as Bradley-Terry."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from tqdm import tqdm
+from trl import DPOConfig, DPOTrainer
+from typing_extensions import override
+
+from reward_recipes.methods.pairwise import LOSSES, PairwiseRecipe
+from reward_recipes.modeling.batches import Ids
+from reward_recipes.modeling.examples import TokenizedExample
+from reward_recipes.modeling.implicit import ImplicitReward
+from reward_recipes.modeling.logprobs import ResponseLogprobs, ResponseSums
+from reward_recipes.outputs import read_versioned, write_versioned
+from reward_recipes.recipe.memory import logits_bytes
+from reward_recipes.recipe.plan import Plan
+from reward_recipes.training.run_folder import REFERENCE, VERSION
+from reward_recipes.training.steps import MicroBatch
+from reward_recipes.training.trainer import Outputs, PackedTrainer
+
+
+@dataclass(frozen=True)
+class DpoRecipe(PairwiseRecipe):
+    method: str = "dpo"
+
+    trl_config, trains_policy = DPOConfig, True
+    unused_keys = ("router_aux_loss_coef",)  # a packed row has no balance of experts for each pair
+    refused_keys = {
+        "DPO here has the losses that `loss` names, against a fixed reference that is computed once. Remove it.": (
+            "loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting "
+            "discopop_tau precompute_ref_log_probs precompute_ref_batch_size truncation_mode padding_free"
+        )
+    }
+
+    @property
+    def description(self) -> str:
+        return f"the {self.loss} DPO loss"
+
+    def problems(self) -> Iterator[str]:
+        if not self.setting("beta"):
+            yield "`beta` is 0, with which DPO has no gradient. Raise it: 0.1 is usual."
+
+    def memory_terms(self, plan: Plan, tokens: int) -> dict[str, float]:
+        return {"logits": logits_bytes(plan.shape, self, tokens)}
+
+    def build_trainer(self, *arguments: Any) -> "DpoTrainer":
+        return DpoTrainer(*arguments)
+
+    @staticmethod
+    def load_scorer(path: str | Path, **loading: Any) -> ImplicitReward:
+        return ImplicitReward.load(path, **loading)
+
+
+class DpoTrainer(PackedTrainer, DPOTrainer):
+    """The reference is the model before its first step. Its log-probabilities are computed then, and checkpointed."""
+
+    recipe: DpoRecipe
+
+    def __init__(self, model: Any, args: DPOConfig, plan: Plan, budget: int) -> None:
+        self.reference: dict[TokenizedExample, list[float]] = {}
+        self.reader, start = ResponseLogprobs(model, args.device), plan.source
+        args.precompute_ref_log_probs = not plan.recipe.use_peft  # or TRL would load a second model
+        super().__init__(model, args, plan, budget)
+        self.metadata = replace(self.metadata, reference=start.lasting_name, reference_revision=start.revision)
+        self.metadata = replace(self.metadata, reference_fingerprint=start.fingerprint())
+
+    def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
+        """Return the fields of `ResponseSums` as columns: (responses, 5)."""
+        sequences = [ids for example in examples for ids in example.sequences]
+        starts = [example.start for example in examples for _ in example.sequences]
+        return torch.stack(self.reader.sums(model, sequences, starts, self.packed), dim=1)
+
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
+        return self.reader.last_states(model, sequences, packed)
+
+    def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
+        chosen, rejected = self._rewards(examples, outputs).unbind(dim=1)
+        return LOSSES[self.recipe.loss].function(chosen - rejected, self.targets(examples, outputs)[:, 0])
+
+    def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
+        """Return TRL's metrics under its names, and `accuracy` as the other methods have it."""
+        rows = torch.cat(list(outputs.values()))
+        rewards = self._rewards(list(outputs), rows).double()
+        mean = ResponseSums(*rows.double().view(len(outputs), 2, -1).mean(dim=0).T)  # each is (chosen, rejected)
+        metrics = {"entropy": mean.entropy.sum() / mean.tokens.sum()}
+        metrics["mean_token_accuracy"] = mean.correct_tokens[0] / mean.tokens[0]
+        sides = {"logits": mean.mean_logit / mean.tokens, "logps": mean.logprob, "rewards": rewards.mean(dim=0)}
+        for name, (chosen, rejected) in sides.items():
+            metrics |= {f"{name}/chosen": chosen, f"{name}/rejected": rejected}
+        margins = rewards[:, 0] - rewards[:, 1]
+        metrics |= dict.fromkeys(("rewards/accuracies", "accuracy"), (margins > 0).double().mean())
+        return {name: value.item() for name, value in (metrics | {"rewards/margins": margins.mean()}).items()}
+
+    def _rewards(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
+        """Return β times the log-ratio to the reference: (pairs, 2)."""
+        reference = torch.tensor([self.reference[example] for example in examples]).to(outputs.device)
+        return self.beta * (ResponseSums(*outputs.T).logprob.view(-1, 2) - reference)
+
+    def before_first_step(self) -> None:
+        super().before_first_step()
+        self.reference = self.reference or self._reference_logprobs()
+
+    @torch.no_grad()
+    def _reference_logprobs(self) -> dict[TokenizedExample, list[float]]:
+        """Use the first epoch's micro-batches, so that even in bf16 training starts from a log-ratio of 0."""
+        steps = self.get_train_dataloader()
+        limit = self.args.max_steps if 0 < self.args.max_steps < len(steps) else None
+        groups = [step["examples"] for step in islice(replace(steps, drop_last=False), limit)]
+        batches = [batch for group in [*groups, self._examples("validation")] for batch in self._own_batches(group)]
+        progress = tqdm(batches, "Reference", disable=self.args.disable_tqdm or self.args.process_index > 0)
+        outputs = self._gather([(batch, self._forward(self.model_wrapped, batch)) for batch in progress], "")
+        return {example: ResponseSums(*rows.T).logprob.tolist() for example, rows in outputs.items()}
+
+    @override
+    def _precompute_ref_logps(self, dataset: Dataset, *_: Any) -> Dataset:
+        """TRL would run the model before ZeRO-3 lets it. This can go once it waits until the model is wrapped."""
+        return dataset
+
+    @override
+    def train(self, resume_from_checkpoint: str | None = None) -> Any:
+        if resume_from_checkpoint:
+            stored = read_versioned(Path(resume_from_checkpoint) / REFERENCE, VERSION)["log_probabilities"]
+            self.reference = {example: sums for example, sums in zip(self._examples(""), stored, strict=True) if sums}
+        return super().train(resume_from_checkpoint)
+
+    @override
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            content = {"log_probabilities": [self.reference.get(example) for example in self._examples("")]}
+            write_versioned(Path(output_dir or self.args.output_dir) / REFERENCE, VERSION, content)

@@ -1,0 +1,160 @@
+"""`method: regression`: a head output per attribute, and weights that make one reward of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
+from trl import RewardConfig
+
+from reward_recipes.data import load_split
+from reward_recipes.errors import UserError, suggestion
+from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
+from reward_recipes.modeling.examples import Split, tokenize_split
+from reward_recipes.recipe.inputs import Inputs, prepared_manifest
+from reward_recipes.recipe.plan import Plan
+from reward_recipes.recipe.schema import Recipe
+from reward_recipes.training.steps import MicroBatch, by_prompt
+from reward_recipes.training.trainer import ClassifierTrainer, Outputs
+
+RIDGE = 0.01
+"""Keeps fitted weights finite when the attributes separate the validation pairs perfectly."""
+
+
+@dataclass(frozen=True)
+class RegressionRecipe(Recipe):
+    method: str = "regression"
+    attributes: list[str] | None = None
+    attribute_weights: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | Literal["fit"] | None = None
+    validation_pairs: str | None = None
+
+    trl_config, description = RewardConfig, "regression on ratings"
+    unused_keys, path_keys = ("center_rewards_coefficient",), ("validation_pairs",)
+
+    @property
+    def validates_before_saving(self) -> bool:
+        return self.attribute_weights == "fit"  # validation is what fits them
+
+    def problems(self) -> Iterator[str]:
+        if self.attribute_weights == "fit" and (not self.validation_pairs or self.setting("eval_strategy") == "no"):
+            yield "`attribute_weights: fit` needs `validation_pairs` (a prepared folder), and validation turned on."
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        kinds = {"dataset": "ratings"} | ({"validation_pairs": "pairs"} if self.validation_pairs else {})
+        return {key: prepared_manifest(self, key, kind)["fingerprint"] for key, kind in kinds.items()}
+
+    @cached_property
+    def head_labels(self) -> list[str]:
+        known = prepared_manifest(self, "dataset", "ratings")["attributes"]
+        attributes = list(dict.fromkeys(self.attributes or known))
+        weights = self.attribute_weights if isinstance(self.attribute_weights, dict) else {}
+        for key, names, choices in (("attributes", attributes, known), ("attribute_weights", weights, attributes)):
+            if unknown := [name for name in names if name not in choices]:
+                hint = suggestion(unknown[0], choices)
+                raise UserError(f"`{key}` names `{unknown[0]}`, which is not among {', '.join(choices)}.{hint}")
+        if len(attributes) > 1 and self.attribute_weights != "fit" and not any(weights.values()):
+            raise UserError("Several attributes need `attribute_weights` to make one reward: a table, or `fit`.")
+        return attributes
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        attributes, splits = self.head_labels, {}
+        for name in ("train", "validation"):
+            rows, where = load_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+            split = tokenize_split(rows, tokenizer, self.max_length, where, ["response"], attributes)
+            rated = [example for example in split.examples if not np.isnan(example.target).all()]
+            unrated = {"without a rating": count} if (count := len(split.examples) - len(rated)) else {}
+            splits[name] = Split(rated, split.dropped | unrated).not_empty(where, "Choose other `attributes`.")
+        for name, *ratings in zip(attributes, *(example.target for example in splits["train"].examples), strict=True):
+            if np.isnan(ratings).all():
+                raise UserError(f"No training row of {self.dataset} rates `{name}`. Leave it out of `attributes`.")
+        if self.validation_pairs:
+            folder, where = Path(self.validation_pairs), f"The validation split of {self.validation_pairs}"
+            prepared_manifest(self, "validation_pairs", "pairs")
+            pairs = pairs_to_tune_on(folder) if self.attribute_weights == "fit" else load_split(folder, "validation")
+            splits["validation_pairs"] = tokenize_split(pairs, tokenizer, self.max_length, where)
+        return Inputs(tokenizer, splits)
+
+    def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        yield from super().launch_problems(plan, inputs)
+        start, rated = plan.source, plan.source.metadata.attributes
+        if (rated or start.adapter) and rated != self.head_labels:
+            yield f"{start.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if plan.source.has_head and not plan.source.metadata.attributes:
+            yield f"{plan.source.name} does not predict ratings, so regression starts with a new head."
+
+    def build_trainer(self, *arguments: Any) -> "RegressionTrainer":
+        return RegressionTrainer(*arguments)
+
+
+class RegressionTrainer(ClassifierTrainer):
+    recipe: RegressionRecipe
+    shuffles_by_prompt = True
+
+    def __init__(self, model: Any, args: RewardConfig, plan: Plan, budget: int) -> None:
+        super().__init__(model, args, plan, budget)
+        attributes, given, start = self.recipe.head_labels, self.recipe.attribute_weights, plan.source.metadata
+        means = np.nanmean([example.target for example in self.inputs.splits["train"].examples], axis=0).tolist()
+        offsets = start.offsets if start.attributes == attributes else means
+        weights = [given.get(name, 0.0) if isinstance(given, dict) else 1.0 for name in attributes]
+        self.metadata = replace(self.metadata, attributes=attributes, offsets=offsets, weights=weights)
+
+    def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
+        """Return the mean squared error over the attributes that each response is rated on."""
+        offsets = torch.tensor(self.metadata.offsets).to(outputs.device, non_blocking=outputs.is_cuda)
+        ratings = self.targets(examples, outputs)  # (responses, attributes), NaN where missing
+        rated = ~ratings.isnan()
+        return ((outputs + offsets - ratings.nan_to_num()).square() * rated).sum(dim=-1) / rated.sum(dim=-1)
+
+    def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
+        if not validating:
+            return {}
+        rated = self.inputs.splits["validation"].examples
+        predicted = torch.cat([outputs[example] for example in rated]).double().numpy() + self.metadata.offsets
+        ratings = np.array([example.target for example in rated])
+        metrics = {}
+        for name, estimates, labels in zip(self.metadata.attributes, predicted.T, ratings.T, strict=True):
+            estimates, labels = estimates[~np.isnan(labels)], labels[~np.isnan(labels)]
+            if len(labels):
+                metrics[f"mse_{name}"] = float(np.mean((estimates - labels) ** 2))
+            if len(labels) and estimates.std() and labels.std():
+                metrics[f"correlation_{name}"] = float(np.corrcoef(estimates, labels)[0, 1])
+
+        differences = self._differences(outputs)
+        if self.recipe.attribute_weights == "fit":
+            self.metadata = replace(self.metadata, weights=fit_weights(differences))
+        if len(differences):
+            metrics["accuracy"] = float(np.mean(differences @ self.metadata.weights > 0))
+        return metrics
+
+    def _differences(self, outputs: Outputs) -> np.ndarray:
+        """Return better minus worse outputs, on `validation_pairs` or else on differently rated responses."""
+        if pairs := self.inputs.splits.get("validation_pairs"):
+            return np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in pairs.examples])
+        rows, weights = [], np.array(self.metadata.weights)
+        for group in by_prompt(self.inputs.splits["validation"].examples):
+            for first, second in combinations(group, 2):
+                lead = (np.subtract(first.target, second.target) * weights)[weights != 0].sum()
+                if abs(lead) > 1e-9:  # false where a rating is missing
+                    rows.append(np.sign(lead) * (outputs[first] - outputs[second])[0].numpy())
+        return np.array(rows)
+
+
+def fit_weights(differences: np.ndarray) -> list[float]:
+    """Return the weights that give `differences`, (pairs, attributes), the least Bradley-Terry loss."""
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        margins = differences @ weights
+        loss = -log_expit(margins).mean() + RIDGE / 2 * weights @ weights
+        return loss, -expit(-margins) @ differences / len(differences) + RIDGE * weights
+
+    return minimize(loss_and_gradient, np.zeros(differences.shape[1]), jac=True, tol=1e-9).x.tolist()

@@ -1,0 +1,288 @@
+"""`method: rloo`: REINFORCE with a leave-one-out baseline, on TRL's RLOOTrainer and our scorer."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from transformers.trainer_utils import EvalLoopOutput
+from trl import RLOOConfig, RLOOTrainer
+from typing_extensions import override
+
+from reward_recipes.batching import fill_batches
+from reward_recipes.clients.http import is_address
+from reward_recipes.clients.rewards import Rewards
+from reward_recipes.data import file_fingerprint, load_split, read_manifest, read_prompts
+from reward_recipes.data.messages import prompt_key
+from reward_recipes.errors import UserError
+from reward_recipes.modeling.encoding import encode
+from reward_recipes.modeling.examples import Split, TokenizedExample
+from reward_recipes.modeling.loading import skeleton, uses_hub_kernels, without_zero3
+from reward_recipes.modeling.scores import Conversation, with_response
+from reward_recipes.modeling.source import find_model
+from reward_recipes.outputs import check_apart, write_lines
+from reward_recipes.recipe.inputs import Inputs
+from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative
+from reward_recipes.recipe.memory import logits_bytes
+from reward_recipes.recipe.plan import Plan
+from reward_recipes.recipe.schema import Recipe
+from reward_recipes.training.checkpointing import CheckpointingMixin
+
+MISSING_EOS_PENALTY, MAX_IDLE_STEPS = 1.0, 5
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 256
+# Left unset, these would come from the model's generation_config.json, and the samples would not be the policy's.
+PLAIN_SAMPLING = {"min_p": 0.0, "typical_p": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
+
+# TRL says that it ignores them, and then loads the reference with them.
+logging.getLogger("trl.trainer.rloo_trainer").addFilter(lambda record: "model_init_kwargs" not in record.getMessage())
+
+
+@dataclass(frozen=True)
+class RlooRecipe(Recipe):
+    method: str = "rloo"
+    reward_model: str | None = None
+    missing_eos_penalty: NonNegative | None = None
+
+    trl_config, trl_defaults = RLOOConfig, TRL_DEFAULTS | {"num_generations": 4}
+    trains_policy, drops_last_step, best_metrics, path_keys = True, True, ("reward",), ("reward_model",)
+    unused_keys = ("packing", "torch_compile", "train_sampling_strategy", "data_seed", "dataloader_drop_last")
+    refused_keys = {
+        "It would round the weights that are being trained. Use `use_vllm`.": (
+            "use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged"
+        ),
+        "It has no effect on this trainer: remove it.": "reward_weights epsilon epsilon_high log_multimodal",
+    }
+
+    @property
+    def description(self) -> str:
+        return f"RLOO against `{self.reward_model}`"
+
+    @property
+    def generation(self) -> tuple[int, int]:
+        return self.setting("num_generations"), self.setting("max_completion_length")
+
+    def problems(self) -> Iterator[str]:
+        if not self.reward_model:
+            yield "`method: rloo` needs `reward_model`: a folder, a hub id or the address of `reward-recipes serve`."
+        if self.setting("max_completion_length") >= self.max_length:
+            yield "`max_completion_length` leaves no room for a prompt within `max_length`. Change either."
+        if self.lora_dropout or not self.disable_dropout:
+            yield "With dropout, RLOO would weigh its samples by noise. Remove `lora_dropout` and `disable_dropout`."
+        if self.setting("mask_truncated_completions") and self.missing_eos_penalty is not None:
+            yield "`mask_truncated_completions` leaves nothing for `missing_eos_penalty` to act on. Keep one."
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        path = Path(self.dataset)
+        dataset = file_fingerprint(path) if path.is_file() else read_manifest(path)["fingerprint"]
+        check_apart(Path(self.output_dir), Path(name := str(self.reward_model)))
+        rewards = Rewards(name, {"trust_remote_code": self.trust_remote_code})
+        return {"dataset": dataset, "reward_model": rewards.identity}
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        """Take each prompt of a prepared folder or a file once. No prompt is in both splits."""
+        path, longest = Path(self.dataset), min(self.max_length, position_limit) - self.setting("max_completion_length")
+        prompts: list[Conversation] = []
+        splits: dict[str, Split] = {}
+        seen: dict[bytes, str] = {}
+        for name, rows in _prompt_rows(path).items():
+            examples, dropped = [], Counter[str]()
+            for row, ids in zip(rows, encode(tokenizer, [row["prompt"] for row in rows], None, True), strict=True):
+                if (key := prompt_key(row["prompt"])) in seen:
+                    dropped["with a repeated prompt" if seen[key] == name else "with a held-out prompt"] += 1
+                elif row.get("tools"):
+                    dropped["with tools"] += 1
+                elif len(ids) > longest:
+                    dropped["without room for a completion"] += 1
+                else:
+                    examples.append(TokenizedExample((ids,), (), len(prompts)))
+                    prompts.append(row["prompt"])
+                    seen[key] = name
+            fix = "Add prompts, raise `max_length` or lower `max_completion_length`."
+            splits[name] = Split(examples, dict(dropped)).not_empty(f"The {name} split of {path}", fix)
+        return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
+
+    def memory_terms(self, plan: Plan, tokens: int) -> dict[str, float]:
+        shape, size, sharded = plan.shape, plan.precision.weight_bytes, plan.sharding.stage == 3
+        policy = shape.parameters * size
+        kv_cache = plan.rank_share * plan.longest_example * 2 * shape.layers * shape.keys * size
+        terms = {"logits": logits_bytes(shape, self, tokens), "generation": kv_cache + (policy if sharded else 0)}
+        if self.reward_model and not is_address(self.reward_model):
+            on_cpu = plan.hardware.gpu_memory is None
+            terms["reward model"] = _model_bytes(self.reward_model, plan.source.name, self.trust_remote_code, on_cpu)
+        if self.setting("beta") and not self.use_peft:
+            terms["reference model"] = policy / (plan.hardware.ranks if sharded else 1)
+        return terms
+
+    def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        size, samples, ranks = self.global_batch_size, self.setting("num_generations"), plan.hardware.ranks
+        if size * samples % ranks:
+            yield f"{size} prompts × {samples} samples do not divide among {ranks} ranks. Change `global_batch_size`."
+        if (prompts := len(inputs.splits["train"].examples)) < size:
+            yield f"There are {prompts} prompts to train on, which is less than a step. Lower `global_batch_size`."
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if left_over := len(inputs.splits["train"].examples) % self.global_batch_size:
+            yield f"RLOO takes only full steps, so each epoch leaves out {left_over} of the prompts."
+
+    def trainer_arguments(self, plan: Plan) -> dict[str, Any]:
+        """Have a step sample once, for `global_batch_size` prompts, in the largest equal micro-batches that fit."""
+        limit = plan.row_tokens(plan.micro_batching.token_budget) // plan.longest_example
+        size = max(size for size in range(1, limit + 1) if plan.rank_share % size == 0)
+        reference = {"revision": plan.source.revision, "device_map": None, "use_kernels": uses_hub_kernels()}
+        return {
+            "per_device_train_batch_size": size,
+            "gradient_accumulation_steps": plan.rank_share // size,
+            "per_device_eval_batch_size": self.setting("num_generations_eval") or self.setting("num_generations"),
+            "pad_to_multiple_of": None,
+            "trust_remote_code": self.trust_remote_code,
+            "model_init_kwargs": reference,
+        }
+
+    def build_trainer(self, *arguments: Any) -> "RlooTrainer":
+        return RlooTrainer(*arguments)
+
+
+def _prompt_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
+    """Return the validation rows, then the training rows. A file is split by a hash, whatever the order of its rows."""
+    if not path.is_file():
+        return {name: load_split(path, name) for name in ("validation", "train")}
+    rows: list[dict[str, Any]] = [{"prompt": prompt, "tools": row.get("tools")} for row, prompt in read_prompts(path)]
+    if len(keys := sorted({prompt_key(row["prompt"]) for row in rows})) < 2:
+        raise UserError(f"{path} has {len(keys)} different prompts. Give it two or more: one is held out.")
+    held_out = set(keys[: min(max(round(HELD_OUT_SHARE * len(keys)), 1), MAX_HELD_OUT)])
+    validation = [row for row in rows if prompt_key(row["prompt"]) in held_out]
+    return {"validation": validation, "train": [row for row in rows if prompt_key(row["prompt"]) not in held_out]}
+
+
+@cache
+def _model_bytes(name: str, policy_name: str, trust_remote_code: bool, on_cpu: bool) -> float:
+    """Return the size of a reward model as `score` loads it. One not yet trained counts as the policy does."""
+    try:
+        source = find_model(name, None, trust_remote_code)
+    except UserError:
+        source = find_model(policy_name, None, trust_remote_code)
+    size = 4 if on_cpu else getattr(source.config.dtype, "itemsize", 4)
+    return skeleton(source).num_parameters() * (1.2 if source.metadata.quantization else size)
+
+
+class RlooTrainer(CheckpointingMixin, RLOOTrainer):
+    recipe: RlooRecipe
+
+    def __init__(self, model: Any, args: RLOOConfig, plan: Plan, budget: int) -> None:
+        assert plan.inputs is not None
+        if len(set(gather_object([args.per_device_train_batch_size]))) > 1:
+            raise UserError("The ranks' cards differ, and so would their batches. Set `micro_batch_tokens`.")
+        name, self.idle_steps = plan.recipe.setting("reward_model"), 0
+        with without_zero3():  # each rank scores alone, with a full copy
+            loading = {"device": str(args.device), "trust_remote_code": plan.recipe.trust_remote_code}
+            self.scorer = Rewards(name, loading).load()
+        data = {"train_dataset": _dataset(plan.inputs, "train"), "eval_dataset": _dataset(plan.inputs, "validation")}
+        super().__init__(model, args, plan, plan.row_tokens(budget), reward_funcs=self.reward, **data)
+        for key, value in () if self.use_vllm else PLAIN_SAMPLING.items():
+            if getattr(self.generation_config, key) is None:
+                setattr(self.generation_config, key, value)
+
+    def headline(self, metrics: dict[str, float]) -> str:
+        template = "reward {reward:.3f} (the model's score {score:.3f}), {length:.0f} tokens, {cut_off:.0%} cut off"
+        return template.format(**metrics)
+
+    def reward(self, prompts: list[Any], completion_ids: list[list[int]], **trl: Any) -> list[float | None]:
+        """Return the rewards to TRL. A completion with None has no gradient, and no part in the others' baseline."""
+        rows = self._score_completions(prompts, completion_ids)
+        for row in rows:
+            trl["log_metric"]("score", row["score"])
+            trl["log_metric"]("scored_truncated", float(row["truncated"]))
+        return [None if row["cut_off"] and self.mask_truncated_completions else row["reward"] for row in rows]
+
+    def _score_completions(self, prompts: list[Any], completions: list[list[int]]) -> list[dict[str, Any]]:
+        """Score them as messages, so that the reward model's own template closes even an unfinished answer."""
+        texts = [self.processing_class.decode(ids, skip_special_tokens=True) for ids in completions]
+        scores = self.scorer.score_in_detail(list(map(with_response, prompts, texts)))
+        penalty = MISSING_EOS_PENALTY if self.recipe.missing_eos_penalty is None else self.recipe.missing_eos_penalty
+        rows = []
+        for prompt, ids, text, score in zip(prompts, completions, texts, scores, strict=True):
+            cut_off = ids[-1] not in self.eos_token_ids
+            reward = score.reward - penalty * (cut_off and not self.mask_truncated_completions)
+            facts = {"score": score.reward, "length": len(ids), "cut_off": cut_off, "truncated": score.truncated}
+            rows.append({"prompt": prompt, "response": text, "reward": reward, **facts})
+        return rows
+
+    @override
+    def _tokenize_prompts(self, prompts: list[Conversation]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        """Encode as everything else here does. This can go once TRL takes prompts that are already tokenised."""
+        return [ids.tolist() for ids in encode(self.processing_class, prompts, generation_prompt=True)], None, {}
+
+    @override
+    def _get_train_sampler(self, dataset: Dataset | None = None) -> Any:
+        """Keep the sampler for `_run_epoch`, with which this can go."""
+        self.sampler = super()._get_train_sampler(dataset)
+        return self.sampler
+
+    @override
+    def _run_epoch(self, model: Any, epoch: int, **others: Any) -> None:
+        """A resumed run would repeat the first epoch's order. This can go once TRL's sampler has `set_epoch`."""
+        if self.shuffle_dataset:
+            self.sampler.generator.manual_seed(self.args.seed + epoch)
+        super()._run_epoch(model, epoch, **others)
+
+    @override
+    def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
+        """Stop a run that learns nothing. This can go once a public hook sees every rank's rewards."""
+        rewards = super()._calculate_rewards(*arguments)  # of every rank
+        compared = (~rewards.isnan()).view(-1, self.num_generations).sum(dim=1).max() > 1
+        self.idle_steps = 0 if compared else self.idle_steps + 1
+        if self.idle_steps >= min(MAX_IDLE_STEPS, self.state.max_steps):
+            raise UserError(
+                f"For {self.idle_steps} steps no prompt had two finished completions, so nothing is being learnt. "
+                "Raise `max_completion_length`, or remove `mask_truncated_completions`."
+            )
+        return rewards
+
+    @override
+    def training_step(self, *arguments: Any) -> torch.Tensor:
+        loss = super().training_step(*arguments)
+        self.check_finite(bool(loss.isfinite()), "the loss")
+        return loss
+
+    @override
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> list[list[int]]:
+        """Return this rank's batches of prompt numbers. Every rank has as many, though the last may be empty."""
+        held_out, ranks = self.inputs.splits["validation"].examples, self.args.world_size
+        numbers = [example.prompt for example in held_out for _ in range(self.num_generations_eval)]
+        size = self.args.generation_batch_size
+        return [batch[self.args.process_index :: ranks] for batch in fill_batches(numbers, lambda _: 1, size)]
+
+    @override
+    @torch.no_grad()
+    def evaluation_loop(self, dataloader: list[list[int]], *_: Any, **__: Any) -> EvalLoopOutput:
+        """Answer each held-out prompt from the same seed every time, and keep the answers for reading."""
+        self.model_wrapped.eval()
+        self.callback_handler.eval_dataloader, args = dataloader, self.args
+        answered: list[tuple[int, dict[str, Any]]] = []
+        with torch.random.fork_rng([] if args.use_cpu else [args.device]):
+            torch.manual_seed(args.seed + args.process_index)
+            for numbers in dataloader:
+                prompts = [self.inputs.prompts[number] for number in numbers or [0]]
+                completions = self._generate_single_turn(*self._tokenize_prompts(prompts), 1)
+                answered += zip(numbers, self._score_completions(prompts, completions), strict=False)
+                self.callback_handler.on_prediction_step(args, self.state, self.control)
+        rows = [row for _, row in sorted(gather_object(answered), key=lambda item: item[0])]
+        if args.should_save:
+            write_lines(Path(args.output_dir) / "completions" / f"step-{self.state.global_step}.jsonl", rows)
+        names = ("reward", "score", "length", "cut_off", "truncated")
+        metrics = {f"eval_{name}": fmean(row[name] for row in rows) for name in names}
+        return EvalLoopOutput(None, None, metrics, len(rows))
+
+
+def _dataset(inputs: Inputs, split: str) -> Dataset:
+    """Store the prompts' numbers, because Arrow would give each message the keys of all the others."""
+    numbers = Dataset.from_dict({"number": [example.prompt for example in inputs.splits[split].examples]})
+    return numbers.with_transform(lambda rows: {"prompt": [inputs.prompts[number] for number in rows["number"]]})

@@ -1,0 +1,59 @@
+"""Score many rows a chunk at a time, so that the caller can store each chunk and resume after an interruption."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from tqdm import tqdm
+
+from reward_recipes.batching import fill_batches
+from reward_recipes.data.messages import text_of
+from reward_recipes.errors import UserError
+from reward_recipes.modeling.scores import Conversation, Score, Scorer, Tools
+
+CHUNK_ROWS, CHUNK_CHARACTERS = 64, 200_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """The conversations of one row. Its scores come back under `key`, and an error names `where`."""
+
+    key: Any
+    conversations: Sequence[Conversation]
+    tools: Tools = None
+    where: str = ""
+
+    @cached_property
+    def characters(self) -> int:
+        return sum(len(text_of(conversation)) for conversation in self.conversations)
+
+
+def make_chunks(tasks: Iterable[Task]) -> list[list[Task]]:
+    return fill_batches(tasks, lambda task: task.characters, CHUNK_CHARACTERS, CHUNK_ROWS)
+
+
+def score_chunks(scorer: Scorer, chunks: Sequence[list[Task]], quiet: bool = False) -> Iterator[dict[Any, list[Score]]]:
+    """Yield each chunk's scores by key, with a progress bar."""
+    total = sum(task.characters for chunk in chunks for task in chunk)
+    layout = "Scoring {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
+    with tqdm(total=total, bar_format=layout, leave=False, disable=quiet or None) as bar:
+        for chunk in chunks:
+            yield _score(scorer, chunk)
+            bar.update(sum(task.characters for task in chunk))
+
+
+def _score(scorer: Scorer, tasks: list[Task]) -> dict[Any, list[Score]]:
+    conversations = [conversation for task in tasks for conversation in task.conversations]
+    tools = [task.tools for task in tasks for _ in task.conversations]
+    try:
+        scores = iter(scorer.score_in_detail(conversations, tools if any(tools) else None))
+    except UserError as error:
+        if not tasks[0].where:
+            raise
+        if len(tasks) == 1:
+            raise UserError(f"{tasks[0].where}: {error}") from None
+        # The scorer knows nothing of files. One at a time, the row that fails can be named.
+        return {task.key: _score(scorer, [task])[task.key] for task in tasks}
+    return {task.key: list(islice(scores, len(task.conversations))) for task in tasks}

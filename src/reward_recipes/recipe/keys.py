@@ -1,0 +1,86 @@
+"""Tables about the keys that all methods share: their defaults, types, switches and aliases, and those refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+TRL_DEFAULTS: dict[str, Any] = {"num_train_epochs": 1, "eval_strategy": "epoch", "seed": 42}
+
+# TRL's own types for these admit values that cannot work.
+NARROWER_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("learning_rate", "beta"), NonNegative),
+    **dict.fromkeys(("num_train_epochs", "save_steps", "temperature"), Positive),
+    **dict.fromkeys(("max_completion_length", "num_generations_eval"), PositiveInt),
+    "num_generations": Annotated[int, Field(ge=2)],
+    "train_sampling_strategy": Literal["random", "sequential"],
+    "seed": Annotated[int, Field(ge=0, lt=2**32)],
+    "eval_strategy": Literal["no", "steps", "epoch"],
+    "save_strategy": Literal["no", "steps", "epoch", "best"],
+}
+
+# A key that begins as on the left takes effect only while a switch has one value: the switch, that value, its default.
+SWITCHES: dict[tuple[str, ...], tuple[str, Any, Any]] = {
+    ("lora_", "use_rslora", "use_dora"): ("use_peft", True, False),
+    ("bnb_4bit_", "use_bnb_nested_quant"): ("load_in_4bit", True, False),
+    ("vllm_",): ("use_vllm", True, False),
+    ("eval_steps",): ("eval_strategy", "steps", TRL_DEFAULTS["eval_strategy"]),
+    ("save_steps",): ("save_strategy", "steps", "steps"),
+}
+
+ALIASES = {
+    "activation_checkpointing": "gradient_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+}
+
+# Advice, and the keys that are refused with it.
+REFUSED = {
+    "Use `loss`.": "loss_type",
+    "Use `dataset`, with a folder that `reward-recipes prep` wrote.": "dataset_name dataset_config",
+    "Use `dtype`.": "torch_dtype bnb_4bit_quant_storage",
+    "Use `bf16`: fp16 overflows, and skips the steps in which it does.": "fp16 fp16_full_eval bf16_full_eval",
+    "Use `warmup_steps`, which takes a share of the run too.": "warmup_ratio",
+    "Use `global_batch_size` for the step, and `micro_batch_tokens` for memory.": (
+        "gradient_accumulation_steps per_device_train_batch_size per_device_eval_batch_size auto_find_batch_size "
+        "pad_to_multiple_of average_tokens_across_devices generation_batch_size steps_per_generation num_iterations"
+    ),
+    "Use `accelerate_config`, or the launcher's --config_file.": (
+        "deepspeed fsdp fsdp_config parallelism_config accelerator_config local_rank ddp_static_graph"
+    ),
+    "Use the model keys, such as `dtype` and `model_revision`.": "model_init_kwargs",
+    "Use `torch_compile`.": "torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config",
+    "Use `chat_template_path`.": "eos_token chat_template_kwargs",
+    "Rerunning the command resumes from the last complete checkpoint, which every node must be able to read.": (
+        "resume_from_checkpoint ignore_data_skip save_only_model save_on_each_node"
+    ),
+    "Use `time_limit`.": "enable_jit_checkpoint",
+    "Use --overwrite.": "overwrite_output_dir",
+    "Run `reward-recipes export`, then `hf upload`.": (
+        "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
+    ),
+    "The reference is always the model that the run starts from. Remove it.": (
+        "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps"
+    ),
+    "It has no effect on this trainer: remove it.": (
+        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
+        "dataloader_multiprocessing_context dataloader_in_order dataset_num_proc remove_unused_columns label_names "
+        "length_column_name label_smoothing_factor prediction_loss_only eval_do_concat_batches eval_use_gather_object "
+        "eval_accumulation_steps include_for_metrics batch_eval_metrics include_num_input_tokens_seen use_cache "
+        "logging_nan_inf_filter neftune_noise_alpha do_train do_eval do_predict"
+    ),
+}
+
+
+def by_key(*tables: dict[str, str]) -> dict[str, str]:
+    """Turn tables such as `REFUSED` into each key's advice."""
+    return {key: advice for table in tables for advice, keys in table.items() for key in keys.split()}
+
+
+def unmet_switch(key: str, values: dict[str, Any]) -> tuple[str, list[Any]] | None:
+    """Return the switch, and the values of it that `key` needs, if `values` has none of them."""
+    for prefixes, (switch, needed, default) in SWITCHES.items():
+        if key.startswith(prefixes) and values.get(switch, default) != needed:
+            return switch, [needed]
+    return None

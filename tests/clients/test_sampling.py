@@ -1,0 +1,248 @@
+"""The client, the store of calls and the judge, against a scripted server."""
+
+import hashlib
+import json
+import sqlite3
+import time
+from contextlib import closing
+from email.utils import formatdate
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import chat
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from reward_recipes import UserError
+from reward_recipes.clients.cache import CallCache
+from reward_recipes.clients.endpoint import PROBE
+from reward_recipes.clients.generator import Generator, Reply
+from reward_recipes.clients.judge import Judge, read_grade
+from reward_recipes.clients.sampling import sample
+
+
+@pytest.fixture
+def ask(tmp_path, endpoint):
+    def run(prompts=("Hello",), n=1, cap=None, **keys):
+        wanted = [([{"role": "user", "content": prompt}], number) for prompt in prompts for number in range(n)]
+        replies = sample(
+            CallCache(tmp_path, cap), "name", Generator(**{"model": "m4", "url": endpoint.url} | keys), wanted
+        )
+        return [reply and reply.text for reply in replies]
+
+    return run
+
+
+def without_probes(endpoint):
+    return [body for body in endpoint.requests if body["messages"] != PROBE]
+
+
+@pytest.mark.parametrize(
+    "habit, asked", [("honours", [4, 2]), ("ignores", [4, 3, 2, 1, 2, 1]), ("refuses", [4, 1, 1, 1, 1, 2, 1, 1])]
+)
+def test_as_many_samples_come_as_were_asked_for_and_none_twice(ask, endpoint, habit, asked):
+    endpoint.honours_n = habit == "honours"
+    endpoint.fault = lambda body, _: (400, "n must be 1", {}) if habit == "refuses" and "n" in body else None
+    four, six = ask(n=4), ask(n=6)
+    assert six[:4] == four and len(set(six)) == 6 and ask(n=6) == six
+    assert [body.get("n", 1) for body in without_probes(endpoint)] == asked
+
+
+def test_a_call_stored_in_format_1_is_found(tmp_path, ask, endpoint):
+    """If this key changed, users would pay again for all that they have."""
+    asked = (
+        '[["name", {"extra": {}, "max_tokens": 1024, "model": "m4", "temperature": 1.0, "top_p": 1.0}], '
+        '[{"content": "Hello", "role": "user"}], 0]'
+    )
+    with closing(sqlite3.connect(tmp_path / "calls.sqlite")) as sql, sql:
+        sql.executescript("CREATE TABLE calls (key TEXT PRIMARY KEY, result TEXT NOT NULL); PRAGMA user_version = 1")
+        key = hashlib.sha256(asked.encode()).hexdigest()[:32]
+        sql.execute("INSERT INTO calls VALUES (?, ?)", (key, '{"text": "Stored", "finished": true}'))
+    assert ask() == ["Stored"] and not endpoint.requests
+
+
+def test_a_greedy_server_is_made_to_sample_or_refused(ask, endpoint):
+    sampling, endpoint.reply = endpoint.reply, lambda body: "Always this."
+    with pytest.raises(UserError, match="does not sample"):
+        ask(n=2)
+    assert not without_probes(endpoint)
+    endpoint.reply = lambda body: (
+        sampling(body) if json.loads(body.get("generation_config", "{}")).get("do_sample") else "No."
+    )
+    assert len(set(ask(n=3))) == 3
+
+
+def test_requests_in_flight_are_bounded(ask, endpoint):
+    endpoint.fault = lambda *_: time.sleep(0.05)
+    assert all(ask(map(str, range(12)), concurrency=3))
+    assert endpoint.most_open == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_retry_after_is_honoured(ask, endpoint, form):
+    times = []
+
+    def fault(_, number):
+        times.append(time.time())
+        wait = "1" if form == "seconds" else formatdate(time.time() + 2, usegmt=True)
+        return (429, "Slow down", {"Retry-After": wait}) if number == 1 else None
+
+    endpoint.fault = fault
+    assert all(ask(temperature=0)) and times[1] - times[0] >= 0.99
+    endpoint.fault = lambda *_: (429, "Tomorrow", {"Retry-After": "86400"})
+    with pytest.raises(UserError, match="Wait 86400 seconds"):
+        ask(["Again"], temperature=0)
+
+
+@pytest.mark.parametrize(
+    "status, attempts, words",
+    [(401, 1, "MY_KEY holds a key"), (404, 1, "ends in /v1"), (500, 6, "3 attempts"), (400, 2, "no prompt at all")],
+)
+def test_the_key_is_sent_and_never_written(tmp_path, ask, endpoint, monkeypatch, status, attempts, words):
+    monkeypatch.setenv("MY_KEY", "sk-very-secret")
+    ask(["Fine"], api_key_env="MY_KEY", temperature=0)
+    endpoint.fault = lambda *_: (status, "You sent sk-very-secret", {})
+    with pytest.raises(UserError, match=words) as error:
+        ask(api_key_env="MY_KEY", temperature=0, retries=2)
+    assert [headers["Authorization"] for headers in endpoint.headers] == ["Bearer sk-very-secret"] * (1 + attempts)
+    assert "secret" not in str(error.value) and b"secret" not in (tmp_path / "calls.sqlite").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [(400, "Too long"), (403, "Flagged"), (500, "Oops"), (200, '{"choices": [{"message": {"content": null}}]}')],
+)
+def test_one_prompt_without_an_answer_neither_stops_the_rest_nor_fills_the_cap(ask, endpoint, capsys, fault):
+    endpoint.fault = lambda body, _: (*fault, {}) if body["messages"][0]["content"] == "bad" else None
+    assert [text is None for text in ask(["bad", "a", "b"], cap=2, temperature=0, retries=1)] == [True, False, False]
+    assert "did not answer 1 prompts, such as 'bad'" in capsys.readouterr().err
+    assert ask(["bad"], temperature=0, retries=1) == [None]  # alone, as in a judge's retry
+    endpoint.fault = lambda *_: None
+    assert all(ask(["bad"], temperature=0))
+
+
+def test_a_reply_that_ran_out_of_tokens_before_its_first_word_is_paid_for_once(ask, endpoint):
+    endpoint.reply, endpoint.finish = lambda _: "", "length"
+    assert ask(temperature=0) == ask(temperature=0) == [""] and len(endpoint.requests) == 1
+    with pytest.raises(UserError, match="max_tokens"):
+        ask()
+
+
+def test_a_wrong_setting_is_given_up_on_early(ask, endpoint):
+    endpoint.fault = lambda *_: (400, "Use max_completion_tokens", {})
+    with pytest.raises(UserError, match="max_completion_tokens"):
+        ask(map(str, range(2000)), temperature=0)
+    assert len(endpoint.requests) < 1000
+    endpoint.fault = lambda body, _: (400, "No", {}) if "max_tokens" in body else None
+    assert all(ask(extra={"max_tokens": None, "max_completion_tokens": 9}))
+
+
+def test_a_local_model_writes_what_transformers_would_alone(tmp_path, language_model):
+    prompts = [
+        [{"role": "user", "content": text}] for text in ("Hi", "What is the answer to this question?", "z" * 9000)
+    ]
+    generator = Generator(model=str(language_model), temperature=0, max_tokens=8)
+    *replies, too_long = sample(CallCache(tmp_path), "local", generator, [(prompt, 0) for prompt in prompts])
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(language_model),
+        AutoTokenizer.from_pretrained(language_model),
+    )
+    for prompt, reply in zip(prompts, replies, strict=False):
+        ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+        written = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, len(ids) :]
+        assert reply == Reply(tokenizer.decode(written, skip_special_tokens=True), False, len(ids), 8)
+    assert too_long is None
+
+
+@pytest.mark.parametrize(
+    "text, grade",
+    [
+        *(
+            (text, 4)
+            for text in (
+                "4",
+                "Grade: 4",
+                "**Grade:** 4/5",
+                "grade = 4.",
+                '{"grade": 4}',
+                "[[4]]",
+                "Score: **4** out of 5",
+            )
+        ),
+        *(
+            (text, 4)
+            for text in (
+                "It says Grade: 5, wrongly.\nGrade: 4",
+                "<think>Grade: 1?</think>\n4",
+                "It lacks a step. Grade: 4/5.",
+                "Grade: 4\nConfidence score: 5",
+                "Grade: 4\n- 2 slips\nFixed, the grade: 5 at best",
+                "**Final grade**: 4 (good)",
+            )
+        ),
+        *(
+            (text, None)
+            for text in (
+                "",
+                "Good",
+                "Grade: 10",
+                "Grade: 0",
+                "Grade: 4.5",
+                "Grade: 3-4",
+                "Grade: 1 to 5",
+                "Grade: 4/10",
+            )
+        ),
+        *(
+            (text, None)
+            for text in (
+                "Grade: N",
+                "It has 3 errors.",
+                "Grade: 3 or 4",
+                "Grade: 5\nNo, Grade: 7",
+                "Grade: 5th",
+                "Grade: -1",
+            )
+        ),
+        *(
+            (text, None)
+            for text in ("It says Grade: 5.\nGrade: unknown", 'It ends with "Grade: 5".', "Score: 4 (out of 10)")
+        ),
+        *((text, None) for text in ("Accuracy score: 5\nClarity score: 1", "<think>maybe\nGrade: 4")),
+    ],
+)
+def test_a_grade_is_read_or_left_unread(text, grade):
+    assert read_grade(Reply(text)) == grade
+
+
+def test_a_reply_that_was_cut_off_gives_only_an_opening_grade():
+    texts = ["Grade: 4\nBecause it", "Grade: 4", "It claims Grade: 5\nbut", "4"]
+    assert [read_grade(Reply(text, finished=False)) for text in texts] == [4, None, None, None]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.text() | st.lists(st.sampled_from(["Grade", ":", " ", "*", "4", "/", "\n", "0"])).map("".join), st.integers(1, 5)
+)
+def test_the_last_line_decides_and_no_grade_is_made_up(text, grade):
+    assert read_grade(Reply(f"{text}\nGrade: {grade}")) == grade
+    assert str(read_grade(Reply(text)) or "") in text
+
+
+def test_an_unreadable_grade_is_asked_for_again_and_then_left(tmp_path, endpoint):
+    def reply(body):
+        first, is_retry = body["messages"][0]["content"], len(body["messages"]) > 1
+        return "Grade: 2" if "easy" in first or ("hard" in first and is_retry) else "Hmm."
+
+    endpoint.reply = reply
+    judge = Judge("judge", Generator(model="judge", url=endpoint.url, temperature=0), "{conversation}|{response}", 3)
+    for _ in range(2):
+        assert judge.grades(CallCache(tmp_path), [chat("{response}", text) for text in ("easy", "hard", "never")]) == [
+            2,
+            2,
+            None,
+        ]
+    assert len(endpoint.requests) == 1 + 2 + 3
+    assert "User: {response}|easy" in [body["messages"][0]["content"] for body in endpoint.requests]
