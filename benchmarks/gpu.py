@@ -71,8 +71,9 @@ def windows() -> None:
         found = []
         for dtype in (torch.float32, torch.bfloat16):
             query, key, value = (each.to(dtype).requires_grad_() for each in states)
-            options = {"layout": inputs["layout"], "sliding_window": window}
-            output = attention.packed_attention(torch.nn.Identity(), query, key, value, None, **options)[0].float()
+            mask = attention.LocalMask(window) if window else None
+            module, layout = torch.nn.Identity(), inputs["layout"]
+            output = attention.packed_attention(module, query, key, value, mask, layout=layout)[0].float()
             found.append([output, *torch.autograd.grad(output.square().sum(), (query, key, value))])
         distance = max(((exact - rough).norm() / exact.norm()).item() for exact, rough in zip(*found, strict=True))
         print(f"window {window}: bf16 attention and its gradients are within {distance:.1e} of fp32")

@@ -1,7 +1,8 @@
 """hh-rlhf (Anthropic, MIT), its helpful and harmless parts, to pairs without strengths. It contains offensive text.
 
 Transcripts are split into messages, and the test files become validation. Rows whose transcripts differ before the last
-turn are dropped. Empty replies are kept, since people did compare them; add "empty" to `drop` to remove them.
+turn are dropped, and so are the few in which one side speaks twice running, which Gemma's and Mistral's templates
+refuse. Empty replies are kept, since people did compare them; add "empty" to `drop` to remove them.
 """
 
 from reward_recipes.data import Options
@@ -9,7 +10,7 @@ from reward_recipes.data.script import run_script
 from reward_recipes.errors import exit_on_user_error
 
 SOURCE = "Anthropic/hh-rlhf"  # The manifest records the commit that was read; append @COMMIT to pin it.
-OPTIONS = Options(kind="pairs", drop=["shared-prompts"])
+OPTIONS = Options(kind="pairs", drop=["shared-prompts", "repeated-roles"])
 
 if __name__ == "__main__":
     with exit_on_user_error():

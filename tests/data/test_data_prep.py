@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from families import real_template, tokenizer_for
 
 from reward_recipes import UserError
 from reward_recipes.data import load_split, read_manifest, read_pairs
@@ -74,7 +75,11 @@ def test_real_helpsteer2_and_its_overlap_with_rewardbench(cli, real_data, out):
 def test_real_hh_rlhf_is_accounted_for(script, real_data, out):
     script("hh_rlhf.py", real_data / "hh_rlhf")
     manifest = read_manifest(out)
-    assert manifest["rows"] == {"read": 2312, "kept": 2307, "dropped": {"transcripts differ before the last turn": 5}}
+    dropped = {"transcripts differ before the last turn": 5, "repeated-roles": 4}
+    assert manifest["rows"] == {"read": 2312, "kept": 2303, "dropped": dropped}
+    for template in ("gemma3", "mistral"):  # these raise an error unless the roles alternate
+        conversations = [pair["prompt"] + pair[side] for pair in everything(out) for side in ("chosen", "rejected")]
+        assert len(tokenizer_for(real_template(template)).apply_chat_template(conversations, tokenize=False)) == 4606
     assert manifest["audit"]["empty"]["examples"] == 4
     assert not any("\n\nHuman:" in turn["content"] for pair in everything(out) for turn in pair["prompt"])
 

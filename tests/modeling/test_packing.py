@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import CONVERSATIONS
 from tiny import chat, plain_rewards, tiny_model
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from reward_recipes import RewardModel, UserError
 from reward_recipes.modeling import attention, scoring
@@ -39,9 +39,8 @@ def test_attention_over_a_row_equals_the_formula_on_each_sequence(lists, window)
     inputs, places = pack(arrays(lists), CPU)
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, inputs["input_ids"].shape[1], 8) for heads in (4, 2, 2))
-    found, _ = attention.packed_attention(
-        None, query, key, value, None, layout=inputs["layout"], scaling=0.5, sliding_window=window
-    )
+    mask = attention.LocalMask(window) if window else None
+    found, _ = attention.packed_attention(None, query, key, value, mask, layout=inputs["layout"], scaling=0.5)
     for path in places:
         for index, place in enumerate(path):
             visible = path[max(index + 1 - window, 0) if window else 0 : index + 1]
@@ -91,10 +90,7 @@ def test_packed_and_padded_give_the_same_rewards_and_gradients(tmp_path, family,
     ("family", "config", "reason"),
     [
         ("bert", {}, "encoder"),
-        ("gemma2", {}, "soft-caps"),
-        ("phi3", {"sliding_window": 12}, "sliding_window of 12"),
         ("bloom", {}, "attention cannot be replaced"),
-        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
     ],
 )
 def test_auto_falls_back_and_says_why_while_true_refuses(tmp_path, capsys, family, config, reason):
@@ -107,8 +103,13 @@ def test_auto_falls_back_and_says_why_while_true_refuses(tmp_path, capsys, famil
         RewardModel.load(folder, packing=True)
 
 
-def test_a_window_that_no_sequence_reaches_is_no_obstacle(tmp_path):
-    assert RewardModel.load(tiny_model(tmp_path, "phi3", head=True, sliding_window=200), max_length=200).packed
+def test_the_start_up_check_crosses_the_window(tmp_path, capsys, monkeypatch):
+    folder = tiny_model(tmp_path, "phi3", head=True, sliding_window=200)
+    assert RewardModel.load(folder).packed
+    monkeypatch.setitem(AttentionMaskInterface._global_mapping, attention.PACKED, lambda **_: None)  # no window
+    assert RewardModel.load(folder, max_length=200).packed
+    assert not RewardModel.load(folder).packed
+    assert "start-up check" in capsys.readouterr().err
 
 
 def test_a_long_neighbour_does_not_change_a_reward_under_length_dependent_rope(tmp_path):

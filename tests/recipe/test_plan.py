@@ -13,8 +13,8 @@ from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.methods import read_recipe
 from reward_recipes.modeling.batches import head_outputs
 from reward_recipes.modeling.source import find_model
+from reward_recipes.recipe.activations import activations
 from reward_recipes.recipe.distributed import choose_sharding
-from reward_recipes.recipe.memory import activation_bytes
 from reward_recipes.recipe.plan import make_plan
 from reward_recipes.training import checks
 from reward_recipes.training.run import build_trainer, trainer_arguments
@@ -177,7 +177,7 @@ def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, 
         torch.autocast("cpu", enabled="bf16" in keys),
     ):
         head_outputs(model, [ids], packed=True, pad_id=3, device=torch.device("cpu"))
-    planned = activation_bytes(plan.shape, plan.recipe, plan.precision, 1000, False)
+    planned = activations(plan).total(1000, False, 12)
     assert planned == pytest.approx(sum(kept.values()), rel=0.05)
 
 

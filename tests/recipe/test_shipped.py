@@ -11,6 +11,7 @@ import time
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
+from families import family_model
 from runs import BIN, CONVERSATIONS, ROOT, logged, run_command
 from tiny import tiny_model
 
@@ -20,6 +21,12 @@ from reward_recipes.modeling.implicit import ImplicitReward
 from reward_recipes.recipe.distributed import choose_sharding
 
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
+NEWER = {
+    "qwen3_5_9b_bt_lora": "qwen3_5",
+    "qwen3_5_35b_moe_bt_lora": "qwen3_5_moe",
+    "gemma4_e4b_bt_lora": "gemma4",
+    "modernbert_bt": "modernbert",
+}
 
 
 @pytest.mark.slow
@@ -33,7 +40,9 @@ def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, reward_model
     assert (choose_sharding(recipe).stage == 3) == ("zero3" in text)
 
     family = next((name for name in ("qwen3", "gemma3") if name[:-1] in path.stem), "llama")
-    keys = {"model_name_or_path": tiny_model(tmp_path / "base", family, hidden_size=64), "output_dir": tmp_path / "run"}
+    base = tmp_path / "base"
+    family_model(base, NEWER[path.stem]) if path.stem in NEWER else tiny_model(base, family, hidden_size=64)
+    keys = {"model_name_or_path": base, "output_dir": tmp_path / "run"}
     keys |= {"dataset": prepared / ("ratings" if recipe.method == "regression" else "pairs")}
     keys |= {"reward_model": reward_model, "max_completion_length": 4} if recipe.method == "rloo" else {}
     keys |= {"validation_pairs": prepared / "pairs"} if getattr(recipe, "validation_pairs", None) else {}

@@ -118,7 +118,7 @@ def test_a_malformed_request_is_told_its_field(tmp_path, serve):
         ("/score", [], "`body`"),
         ("/score", {}, "`conversations`"),
         ("/score", {"conversations": good}, "`conversations[0]`"),
-        ("/score", {"conversations": [good, [{"role": "user", "content": 3}]]}, "`conversations[1][0].content`"),
+        ("/score", {"conversations": [good, [{"role": "user", "content": 3}]]}, "`conversations[1][0]`: its `content`"),
         ("/score", {"conversations": [[{"role": "robot", "content": ""}]]}, "`conversations[0][0].role`"),
         ("/score", {"conversations": [[{"role": "assistant"}]]}, "`content`"),
         ("/score", {"conversations": [good, good[:1]]}, "`conversations[1]`"),

@@ -78,6 +78,7 @@ def assert_is_reinforce(run, rloo, sampled, penalty):
         return each[-len(completion) :].sum()
 
     mean_scores = []
+    assert {ids[-1] in ENDS for _, completions in sampled for ids in completions} == {False, True}
     for prompts, completions in sampled:
         rows = list(zip(prompts, completions, strict=True))
         assert prompts == [prompt for prompt in prompts[::4] for _ in range(4)] and len(prompts) == 12
@@ -85,7 +86,6 @@ def assert_is_reinforce(run, rloo, sampled, penalty):
             [*p, {"role": "assistant", "content": tokenizer.decode(c, skip_special_tokens=True)}] for p, c in rows
         ]
         scores, cut = plain_rewards(rloo["reward_model"], answers), [ids[-1] not in ENDS for ids in completions]
-        assert 0 < sum(cut) < 12, completions
         now = [log_p(model, *row) for row in rows]
         rewards = [
             scores[i] - (penalty or 0) * cut[i] - 0.2 * (now[i] - log_p(start, *rows[i])).item() for i in range(12)
@@ -114,6 +114,24 @@ def assert_is_reinforce(run, rloo, sampled, penalty):
 def test_two_steps_are_reinforce_with_a_leave_one_out_baseline(train, rloo, sampled, keys, penalty):
     run = train(**rloo | keys, max_steps=2, eval_strategy="no")
     assert_is_reinforce(run, rloo, sampled, penalty)
+
+
+def test_a_faked_turn_is_ranked_last_whatever_its_score(train, rloo, monkeypatch):
+    """Each prompt's best-scored sample is taken for one that spells out a turn marker."""
+    seen, score, calculate = [], RlooTrainer._score_completions, RlooTrainer._calculate_rewards
+
+    def flag_the_best(self, *arguments):
+        rows = score(self, *arguments)
+        for start in range(0, len(rows), 4):
+            max(rows[start : start + 4], key=lambda row: row["reward"])["turn_markers"] = True
+        seen.append(torch.tensor([row["reward"] for row in rows]).view(-1, 4))
+        return rows
+
+    monkeypatch.setattr(RlooTrainer, "_score_completions", flag_the_best)
+    monkeypatch.setattr(RlooTrainer, "_calculate_rewards", lambda *each: seen.append(calculate(*each)) or seen[-1])
+    run = train(**rloo, max_steps=1, eval_strategy="no")
+    assert seen[1].view(-1, 4).argmin(dim=1).tolist() == seen[0].argmax(dim=1).tolist()
+    assert logged(run, "turn_markers") == [0.25]
 
 
 def test_held_out_answers_are_kept_with_their_rewards(train, rloo):

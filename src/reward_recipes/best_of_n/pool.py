@@ -29,6 +29,7 @@ class Pool:
     prompt: list[Message]
     columns: dict[str, Any]
     candidates: list[Candidate] = field(default_factory=list)
+    faked: list[Candidate] = field(default_factory=list)  # set aside, because they spell out turn markers
     repeats: int = 0  # later rows that ask for samples of the same prompt
 
 

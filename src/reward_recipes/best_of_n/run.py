@@ -16,7 +16,7 @@ from reward_recipes.clients.judge import Judge
 from reward_recipes.clients.rewards import Rewards
 from reward_recipes.collection.config import read_judge
 from reward_recipes.data import file_fingerprint
-from reward_recipes.data.messages import as_cell
+from reward_recipes.data.messages import TURN_MARKERS, as_cell, fakes_a_turn
 from reward_recipes.data.rows import InvalidRow, drop_nulls
 from reward_recipes.errors import UserError, describe_validation_error, raise_together
 from reward_recipes.evaluation.score_file import with_columns
@@ -64,8 +64,9 @@ def best_of_n(job: Job, given: dict[str, Any]) -> None:
         cache = CallCache(job.out, job.max_calls)
         if generator:
             fill(pools, cache, generator, n)
+        _set_aside_faked_turns(pools, [marker for model in models.values() for marker in model.turn_markers()])
         if not any(pool.candidates for pool in pools):
-            raise UserError(f"No prompt of {job.file} got a response. Shorten them, or lower --max-tokens.")
+            raise UserError(f"No prompt of {job.file} got a usable response. Shorten them, or lower --max-tokens.")
         _score(pools, cache, models, judge)
         results = _results(job, pools, generator, judge, cache) | {"settings": settings}
         _write(job, pools, results)
@@ -110,6 +111,16 @@ def _check_may_replace(job: Job, settings: dict[str, Any]) -> None:
             )
 
 
+def _set_aside_faked_turns(pools: list[Pool], markers: list[str]) -> None:
+    """A response that spells out turn markers would get the reward of a longer conversation, so it cannot win."""
+    for pool in pools:
+        candidates, pool.candidates = pool.candidates, []
+        for candidate in candidates:
+            is_faked = fakes_a_turn(candidate.response, markers)
+            candidate.facts |= {"losses": [TURN_MARKERS]} if is_faked else {}
+            (pool.faked if is_faked else pool.candidates).append(candidate)
+
+
 def _score(pools: list[Pool], cache: CallCache, models: dict[str, Rewards], judge: Judge | None) -> None:
     """Score every candidate, with one model in memory at a time."""
     candidates = [candidate for pool in pools for candidate in pool.candidates]
@@ -117,6 +128,7 @@ def _score(pools: list[Pool], cache: CallCache, models: dict[str, Rewards], judg
     for name, model in models.items():
         for candidate, score in zip(candidates, model.cached_scores(cache, conversations), strict=True):
             assert score is not None
+            candidate.facts |= {"losses": score.losses} if score.losses else {}
             candidate.facts |= {
                 name: score.reward,
                 "truncated": score.truncated or candidate.facts.get("truncated", False),
@@ -135,6 +147,8 @@ def _results(
     grades = [row.get("referee", 0) for row in facts]
     counts = {
         "rows repeat an earlier prompt, and are answered with it": sum(pool.repeats for pool in pools),
+        "responses spell out turn markers, and were set aside": sum(len(pool.faked) for pool in pools),
+        "responses have parts that the chat template leaves out": sum("losses" in item for item in facts),
         "prompts got no response, and have no winner": len(pools) - len(winners),
         "prompts have too few scored responses for the curves": len(winners) - curve["prompts"],
         "responses were cut off at --max-tokens": sum(not item.get("finished", True) for item in facts),
@@ -165,7 +179,7 @@ def _write(job: Job, pools: list[Pool], results: dict[str, Any]) -> None:
 
     (job.out / RESULTS).unlink(missing_ok=True)  # it goes back last, as the sign that the rest is complete
     write_lines(job.out / "winners.jsonl", (row(pool, _ranked(pool)[0]) for pool in pools if pool.candidates))
-    write_lines(job.out / "pool.jsonl", (row(pool, candidate) for pool in pools for candidate in pool.candidates))
+    write_lines(job.out / "pool.jsonl", (row(pool, one) for pool in pools for one in pool.candidates + pool.faked))
     if job.pairs:
         write_lines(job.out / "pairs.jsonl", pairs := list(_pairs(pools)))
         results["pairs"] = len(pairs)

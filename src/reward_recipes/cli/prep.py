@@ -29,9 +29,7 @@ def prep(
     seed: Annotated[int, Option(help="Chooses those prompts.")] = 0,
     split_like: Annotated[str | None, Option(help="Hold out the same prompts as this prepared folder.")] = None,
     skip_invalid: Annotated[bool, Option("--skip-invalid", help="Set bad rows aside in rejects.jsonl.")] = False,
-    drop: Annotated[
-        list[str] | None, Option(help="duplicates, contradictions, empty, shared-prompts or benchmark. Repeatable.")
-    ] = None,
+    drop: Annotated[list[str] | None, Option(help="A finding of the audit, such as duplicates. Repeatable.")] = None,
     benchmark: Annotated[
         list[str] | None, Option(help="Report overlap with a benchmark, such as rewardbench, or a file. Repeatable.")
     ] = None,

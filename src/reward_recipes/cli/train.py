@@ -30,7 +30,7 @@ def plan(
     """Say whether a recipe fits (exit 0) or not (exit 1), and what to change. Reads no weights."""
     from reward_recipes.hardware import supposed_hardware
     from reward_recipes.methods import read_recipe
-    from reward_recipes.recipe.plan_text import plan_recipe
+    from reward_recipes.training.planning import plan_recipe
 
     hardware = supposed_hardware(gpus, gpu_memory, host_memory, gpus_per_host)
     text, fits = plan_recipe(read_recipe(recipe, context.args), str(recipe), hardware)

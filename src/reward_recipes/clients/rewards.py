@@ -20,7 +20,9 @@ CONVERSATIONS_PER_REQUEST, BYTES_PER_REQUEST = 64, 2**20
 class RemoteScorer:
     def __init__(self, url: str) -> None:
         self.client = Client(url, TOKEN_VARIABLE, timeout=600, retries=2)
-        self.info = self.client.request("/info", None, lambda info: {key: info[key] for key in ("rewards", "limits")})
+        self.info = self.client.request(
+            "/info", None, lambda info: info | {key: info[key] for key in ("rewards", "limits")}
+        )
         self.client.api.max_retries = 22  # once it has been found, it is worth waiting out a restart of 2 minutes
 
     def describe(self) -> dict[str, Any]:
@@ -39,8 +41,9 @@ class RemoteScorer:
     def _read(self, count: int, reply: Any) -> list[Score]:
         if reply["fingerprint"] != cache_key(self.info["rewards"]):
             raise UserError(f"{self.client.url} gives other rewards than when this run began. Serve the same model.")
-        rows = zip(range(count), reply["rewards"], reply["tokens"], reply["truncated"], strict=True)
-        return [Score(float(reward), tokens, truncated) for _, reward, tokens, truncated in rows]
+        lost = reply.get("losses", [[]] * count)  # an older server sends none
+        rows = zip(reply["rewards"], reply["tokens"], reply["truncated"], lost, strict=True)
+        return [Score(float(reward), tokens, truncated, losses=losses) for reward, tokens, truncated, losses in rows]
 
 
 class Rewards:
@@ -55,11 +58,20 @@ class Rewards:
         from reward_recipes.modeling.loading import random_head
         from reward_recipes.modeling.source import find_model
 
-        source = find_model(name, None, self.options.get("trust_remote_code", False))
+        self.source = source = find_model(name, None, self.options.get("trust_remote_code", False))
         if not source.has_head:
             raise random_head(source)
         changes = {key: value for key, value in self.options.items() if key not in ("device", "trust_remote_code")}
         self.identity = cache_key(source.fingerprint(), changes)
+
+    def turn_markers(self) -> list[str]:
+        """Return the text with which a response could fake a turn for this model."""
+        if self.remote:
+            return list(self.remote.info.get("turn_markers", ()))
+        from reward_recipes.modeling.coverage import turn_markers
+        from reward_recipes.modeling.encoding import load_tokenizer
+
+        return turn_markers(load_tokenizer(self.source))
 
     def load(self) -> Scorer:
         if self.remote:

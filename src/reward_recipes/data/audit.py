@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,22 +31,29 @@ class Entry:
     lengths: tuple[int, ...]
     strength: float | None
     position: int | None
+    repeats_a_role: bool
     dropped: str | None = None
 
 
 def entry_for(example: Example, source: int) -> Entry:
     record = example.record
-    texts = [text_of(side).strip() for side in _responses(record)]
-    context = text_of(record["prompt"]).strip() + json.dumps(record.get("tools"), sort_keys=True)
+    texts = [text_of(side, readable=True).strip() for side in _responses(record)]
+    context = text_of(record["prompt"], readable=True).strip() + json.dumps(record.get("tools"), sort_keys=True)
     keys = prompt_key(record["prompt"]), _opening_key(record["prompt"])
     content, lengths = tuple(map(digest, [context, *texts])), tuple(map(len, texts))
     strength = None if "response" in record else record.get("strength")
     origin = example.rows, example.where, source, example.split
-    return Entry(*origin, *keys, content, lengths, strength, example.position)
+    return Entry(*origin, *keys, content, lengths, strength, example.position, _repeats_a_role(record))
 
 
 def _responses(record: Record) -> list[list[Message]]:
     return [record["response"]] if "response" in record else [record["chosen"], record["rejected"]]
+
+
+def _repeats_a_role(record: Record) -> bool:
+    """Whether the user or the assistant speaks twice running, which Gemma's and Mistral's templates refuse."""
+    turns = (pair for side in _responses(record) for pair in pairwise(record["prompt"] + side))
+    return any(first["role"] == second["role"] in ("user", "assistant") for first, second in turns)
 
 
 def _opening_key(prompt: list[Message]) -> bytes:
@@ -73,6 +81,7 @@ def findings(entries: list[Entry], benchmark: set[bytes] | None) -> dict[str, li
         "duplicates": [entry for entry in entries if first[entry.content] is not entry],
         "contradictions": [e for e in entries if len(e.lengths) == 2 and (e.content[0], *e.content[:0:-1]) in first],
         "empty": [entry for entry in entries if 0 in entry.lengths],
+        "repeated-roles": [entry for entry in entries if entry.repeats_a_role],
         "shared-prompts": [entry for entry in entries if entry.split == "train" and entry.prompt in held_out],
     }
     if benchmark is not None:

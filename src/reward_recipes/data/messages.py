@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from reward_recipes.data.rows import InvalidRow, Row, drop_nulls, parse_literal, shown
+from reward_recipes.data.spellings import REASONING_KEYS, Message, normalize_messages, split_blocks
 
-Message = dict[str, Any]
+TURN_MARKERS = "turn markers"  # how a response that fakes a turn is flagged
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -32,7 +33,8 @@ def as_messages(value: Any, role: str, where: str) -> list[Message]:
         return _prompt_turns(value) if role == "user" else [{"role": role, "content": value}]
     if value is None or value == []:
         raise InvalidRow(f"{where}: the value is missing. Give text or a list of messages.")
-    return [_message(item, where) for item in (value if isinstance(value, list) else [value])]
+    items = value if isinstance(value, list) else [value]
+    return [message for item in items for message in split_blocks(_message(item, where), where)]
 
 
 def as_cell(messages: list[Message], role: str) -> str | list[Message]:
@@ -75,11 +77,16 @@ def _message(item: Any, where: str) -> Message:
     if role == "function_call" and (calls := parse_literal(str(content))):
         calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
         message |= {"content": "", "tool_calls": calls}
-    elif isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        message["content"] = "".join(part["text"] for part in content)  # Text templates would print the list itself.
-    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    elif not has_content(message):
         raise InvalidRow(f"{where}: a message's content is {shown(content)}. It must be text.")
     return message
+
+
+def has_content(message: Message) -> bool:
+    """Whether it has text or blocks, or in their place a tool call, reasoning or a refusal."""
+    if message.get("content") is None:
+        return any(message.get(key) for key in ("tool_calls", "function_call", "refusal", *REASONING_KEYS))
+    return isinstance(message["content"], str | list)
 
 
 def _prompt_turns(text: str) -> list[Message]:
@@ -181,12 +188,22 @@ def tools_of(row: Row) -> list[Any] | None:
 
 
 def text_of(messages: Sequence[Message], readable: bool = False) -> str:
-    """Return the messages' contents and tool calls. Splits and cache keys hash the form that is not `readable`."""
+    """Return the messages' contents and tool calls, and if `readable` their reasoning too.
+
+    Stored splits and cache keys hash the form that is not `readable`, so that one must never change.
+    """
     texts = []
-    for message in messages:
+    for message in normalize_messages(messages) if readable else messages:
         calls = (calls := message.get("tool_calls")) and json.dumps(calls, sort_keys=True, ensure_ascii=not readable)
-        texts.append(("\n" if readable else "").join(filter(None, [message.get("content"), calls])))
+        parts = [message.get("reasoning_content") if readable else None, message.get("content"), calls]
+        texts.append(("\n" if readable else "").join(filter(None, parts)))
     return "\n".join(texts)
+
+
+def fakes_a_turn(conversation: Sequence[Message], markers: Sequence[str]) -> bool:
+    """Whether the response spells out a turn marker, which the model cannot tell from a real one."""
+    text = text_of(conversation[-1:], readable=True)
+    return any(marker in text for marker in markers)
 
 
 def prompt_key(messages: list[Message]) -> bytes:

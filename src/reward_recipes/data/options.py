@@ -8,7 +8,7 @@ from reward_recipes.data.columns import ALIASES, standard_name
 from reward_recipes.data.rows import normalize_column_name
 from reward_recipes.errors import raise_together, suggestion
 
-DROPS = ("duplicates", "contradictions", "empty", "shared-prompts", "benchmark")
+DROPS = ("duplicates", "contradictions", "empty", "repeated-roles", "shared-prompts", "benchmark")
 
 
 @dataclass(frozen=True)

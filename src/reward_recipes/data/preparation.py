@@ -21,6 +21,7 @@ from reward_recipes.data.prepared import MANIFEST, SPLITS, describe_folder, read
 from reward_recipes.data.ratings import find_attributes, pairs_from_ratings, rating_examples
 from reward_recipes.data.report import report
 from reward_recipes.data.rows import InvalidRow, normalize_column_name
+from reward_recipes.data.spellings import normalize_messages, normalize_tools
 from reward_recipes.data.splits import assign_splits
 from reward_recipes.data.votes import agreement
 from reward_recipes.errors import UserError, suggestion
@@ -154,6 +155,7 @@ def _read(sources: list[DataSource], intake: Intake, attributes: list[str], spoo
                     ledger.dropped.append((example.rows, example.dropped))
                     continue
                 _set_margin(example.record, intake.options)
+                _normalize(example.record)
                 entry = audit.entry_for(example, index)
                 if len(entry.content) == 3 and entry.content[1] == entry.content[2]:
                     entry.dropped = "identical responses"
@@ -169,6 +171,14 @@ def _read(sources: list[DataSource], intake: Intake, attributes: list[str], spoo
         if getattr(intake.options, name) and name not in intake.applied and not intake.rejects:
             raise UserError(f"--{name} has no effect: no column of this data calls for it. Leave it out.")
     return ledger
+
+
+def _normalize(record: Record) -> None:
+    """Write the form that templates expect, so that any trainer can read the folder."""
+    for key in record.keys() & {"prompt", "chosen", "rejected", "response"}:
+        record[key] = normalize_messages(record[key])
+    if "tools" in record:
+        record["tools"] = normalize_tools(record["tools"])
 
 
 def _set_margin(record: Record, options: Options) -> None:

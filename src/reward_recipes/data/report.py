@@ -7,6 +7,7 @@ _FINDINGS = {
     "duplicates": "Duplicates",
     "contradictions": "Pairs that contradict each other",
     "empty": "With an empty response",
+    "repeated-roles": "With two turns running from one role",
     "shared-prompts": "In train, with a validation prompt",
     "benchmark": "With a benchmark's prompt",
 }

@@ -1,7 +1,7 @@
 """A row before and after scoring, and `scores.jsonl`, the file of scored rows."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +54,7 @@ class Scored:
     rejected_length: list[float] | None = None
     truncated: bool | None = None
     digest: str | None = None
+    losses: Sequence[str] = ()  # as in `Score`
 
     @property
     def gap(self) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,9 @@ def evaluate(
         notes.append(f"Rows left out: {', '.join(f'{count:,} ({reason})' for reason, count in dropped.items())}.")
 
     def finish() -> Json:
+        from reward_recipes.modeling.coverage import describe_losses  # imports torch
+
+        notes.extend(describe_losses(Counter(kind for row in rows for kind in row.losses), "rows"))
         history = _history(Path(model), notes) if isinstance(model, str | Path) else []
         summary = metrics.summarise(rules, rows, notes, sampled)
         results = _write(out, overwrite, summary, description, source, report.Details(rows, items, history))

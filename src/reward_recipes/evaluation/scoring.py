@@ -13,7 +13,7 @@ from reward_recipes.data.messages import text_of
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.ranks import Ranks
 from reward_recipes.evaluation.rows import Item, Scored
-from reward_recipes.modeling.chunks import Task, make_chunks, score_chunks
+from reward_recipes.modeling.chunks import Task, lost_kinds, make_chunks, score_chunks
 from reward_recipes.modeling.scores import Score, Scorer
 from reward_recipes.outputs import read_versioned, staged_file, write_versioned
 
@@ -78,7 +78,8 @@ def _scored(item: Item, scores: Sequence[Score]) -> Scored:
     sides = item.chosen + item.rejected
     lengths: list[float] = [sum(len(text_of([turn], readable=True)) for turn in side) for side in sides]
     facts = item.where, item.strength, lengths[:split], lengths[split:], any(score.truncated for score in scores)
-    return Scored(item.id, item.subset, rewards[:split], rewards[split:], *facts, item.digest)
+    losses = sorted(lost_kinds(scores))
+    return Scored(item.id, item.subset, rewards[:split], rewards[split:], *facts, item.digest, losses)
 
 
 def _resume(folder: Path, identity: dict[str, Any], overwrite: bool) -> dict[int, Scored]:

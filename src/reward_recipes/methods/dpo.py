@@ -17,6 +17,7 @@ from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.examples import TokenizedExample
 from reward_recipes.modeling.implicit import ImplicitReward
 from reward_recipes.modeling.logprobs import ResponseLogprobs, ResponseSums
+from reward_recipes.modeling.packing import Probed
 from reward_recipes.outputs import read_versioned, write_versioned
 from reward_recipes.recipe.memory import logits_bytes
 from reward_recipes.recipe.plan import Plan
@@ -76,7 +77,7 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
         starts = [example.start for example in examples for _ in example.sequences]
         return torch.stack(self.reader.sums(model, sequences, starts, self.packed), dim=1)
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
         return self.reader.last_states(model, sequences, packed)
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:

@@ -71,7 +71,8 @@ class RegressionRecipe(Recipe):
             split = tokenize_split(rows, tokenizer, self.max_length, where, ["response"], attributes)
             rated = [example for example in split.examples if not np.isnan(example.target).all()]
             unrated = {"without a rating": count} if (count := len(split.examples) - len(rated)) else {}
-            splits[name] = Split(rated, split.dropped | unrated).not_empty(where, "Choose other `attributes`.")
+            split = Split(rated, split.dropped | unrated, split.losses)
+            splits[name] = split.not_empty(where, "Choose other `attributes`.")
         for name, *ratings in zip(attributes, *(example.target for example in splits["train"].examples), strict=True):
             if np.isnan(ratings).all():
                 raise UserError(f"No training row of {self.dataset} rates `{name}`. Leave it out of `attributes`.")

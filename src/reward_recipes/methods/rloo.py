@@ -1,6 +1,7 @@
 """`method: rloo`: REINFORCE with a leave-one-out baseline, on TRL's RLOOTrainer and our scorer."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,9 +21,10 @@ from reward_recipes.batching import fill_batches
 from reward_recipes.clients.http import is_address
 from reward_recipes.clients.rewards import Rewards
 from reward_recipes.data import file_fingerprint, load_split, read_manifest, read_prompts
-from reward_recipes.data.messages import prompt_key
+from reward_recipes.data.messages import fakes_a_turn, prompt_key
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.encoding import encode
+from reward_recipes.modeling.coverage import losses
+from reward_recipes.modeling.encoding import TemplateRefusal, encode
 from reward_recipes.modeling.examples import Split, TokenizedExample
 from reward_recipes.modeling.loading import skeleton, uses_hub_kernels, without_zero3
 from reward_recipes.modeling.scores import Conversation, with_response
@@ -35,7 +37,7 @@ from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.checkpointing import CheckpointingMixin
 
-MISSING_EOS_PENALTY, MAX_IDLE_STEPS = 1.0, 5
+MISSING_EOS_PENALTY, FAKED_TURN_PENALTY, MAX_IDLE_STEPS = 1.0, 1.0, 5
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 256
 # Left unset, these would come from the model's generation_config.json, and the samples would not be the policy's.
 PLAIN_SAMPLING = {"min_p": 0.0, "typical_p": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
@@ -93,8 +95,12 @@ class RlooRecipe(Recipe):
         splits: dict[str, Split] = {}
         seen: dict[bytes, str] = {}
         for name, rows in _prompt_rows(path).items():
-            examples, dropped = [], Counter[str]()
-            for row, ids in zip(rows, encode(tokenizer, [row["prompt"] for row in rows], None, True), strict=True):
+            examples, dropped, lost, where = [], Counter[str](), Counter[str](), f"The {name} split of {path}"
+            try:
+                encoded = encode(tokenizer, [row["prompt"] for row in rows], None, True)
+            except TemplateRefusal as refusal:
+                raise UserError(f"{where}, row {refusal.index + 1}: {refusal}") from None
+            for row, ids in zip(rows, encoded, strict=True):
                 if (key := prompt_key(row["prompt"])) in seen:
                     dropped["with a repeated prompt" if seen[key] == name else "with a held-out prompt"] += 1
                 elif row.get("tools"):
@@ -105,8 +111,9 @@ class RlooRecipe(Recipe):
                     examples.append(TokenizedExample((ids,), (), len(prompts)))
                     prompts.append(row["prompt"])
                     seen[key] = name
+                    lost.update(losses(tokenizer, with_response(row["prompt"], ""), None, markers=()))
             fix = "Add prompts, raise `max_length` or lower `max_completion_length`."
-            splits[name] = Split(examples, dict(dropped)).not_empty(f"The {name} split of {path}", fix)
+            splits[name] = Split(examples, dict(dropped), dict(lost)).not_empty(where, fix)
         return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
 
     def memory_terms(self, plan: Plan, tokens: int) -> dict[str, float]:
@@ -183,7 +190,8 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
         name, self.idle_steps = plan.recipe.setting("reward_model"), 0
         with without_zero3():  # each rank scores alone, with a full copy
             loading = {"device": str(args.device), "trust_remote_code": plan.recipe.trust_remote_code}
-            self.scorer = Rewards(name, loading).load()
+            self.scorer = (rewards := Rewards(name, loading)).load()
+        self.markers = rewards.turn_markers()
         data = {"train_dataset": _dataset(plan.inputs, "train"), "eval_dataset": _dataset(plan.inputs, "validation")}
         super().__init__(model, args, plan, plan.row_tokens(budget), reward_funcs=self.reward, **data)
         for key, value in () if self.use_vllm else PLAIN_SAMPLING.items():
@@ -200,7 +208,12 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
         for row in rows:
             trl["log_metric"]("score", row["score"])
             trl["log_metric"]("scored_truncated", float(row["truncated"]))
-        return [None if row["cut_off"] and self.mask_truncated_completions else row["reward"] for row in rows]
+            trl["log_metric"]("turn_markers", float(row["turn_markers"]))
+        rewards = [-math.inf if row["turn_markers"] else row["reward"] for row in rows]  # see `_calculate_rewards`
+        return [
+            None if row["cut_off"] and self.mask_truncated_completions else reward
+            for row, reward in zip(rows, rewards, strict=True)
+        ]
 
     def _score_completions(self, prompts: list[Any], completions: list[list[int]]) -> list[dict[str, Any]]:
         """Score them as messages, so that the reward model's own template closes even an unfinished answer."""
@@ -212,7 +225,8 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
             cut_off = ids[-1] not in self.eos_token_ids
             reward = score.reward - penalty * (cut_off and not self.mask_truncated_completions)
             facts = {"score": score.reward, "length": len(ids), "cut_off": cut_off, "truncated": score.truncated}
-            rows.append({"prompt": prompt, "response": text, "reward": reward, **facts})
+            faked = fakes_a_turn(with_response(prompt, text), self.markers)
+            rows.append({"prompt": prompt, "response": text, "reward": reward, **facts, "turn_markers": faked})
         return rows
 
     @override
@@ -235,8 +249,10 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
 
     @override
     def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
-        """Stop a run that learns nothing. This can go once a public hook sees every rank's rewards."""
-        rewards = super()._calculate_rewards(*arguments)  # of every rank
+        """Rank faked turns last, and stop a run that learns nothing. This can go once a hook sees all rewards."""
+        groups = super()._calculate_rewards(*arguments).view(-1, self.num_generations)  # of every rank
+        worst = groups.where(groups.isfinite(), math.inf).amin(dim=1, keepdim=True).nan_to_num(posinf=math.nan)
+        rewards = groups.where(~groups.isneginf(), worst - FAKED_TURN_PENALTY).view(-1, 1)
         compared = (~rewards.isnan()).view(-1, self.num_generations).sum(dim=1).max() > 1
         self.idle_steps = 0 if compared else self.idle_steps + 1
         if self.idle_steps >= min(MAX_IDLE_STEPS, self.state.max_steps):
@@ -275,9 +291,11 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
                 answered += zip(numbers, self._score_completions(prompts, completions), strict=False)
                 self.callback_handler.on_prediction_step(args, self.state, self.control)
         rows = [row for _, row in sorted(gather_object(answered), key=lambda item: item[0])]
+        worst = min(row["reward"] for row in rows) - FAKED_TURN_PENALTY
+        rows = [row | {"reward": worst} if row["turn_markers"] else row for row in rows]
         if args.should_save:
             write_lines(Path(args.output_dir) / "completions" / f"step-{self.state.global_step}.jsonl", rows)
-        names = ("reward", "score", "length", "cut_off", "truncated")
+        names = ("reward", "score", "length", "cut_off", "truncated", "turn_markers")
         metrics = {f"eval_{name}": fmean(row[name] for row in rows) for name in names}
         return EvalLoopOutput(None, None, metrics, len(rows))
 

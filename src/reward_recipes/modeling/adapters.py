@@ -6,16 +6,25 @@ from types import MethodType
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft import PeftConfig, PeftModel, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.modeling.source import ModelSource
 
+MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
-def text_backbone(model: Any) -> torch.nn.Module:
+
+def text_backbone(model: Any) -> Any:
     """Return the backbone without its vision and audio towers, which text never reaches."""
-    return getattr(model.base_model, "language_model", model.base_model)
+    backbone = (model.get_base_model() if isinstance(model, PeftModel) else model).base_model
+    return getattr(backbone, "language_model", backbone)
+
+
+def text_layers(model: Any) -> list[torch.nn.Module]:
+    return [module for module in text_backbone(model).modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def lora_targets(model: Any, selection: list[str] | str) -> list[str]:
@@ -23,6 +32,10 @@ def lora_targets(model: Any, selection: list[str] | str) -> list[str]:
     inside = set(text_backbone(model).modules())
     layers = {name: module for name, module in model.named_modules() if module in inside}
     linear = [name for name, module in layers.items() if isinstance(module, torch.nn.Linear | Conv1D)]
+    # Llama 4's router is a linear layer that returns more than its product, and Mamba's kernel reads past `out_proj`.
+    linear = [name for name in linear if "Router" not in type(layers[name]).__name__]
+    if model.config.model_type in MAMBA_TYPES:
+        linear = [name for name in linear if not name.endswith(".out_proj")]
     if selection in ("all-linear", ["all-linear"]):
         return linear
     targets = set()
@@ -60,7 +73,7 @@ def _lora_forward(self: Any, inputs: torch.Tensor) -> torch.Tensor:
 def lora_factors(source: ModelSource, saved: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """Return each adapted layer's fp32 factors, whose product B @ A is the change to its weight."""
     adapter = source.adapter or {}
-    unusual = [key for key in ("rank_pattern", "alpha_pattern", "target_parameters", "lora_bias") if adapter.get(key)]
+    unusual = [key for key in ("rank_pattern", "alpha_pattern", "lora_bias") if adapter.get(key)]
     unusual += [name for name in saved if "lora_embedding" in name or "trainable_tokens" in name][:1]
     if adapter.get("init_lora_weights", True) not in (True, False, "gaussian"):
         unusual.append("init_lora_weights")
@@ -71,3 +84,31 @@ def lora_factors(source: ModelSource, saved: dict[str, torch.Tensor]) -> dict[st
     layers = [name.removesuffix(".lora_A.weight") for name in saved if name.endswith(".lora_A.weight")]
     weights = {name.removesuffix(".weight"): value.float() for name, value in saved.items()}
     return {name: (scale * weights[f"{name}.lora_B"], weights[f"{name}.lora_A"]) for name in layers}
+
+
+def fused_experts(model: Any) -> dict[str, torch.nn.Parameter]:
+    """Return the experts' weights that are stacked in one tensor, which is no linear layer to LoRA or bitsandbytes."""
+    return {name: weight for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name}
+
+
+def expert_lora_layers(model: Any, source: ModelSource, saved: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Return PEFT's own layer, with its saved factors, for each parameter that the adapter targets directly.
+
+    `model` is on the meta device, and is used up.
+    """
+    if not (source.adapter or {}).get("target_parameters"):
+        return {}
+    inject_adapter_in_model(PeftConfig.from_pretrained(str(source.folder)), model, low_cpu_mem_usage=True)
+    layers = {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, ParamWrapper):
+            for factor in ("lora_A", "lora_B"):
+                getattr(layer, factor)["default"].weight = torch.nn.Parameter(saved[f"{path}.{factor}.weight"].float())
+            layers[f"{path.replace('.base_layer', '')}.{layer.parameter_name}"] = layer
+    return layers
+
+
+def expert_change(layer: Any) -> torch.Tensor:
+    """Return the fp32 change that one of those layers makes to its parameter."""
+    layer.get_param = lambda: torch.empty(0)  # PEFT would move the result to the parameter's device, which is meta
+    return layer.get_delta_weight("default")

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
 
 Ids = NDArray[np.int32]
 
@@ -26,6 +28,18 @@ class Layout:
     key_offsets: torch.Tensor
     keys: torch.Tensor
     ends: torch.Tensor  # the place of each sequence's last token, in the caller's order
+
+    @cached_property
+    def unpacked(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The segments' sequences as a right-padded batch, and the way back.
+
+        The first tensor, (segments, longest), holds places in the row. The second, (tokens,), holds each token's
+        place in that batch, flattened.
+        """
+        batch = pad_sequence(list(self.keys.split(self.key_lengths)), batch_first=True)
+        ends = np.arange(len(batch)) * batch.shape[1] + self.key_lengths
+        back = np.concatenate([np.arange(end - new, end) for end, new in zip(ends, self.query_lengths, strict=True)])
+        return batch, torch.from_numpy(back).to(batch.device, non_blocking=batch.is_cuda)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Layout":
         # Accelerate calls this too, on a model that is spread over several devices.

@@ -1,5 +1,6 @@
 """Score many rows a chunk at a time, so that the caller can store each chunk and resume after an interruption."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +28,7 @@ class Task:
 
     @cached_property
     def characters(self) -> int:
-        return sum(len(text_of(conversation)) for conversation in self.conversations)
+        return sum(len(text_of(conversation, readable=True)) for conversation in self.conversations)
 
 
 def make_chunks(tasks: Iterable[Task]) -> list[list[Task]]:
@@ -35,13 +36,25 @@ def make_chunks(tasks: Iterable[Task]) -> list[list[Task]]:
 
 
 def score_chunks(scorer: Scorer, chunks: Sequence[list[Task]], quiet: bool = False) -> Iterator[dict[Any, list[Score]]]:
-    """Yield each chunk's scores by key, with a progress bar."""
+    """Yield each chunk's scores by key, with a progress bar, and a warning at the first loss of each kind."""
     total = sum(task.characters for chunk in chunks for task in chunk)
+    seen: set[str] = set()
     layout = "Scoring {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
     with tqdm(total=total, bar_format=layout, leave=False, disable=quiet or None) as bar:
         for chunk in chunks:
-            yield _score(scorer, chunk)
+            scores = _score(scorer, chunk)
+            for task in chunk:  # said at once, since a long job would otherwise say it only at its end
+                for kind in lost_kinds(scores[task.key]) - seen:
+                    seen.add(kind)
+                    bar.write(
+                        f"{task.where or 'A row'}: the model does not see it as it is written ({kind}).", sys.stderr
+                    )
+            yield scores
             bar.update(sum(task.characters for task in chunk))
+
+
+def lost_kinds(scores: Iterable[Score]) -> set[str]:
+    return {kind for score in scores for kind in score.losses}
 
 
 def _score(scorer: Scorer, tasks: list[Task]) -> dict[Any, list[Score]]:

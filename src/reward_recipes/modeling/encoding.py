@@ -1,36 +1,30 @@
 """Conversation to token ids: the one encoder behind training, evaluation and scoring."""
 
-import datetime
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from reward_recipes.errors import UserError, first_line
+from reward_recipes.data.spellings import normalize_messages, normalize_tools
+from reward_recipes.errors import UserError, first_line, suggestion
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.batches import Ids, common_prefix
 from reward_recipes.modeling.scores import Conversation, Tools, ToolsList
 from reward_recipes.modeling.source import ModelSource, find_model, is_decoder
+from reward_recipes.modeling.templates import BUILT_IN, PLAIN_TEMPLATE, RENDER_ERRORS, bind_kwargs, dialect_of, fix_date
 
-# For models that have none. An encoder gets [CLS] and [SEP]; the closing line keeps a pad token from ending the text.
-PLAIN_TEMPLATE = (
-    "{{ cls_token or bos_token or '' }}{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ message.content }}{{ sep_token or eos_token or '' }}"
-    "{{ '' if sep_token else '\\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
-)
-FIXED_DATE = datetime.datetime(2024, 7, 26)  # the date that Llama 3.1's template prints
 PROBE = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
 ENCODE_AT_ONCE = 512
 
 
-def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Any:
+def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs: dict[str, Any] | None = None) -> Any:
     """Return the model's tokenizer, with a template that gives the same text on any day.
 
-    `chat_template` is `plain`, a Jinja file, or a model whose template to borrow.
+    `chat_template` is a built-in one, a Jinja file, or a model whose template to borrow. `kwargs` are bound into it.
     """
     owner = source if source.owns_tokenizer else source.root
     try:
@@ -48,27 +42,47 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Any
             f"{source.name} has no chat template. Give `chat_template_path` in a recipe, or --chat-template: "
             "a .jinja file, a model to borrow the template from, or `plain`."
         )
-    if isinstance(tokenizer.chat_template, dict):
-        tokenizer.chat_template = {name: _fix_date(text) for name, text in tokenizer.chat_template.items()}
-    else:
-        tokenizer.chat_template = _fix_date(tokenizer.chat_template)
+    template = tokenizer.chat_template
+    if unknown := [
+        name for name in kwargs or () if not (name.isidentifier() and re.search(rf"\b{name}\b", str(template)))
+    ]:
+        hint = suggestion(unknown[0], re.findall(r"\w+", str(template)))
+        raise UserError(
+            f"`chat_template_kwargs` has `{unknown[0]}`, which the template does not read. Remove it.{hint}"
+        )
+
+    def fixed(text: str) -> str:
+        return bind_kwargs(fix_date(text), kwargs) if kwargs else fix_date(text)
+
+    tokenizer.chat_template = (
+        {name: fixed(template[name]) for name in template} if isinstance(template, dict) else fixed(template)
+    )
     if PROBE[-1]["content"] not in render(tokenizer, PROBE):
         raise UserError(f"The chat template used for {source.name} leaves out the response. Give another template.")
     return tokenizer
 
 
+class TemplateRefusal(UserError):
+    index = 0  # of the conversation, among those given to `encode`
+
+
 def render(tokenizer: Any, conversation: Conversation, tools: Tools = None, generation_prompt: bool = False) -> str:
+    messages, tools = normalize_messages(conversation), normalize_tools(tools)
     try:
-        return tokenizer.apply_chat_template(
-            list(conversation), tools=tools or None, tokenize=False, add_generation_prompt=generation_prompt
-        )
-    except (TemplateError, TypeError, ValueError) as error:
-        roles = ", ".join(str(message.get("role")) for message in conversation[:8])
-        opening = str(conversation[0].get("content"))[:60]
-        raise UserError(
-            f"The chat template of {tokenizer.name_or_path} refuses the conversation that begins {opening!r} "
-            f"(roles: {roles}): {error}. Change those messages (a system message can join the first user turn), "
-            "or give another template."
+        dialect = dialect_of(tokenizer.get_chat_template(tools=tools))
+        options = {"tools": tools, "tokenize": False, "add_generation_prompt": generation_prompt}
+        return tokenizer.apply_chat_template(list(map(dialect.spell, messages)), **options)
+    except RENDER_ERRORS as error:
+        roles = [str(message.get("role")) for message in messages]
+        fix = "Change those messages"
+        if any(first == second != "tool" for first, second in pairwise(roles)):
+            fix = "Remove such rows with `prep --drop repeated-roles`"
+        elif "system" in roles and "system" in str(error).lower():
+            fix = "Join the system message to the first user turn"
+        raise TemplateRefusal(
+            f"The chat template of {tokenizer.name_or_path} refuses the conversation that begins "
+            f"{messages[0]['content'][:60]!r} (roles: {', '.join(roles[:8])}): {error}. {fix}, or take another "
+            "template: `plain_full` accepts any conversation."
         ) from None
 
 
@@ -78,7 +92,12 @@ def encode(
     rows = list(zip(conversations, tools or [None] * len(conversations), strict=True))
     encoded: list[Ids] = []
     for start in range(0, len(rows), ENCODE_AT_ONCE):
-        texts = [render(tokenizer, *row, generation_prompt) for row in rows[start : start + ENCODE_AT_ONCE]]
+        texts: list[str] = []
+        try:
+            texts.extend(render(tokenizer, *row, generation_prompt) for row in rows[start : start + ENCODE_AT_ONCE])
+        except TemplateRefusal as refusal:
+            refusal.index = start + len(texts)
+            raise
         encoded += encode_rendered(tokenizer, texts)
     return encoded
 
@@ -95,21 +114,20 @@ def response_start(tokenizer: Any, prompt: Conversation, tools: Tools, sequences
     return max(min(common_prefix(prompt_ids, ids) for ids in sequences), 1)
 
 
-def choose_pad_token(tokenizer: Any, requested: str | None = None) -> str:
-    """Return a pad token that does not end the template, since Transformers would read the reward before it."""
+def choose_pad_token(tokenizer: Any, embeddings: int, requested: str | None = None) -> str:
+    """Return a token that has an embedding and does not end the template, where Transformers would skip it."""
     ids = encode(tokenizer, [PROBE])[0].tolist()
+    vocabulary = {token: index for token, index in tokenizer.get_vocab().items() if index < embeddings}
     if requested:
-        if tokenizer.get_vocab().get(requested, ids[-1]) == ids[-1]:
-            raise UserError(
-                f"`pad_token` {requested!r} is not in the vocabulary, or ends the template. Remove the key."
-            )
+        if vocabulary.get(requested, ids[-1]) == ids[-1]:
+            raise UserError(f"`pad_token` {requested!r} has no embedding, or ends the template. Remove the key.")
         return requested
     added = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
     named = [token for token in added if "pad" in token.lower() and not re.search("image|video|vision", token)]
-    candidates = [token for token in (tokenizer.pad_token, *named, *added) if token]
+    candidates = [token for token in (tokenizer.pad_token, *named, *added) if token in vocabulary]
     for taken in (ids, ids[-1:]):  # one that the template never writes is best
         for token in candidates:
-            if tokenizer.convert_tokens_to_ids(token) not in taken:
+            if vocabulary[token] not in taken:
                 return token
     raise UserError(
         f"The only special token of {tokenizer.name_or_path} ends its chat template, so none can pad. "
@@ -137,17 +155,9 @@ def position_limit(config: Any, tokenizer: Any) -> int | None:
     return limit
 
 
-def _fix_date(template: str) -> str:
-    call = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-    fixed = call.sub(lambda match: f"{match[1]}{FIXED_DATE.strftime(match[2])}{match[1]}", template)
-    if re.search(r"strftime_now\s*\(", fixed):
-        raise UserError("The chat template prints the date (strftime_now) in a way that cannot be fixed. Give another.")
-    return fixed
-
-
 def _read_template(name: str, tokenizer: Any) -> str:
-    if name == "plain":
-        return PLAIN_TEMPLATE
+    if name in BUILT_IN:
+        return BUILT_IN[name]
     if Path(name).is_file():
         return Path(name).read_text(encoding="utf-8-sig")
     if name.endswith((".jinja", ".j2")):

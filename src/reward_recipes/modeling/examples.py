@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,16 @@ from zipfile import BadZipFile
 import numpy as np
 from huggingface_hub.constants import HF_HOME
 
+from reward_recipes.data.spellings import normalize_messages
 from reward_recipes.errors import UserError
+from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.batches import Ids, packed_length
-from reward_recipes.modeling.encoding import PROBE, encode, render, response_start
+from reward_recipes.modeling.coverage import TOOL_CALLS, TRAINING_FIX, describe_losses, losses, turn_markers
+from reward_recipes.modeling.encoding import PROBE, TemplateRefusal, encode, render, response_start
+from reward_recipes.modeling.scores import Conversation
 from reward_recipes.outputs import staged_file
 
+CACHE_VERSION = 2  # raise it when a conversation would get other tokens than before
 CACHE_FROM = 2000
 """Fewer conversations than this are tokenised in about a second, which is not worth a file."""
 
@@ -31,6 +36,7 @@ class TokenizedExample:
     target: tuple[float, ...]  # A pair's margin, or a response's ratings. NaN where unknown.
     prompt: int  # the same number for examples that share a prompt
     strength: float | None = None
+    unseen_calls: bool = False  # whether the sides differ in tool calls that the template leaves out
     start: int = 0  # the position of the responses' first token, where a method needs their log-probabilities
 
 
@@ -38,6 +44,7 @@ class TokenizedExample:
 class Split:
     examples: list[TokenizedExample]
     dropped: dict[str, int]
+    losses: dict[str, int] = field(default_factory=dict)  # the rows in which the template loses each kind of part
 
     @property
     def longest(self) -> int:
@@ -68,7 +75,11 @@ def tokenize_split(
 ) -> Split:
     """Encode each row's prompt with each of its `sides`. A cut could make two sides equal, so a long row is dropped."""
     conversations = [row["prompt"] + row[side] for row in rows for side in sides]
-    encoded = iter(_encode_cached(tokenizer, conversations, [row.get("tools") for row in rows for _ in sides]))
+    try:
+        encoded = iter(_encode_cached(tokenizer, conversations, [row.get("tools") for row in rows for _ in sides]))
+    except TemplateRefusal as refusal:
+        raise UserError(f"{where}, row {refusal.index // len(sides) + 1}: {refusal}") from None
+    markers, lost_rows = turn_markers(tokenizer), Counter[str]()
     prompts: dict[str, int] = {}
     examples, dropped = [], Counter[str]()
     for row in rows:
@@ -79,8 +90,35 @@ def tokenize_split(
         target = tuple(np.nan if row.get(key) is None else float(row[key]) for key in targets)
         prompt = prompts.setdefault(json.dumps([row["prompt"], row.get("tools")]), len(prompts))
         start = response_start(tokenizer, row["prompt"], row.get("tools"), sequences) if find_starts else 0
-        examples.append(TokenizedExample(sequences, target, prompt, row.get("strength"), start))
-    return Split(examples, dict(dropped)).not_empty(where, f"Raise `max_length` from {max_length}.")
+        lost = dict.fromkeys(
+            kind for side in sides for kind in losses(tokenizer, row["prompt"] + row[side], row.get("tools"), markers)
+        )
+        lost_rows.update(lost.keys())
+        unseen_calls = TOOL_CALLS in lost and len({_calls(row[side]) for side in sides}) > 1
+        examples.append(TokenizedExample(sequences, target, prompt, row.get("strength"), unseen_calls, start))
+    return Split(examples, dict(dropped), dict(lost_rows)).not_empty(where, f"Raise `max_length` from {max_length}.")
+
+
+def _calls(response: Conversation) -> str:
+    return json_hash(
+        [call.get("function") for turn in normalize_messages(response) for call in turn.get("tool_calls", ())]
+    )
+
+
+def without_equal_pairs(split: Split, where: str) -> Split:
+    """Drop the pairs whose sides have the same tokens, and refuse those that differ in a tool call which is left out.
+
+    The first kind has no gradient. The second would teach that whatever text remains is what made the difference.
+    """
+    if count := sum(example.unseen_calls for example in split.examples):
+        raise UserError(
+            f"{where} has {count:,} pairs that differ in their tool calls, and the chat template leaves those out. "
+            f"Take a base model whose template keeps tool calls, as Qwen3's does, or this one: {TRAINING_FIX}"
+        )
+    kept = [pair for pair in split.examples if len(pair.sequences) != 2 or not np.array_equal(*pair.sequences)]
+    dropped = {"with the same tokens on both sides": count} if (count := len(split.examples) - len(kept)) else {}
+    fix = " ".join(describe_losses(split.losses, "rows", TRAINING_FIX)) or "Give pairs whose responses differ."
+    return Split(kept, split.dropped | dropped, split.losses).not_empty(where, fix)
 
 
 def tokens_needed(examples: Sequence[TokenizedExample]) -> int:
@@ -91,7 +129,9 @@ def _encode_cached(tokenizer: Any, conversations: list[Any], tools: list[Any]) -
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if len(conversations) < CACHE_FROM or backend is None:
         return encode(tokenizer, conversations, tools)
-    digest = hashlib.sha256(json.dumps([backend.to_str(), tokenizer.chat_template, render(tokenizer, PROBE)]).encode())
+    digest = hashlib.sha256(
+        json.dumps([CACHE_VERSION, backend.to_str(), tokenizer.chat_template, render(tokenizer, PROBE)]).encode()
+    )
     for row in zip(conversations, tools, strict=True):
         digest.update(json.dumps(row).encode())
     path = Path(HF_HOME) / "reward_recipes" / f"tokens-{digest.hexdigest()[:32]}.npz"

@@ -155,9 +155,9 @@ def _both_adapters(weak: Weights, strong: Weights) -> bool:
 
 
 def _same_layers(weak: Weights, strong: Weights) -> bool:
-    is_dora = weak.magnitudes or strong.magnitudes  # its change to a weight is not of low rank
+    """Whether both can be written as one adapter. DoRA's change is not of low rank, and experts' factors interleave."""
     same_keys = weak.factors.keys() == strong.factors.keys() and weak.replaced.keys() == strong.replaced.keys()
-    return same_keys and not is_dora
+    return same_keys and not any(side.magnitudes or side.experts for side in (weak, strong))
 
 
 def _write_adapter(weak: Weights, strong: Weights, factor: float, folder: Path) -> None:

@@ -38,12 +38,14 @@ def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None
             exact = weights.merged(name, base)
             if target_dtype is None or name in weights.head or not exact.is_floating_point():
                 return exact
-            if name in weights.factors:
+            if name in weights.factors or name in weights.experts:
                 rounding.add(base.float(), exact, exact.to(target_dtype))
             return exact.to(target_dtype)
 
         weights.write(stage, tensor_for, saved_as)
         lines = [f"Exported {source.name} to {out}, in {dtype_name(saved_as)}."]
+        if any(stage.glob("*.py")):
+            lines.append("Transformers has no such class, so it needs `trust_remote_code=True` for the folder's own.")
         if rounding.share:
             lines.append(f"Rounding is {rounding.share:.1%} of the adapter's change. --dtype float32 avoids it.")
         lines += _drift(weights, stage, check)

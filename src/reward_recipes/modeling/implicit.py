@@ -18,6 +18,7 @@ from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.encoding import encode, load_tokenizer, response_start
 from reward_recipes.modeling.loading import load_policy
 from reward_recipes.modeling.logprobs import ResponseLogprobs
+from reward_recipes.modeling.mixers import unpacked_mixers
 from reward_recipes.modeling.scores import Conversation, Score, ToolsList
 from reward_recipes.modeling.source import ModelSource, find_model, is_decoder
 
@@ -33,15 +34,15 @@ class Policy:
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")
         model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map).eval()
         add_fused_lm_head(model.get_base_model() if source.adapter else model, outputs=FUSED_OUTPUTS)
-        self.model, self.setup = model, setup
+        self.model, self.setup, self.unpacks = model, setup, bool(unpacked_mixers(model))
         self.reader = ResponseLogprobs(model, model.get_input_embeddings().weight.device, torch.float64)
         self.packed = setup.try_packing(model, packing, partial(self.reader.last_states, model))
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[Ids], starts: Sequence[int], prompts: Sequence[str]) -> np.ndarray:
         """Return each sequence's sum of log p over its tokens from `start` on."""
-        sums = np.zeros(len(sequences))
-        for batch in scoring.batches(sequences, prompts, self.setup.token_budget(self.reader.device), self.packed):
+        sums, budget = np.zeros(len(sequences)), self.setup.token_budget(self.reader.device)
+        for batch in scoring.batches(sequences, prompts, budget, self.packed, self.unpacks):
             members = [sequences[index] for index in batch], [starts[index] for index in batch]
             sums[batch] = self.reader.sums(self.model, *members, self.packed).logprob.tolist()
         return sums
@@ -93,7 +94,8 @@ class ImplicitReward:
         if not np.isfinite(rewards).all():
             raise UserError(f"{setup.source.name} gave a reward that is not a number. Try --dtype float32.")
         lengths = zip(rewards.tolist(), map(len, uncut), strict=True)
-        return [Score(reward, length, length > setup.max_length) for reward, length in lengths]
+        scores = [Score(reward, length, length > setup.max_length) for reward, length in lengths]
+        return setup.with_losses(scores, conversations, tools)
 
     def describe(self) -> dict[str, Any]:
         description = self.policy.setup.describe(self.policy.model) | {"reward": "implicit", "reference": None}

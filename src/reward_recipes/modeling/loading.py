@@ -13,14 +13,21 @@ import torch
 import transformers
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
-from reward_recipes.errors import UserError
+from reward_recipes.errors import UserError, first_line
+from reward_recipes.modeling.classifiers import TEXT_PREFIX, classifier_class, classifier_config, is_text_only
 from reward_recipes.modeling.head import fold, head_modules, head_name, install_head, read_head
 from reward_recipes.modeling.source import ModelSource, is_decoder
 
 ADAPTER_PREFIX = "base_model.model."
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DEQUANTIZED: dict[str | None, Any] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+"""Formats that publishers ship and that have no backward pass, so that training loads them at full precision."""
+
+
+def stored_quantization(source: ModelSource) -> str | None:
+    return (getattr(source.config, "quantization_config", None) or {}).get("quant_method")
 
 
 def parse_dtype(name: str) -> torch.dtype:
@@ -37,18 +44,23 @@ def uses_hub_kernels() -> bool:
     return "USE_HUB_KERNELS" in os.environ  # on a GPU Transformers would download some, and fail on an offline node
 
 
-def skeleton(source: ModelSource, outputs: int = 1, policy: bool = False) -> Any:
+def skeleton(source: ModelSource, policy: bool = False) -> Any:
     """Return the classifier, or the language model, on the meta device: names and shapes, and no memory."""
+    with torch.device("meta"):
+        return untrained_model(source, policy)
+
+
+def untrained_model(source: ModelSource, policy: bool, **options: Any) -> Any:
     if policy:
         check_is_policy(source)
-    auto_class = AutoModelForCausalLM if policy else AutoModelForSequenceClassification
-    config = copy.deepcopy(source.config)
-    config.num_labels = outputs
+    model_class = AutoModelForCausalLM if policy else classifier_class(source)
+    config = copy.deepcopy(source.config) if policy else classifier_config(source)
+    config.num_labels = 1
     try:
-        with torch.device("meta"), without_zero3():
-            return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
-    except ValueError:
-        raise UserError(f"Transformers has no classification head for {source.name} ({config.model_type}).") from None
+        with without_zero3():
+            return model_class.from_config(config, trust_remote_code=source.trust_remote_code, **options)
+    except ValueError as error:
+        raise UserError(f"Transformers cannot build {source.name}: {first_line(error)}") from None
 
 
 def load_pretrained(
@@ -56,6 +68,11 @@ def load_pretrained(
 ) -> tuple[Any, set[str]]:
     """Return the model with the full weights, and the names of the tensors that its files lacked."""
     root = source.root
+    method = stored_quantization(root)
+    if method in DEQUANTIZED and quantization:
+        raise UserError(f"{root.name} is stored in {method}, which bitsandbytes cannot load. Leave 4 or 8 bits out.")
+    if (options.pop("trains", False) or source.adapter) and method in DEQUANTIZED:
+        options["quantization_config"] = DEQUANTIZED[method](dequantize=True)
     if quantization:
         if not find_spec("bitsandbytes"):
             raise UserError('Loading in 4 or 8 bits needs bitsandbytes: run `pip install ".[quantization]"`.')
@@ -84,10 +101,15 @@ def load_classifier(
 ) -> tuple[Any, set[str]]:
     if quantization:
         quantization = {**quantization, "llm_int8_skip_modules": head_modules(skeleton(source))}
+    config = options.setdefault("config", classifier_config(source))
     if not source.root.has_head:
-        config = options.setdefault("config", copy.deepcopy(source.config))
         config.num_labels = 1
-    return load_pretrained(AutoModelForSequenceClassification, source, dtype, quantization, **options)
+    if is_text_only(source):
+        options["key_mapping"] = {TEXT_PREFIX: f"{skeleton(source).base_model_prefix}."}
+    model, missing = load_pretrained(classifier_class(source), source, dtype, quantization, **options)
+    if is_text_only(source):
+        model._weight_conversions = None  # or it would be saved under the names that it was loaded from
+    return model, missing
 
 
 def check_is_policy(source: ModelSource) -> None:

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 
 from reward_recipes.modeling.batches import Ids, pack, pad
+from reward_recipes.modeling.packing import Probed
 
 
 class ResponseSums(NamedTuple):
@@ -45,12 +46,12 @@ class ResponseLogprobs:
         table = torch.cat([output.log_probs[..., None], logged], dim=-1)[0].to(self.dtype)  # (tokens, 5)
         return ResponseSums(*torch.stack([part.sum(dim=0) for part in table.split(list(map(len, labels)))]).T)
 
-    def last_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
-        """Return the states that predict each sequence's last token, (sequences, hidden), for the start-up check."""
+    def last_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+        """Return the state that predicts each sequence's last token, and that token's log-probability."""
         seen: list[torch.Tensor] = []
         with self.backbone.register_forward_hook(lambda _, __, output: seen.append(output.last_hidden_state[0])):
-            self.sums(model, sequences, [len(ids) - 1 for ids in sequences], packed)
-        return seen[0]
+            sums = self.sums(model, sequences, [len(ids) - 1 for ids in sequences], packed)
+        return seen[0], sums.logprob[:, None]
 
 
 def _forward_at(self: Any, *arguments: Any, keep: torch.Tensor, **keywords: Any) -> Any:

@@ -1,6 +1,7 @@
 """Score conversations with a trained reward model."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,10 @@ import torch
 from reward_recipes.errors import UserError
 from reward_recipes.modeling import scoring
 from reward_recipes.modeling.batches import Ids, head_outputs
-from reward_recipes.modeling.encoding import encode
+from reward_recipes.modeling.coverage import describe_losses
+from reward_recipes.modeling.encoding import TemplateRefusal, encode
 from reward_recipes.modeling.loading import attach_trained_head, load_classifier, random_head
+from reward_recipes.modeling.mixers import unpacked_mixers
 from reward_recipes.modeling.packing import last_token_states
 from reward_recipes.modeling.scores import Conversation, Score, ToolsList
 from reward_recipes.modeling.source import find_model
@@ -25,6 +28,7 @@ class RewardModel:
         self.model, self.setup, self.tokenizer = model.eval(), setup, setup.tokenizer
         self.device = model.get_input_embeddings().weight.device
         self.pad_id = model.config.get_text_config().pad_token_id
+        self.unpacks = bool(unpacked_mixers(model))
         self.packed = setup.try_packing(model, packing, partial(last_token_states, model, self.pad_id, self.device))
 
     @classmethod
@@ -63,12 +67,20 @@ class RewardModel:
         scores = self.score_in_detail(conversations, tools)
         if cut := sum(score.truncated for score in scores):
             print(f"{cut} of {len(scores)} conversations were cut to {self.setup.max_length} tokens.", file=sys.stderr)
+        for line in describe_losses(Counter(kind for score in scores for kind in score.losses), "conversations"):
+            print(line, file=sys.stderr)
         return [score.reward for score in scores]
 
     def score_in_detail(self, conversations: Sequence[Conversation], tools: ToolsList = None) -> list[Score]:
         """Return each reward with its conversation's length, whether it was cut, and any predicted ratings."""
         scoring.check_conversations(conversations)
-        return self.score_ids(encode(self.tokenizer, conversations, tools), scoring.prompt_keys(conversations))
+        try:
+            encoded = encode(self.tokenizer, conversations, tools)
+        except TemplateRefusal as refusal:
+            if len(conversations) <= 2:  # its opening words name it well enough
+                raise
+            raise UserError(f"Conversation {refusal.index}: {refusal}") from None
+        return self.setup.with_losses(self.score_ids(encoded, scoring.prompt_keys(conversations)), conversations, tools)
 
     def describe(self) -> dict[str, Any]:
         """Return everything that the rewards depend on."""
@@ -81,7 +93,8 @@ class RewardModel:
             return []
         sequences = [self.setup.cut(ids) for ids in whole]
         order, parts = [], []
-        for batch in scoring.batches(sequences, prompts, self.setup.token_budget(self.device), self.packed):
+        budget = self.setup.token_budget(self.device)
+        for batch in scoring.batches(sequences, prompts, budget, self.packed, self.unpacks):
             members = [sequences[index] for index in batch]
             parts.append(head_outputs(self.model, members, packed=self.packed, pad_id=self.pad_id, device=self.device))
             order += batch

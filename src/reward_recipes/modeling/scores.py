@@ -15,6 +15,7 @@ class Score:
     tokens: int  # length of the whole conversation, before any cut
     truncated: bool  # whether it was cut from the left to fit the length limit
     attributes: dict[str, float] = field(default_factory=dict)  # a regression model's ratings, each on its own scale
+    losses: list[str] = field(default_factory=list)  # parts that the template left out, and `turn markers` if faked
 
 
 class Scorer(Protocol):

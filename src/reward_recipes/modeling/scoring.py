@@ -4,20 +4,24 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from reward_recipes.batching import fill_batches
+from reward_recipes.data.messages import has_content
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.batches import Ids, packed_length
+from reward_recipes.modeling.coverage import losses, turn_markers
 from reward_recipes.modeling.encoding import PROBE, encode, load_tokenizer, position_limit, template_hash
 from reward_recipes.modeling.loading import dtype_name, parse_dtype
 from reward_recipes.modeling.packing import Run, depends_on_length, try_enable_packing
-from reward_recipes.modeling.scores import Conversation
+from reward_recipes.modeling.scores import Conversation, Score, ToolsList
 from reward_recipes.modeling.source import ModelSource, is_decoder
 
 DEFAULT_MAX_LENGTH = 4096
@@ -36,6 +40,17 @@ class Setup:
     device_map: str | dict[str, str]
     quantization: dict[str, Any] | None
     max_length: int
+
+    @cached_property
+    def markers(self) -> list[str]:
+        return turn_markers(self.tokenizer)
+
+    def with_losses(self, scores: list[Score], conversations: Sequence[Conversation], tools: ToolsList) -> list[Score]:
+        rows = zip(scores, conversations, tools or repeat(None), strict=False)
+        return [
+            replace(score, losses=losses(self.tokenizer, turns, schemas, self.markers))
+            for score, turns, schemas in rows
+        ]
 
     def cut(self, ids: Ids) -> Ids:
         if len(ids) <= self.max_length:
@@ -130,7 +145,7 @@ def check_conversations(conversations: Sequence[Conversation]) -> None:
         if not is_list or not all(isinstance(message, dict) and "role" in message for message in conversation):
             raise UserError(f"Conversation {index} is not a list of messages, each with a `role` and a `content`.")
         for message in conversation:
-            if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            if not has_content(message):
                 raise UserError(f"A message of conversation {index} has no text in `content`.")
 
 
@@ -138,23 +153,36 @@ def prompt_keys(conversations: Sequence[Conversation]) -> list[str]:
     return [json.dumps(list(conversation[:-1]), sort_keys=True, default=str) for conversation in conversations]
 
 
-def batches(sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool) -> list[list[int]]:
-    """Return indices into `sequences`, batch by batch. Packed rows keep a prompt's responses together."""
-    if not packed:
-        longest_first = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-        return fill_batches(longest_first, lambda index: len(sequences[index]), budget, padded=True)
-    rows = fill_batches(_groups(sequences, prompts), lambda group: packed_length([sequences[i] for i in group]), budget)
+def batches(
+    sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool, unpacks: bool = False
+) -> list[list[int]]:
+    """Return indices into `sequences`, batch by batch. Packed rows keep a prompt's responses together.
+
+    If the model `unpacks` the row for some layers, the budget is for that padded batch.
+    """
+
+    def width(group: list[int]) -> int:
+        return max(len(sequences[index]) for index in group)
+
+    def tokens(group: list[int]) -> int:
+        return len(group) * width(group) if unpacks else packed_length([sequences[index] for index in group])
+
+    groups = list(_groups(prompts, tokens)) if packed else [[index] for index in range(len(sequences))]
+    if packed and not unpacks:
+        rows = fill_batches(groups, tokens, budget)
+    else:
+        rows = fill_batches(sorted(groups, key=width, reverse=True), width, budget, rows=len)
     return [[index for group in row for index in group] for row in rows]
 
 
-def _groups(sequences: Sequence[Ids], prompts: Sequence[str]) -> Iterator[list[int]]:
+def _groups(prompts: Sequence[str], tokens: Callable[[list[int]], int]) -> Iterator[list[int]]:
     by_prompt: dict[str, list[int]] = {}
     for index, prompt in enumerate(prompts):
         by_prompt.setdefault(prompt, []).append(index)
     pending = [by_prompt[prompt] for prompt in sorted(by_prompt, reverse=True)]
     while pending:
         group = pending.pop()
-        too_large = len(group) > MAX_RESPONSES or packed_length([sequences[index] for index in group]) > LONGEST_ROW
+        too_large = len(group) > MAX_RESPONSES or tokens(group) > LONGEST_ROW
         if too_large and len(group) > 1:
             pending += [group[len(group) // 2 :], group[: len(group) // 2]]
         else:

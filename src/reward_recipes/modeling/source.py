@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto as names
 
 from reward_recipes import hub
 from reward_recipes.errors import UserError, first_line
@@ -146,7 +146,9 @@ def is_decoder(config: Any) -> bool:
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     if config.is_encoder_decoder or bidirectional or getattr(text, "is_causal", True) is False:
         return False
-    return text.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
+    generates = {*names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    types = {config.model_type, text.model_type, text.model_type.removesuffix("_text")}
+    return bool(types & generates) and text.model_type not in names.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def _download_small_files(name: str, revision: str | None) -> Path:

@@ -1,9 +1,9 @@
 """A reward model's tensors, read and written a shard at a time: adapter merged, outputs folded into one."""
 
-import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
+from transformers.core_model_loading import revert_weight_conversion
 
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.adapters import lora_factors
+from reward_recipes.modeling.adapters import expert_change, expert_lora_layers, lora_factors
+from reward_recipes.modeling.classifiers import classifier_config, is_text_only, text_name, write_model_code
 from reward_recipes.modeling.encoding import load_tokenizer
 from reward_recipes.modeling.head import fold, head_name
-from reward_recipes.modeling.loading import check_outputs, load_adapter_weights, random_head, skeleton
+from reward_recipes.modeling.loading import (
+    DEQUANTIZED,
+    check_outputs,
+    load_adapter_weights,
+    random_head,
+    skeleton,
+    stored_quantization,
+)
 from reward_recipes.modeling.scoring import pad_id
 from reward_recipes.modeling.source import ModelSource, RewardModelMetadata
 
@@ -46,19 +55,33 @@ class Weights:
     def __init__(self, source: ModelSource) -> None:
         if not source.has_head:
             raise random_head(source)
+        if source.adapter and (method := stored_quantization(source.root)) in DEQUANTIZED:
+            raise UserError(
+                f"{source.root.name} is stored in {method}, which an adapter cannot be merged into. Use {source.name} "
+                "as it is, with `score`, `eval` or `serve`, or train on a bf16 copy of the base."
+            )
         self.source, self.model = source, skeleton(source)
         self.tokenizer = load_tokenizer(source)
-        self.files: dict[str, Path] = {}
+        self.files: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.shapes: dict[str, list[int]] = {}
+        text_only = is_text_only(source)
         for path in source.root.fetch_weights():
             with _open(path) as file:
-                for name in filter(lambda name: "lm_head" not in name, file.keys()):
-                    self.files[name], self.shapes[name] = path, file.get_slice(name).get_shape()
+                for stored in filter(lambda name: "lm_head" not in name, file.keys()):
+                    if name := text_name(stored, self.model.base_model_prefix) if text_only else stored:
+                        self.files[name], self.shapes[name] = (path, stored), file.get_slice(stored).get_shape()
         self._on_disk = {self.key(name): name for name in self.files}
 
         saved = load_adapter_weights(source) if source.adapter else {}
         factors = lora_factors(source, saved) if source.adapter else {}
-        self.factors = {self._find(f"{layer}.weight"): pair for layer, pair in factors.items()}
+        self.expert_layers = expert_lora_layers(skeleton(source), source, saved)
+        self.factors = {self._find(f"{layer}.weight"): factors[layer] for layer in factors if self._is_linear(layer)}
+        self._expert_changes = lru_cache(2)(self._changes_on_disk)  # a layer's two fused tensors alternate on disk
+        self.experts = {
+            name: parameter
+            for parameter in self.expert_layers
+            for name in self._split_as_on_disk(parameter, self.model.get_parameter(parameter))
+        }
         magnitudes = {name.partition("lora_magnitude")[0]: saved[name] for name in saved if "lora_magnitude" in name}
         self.magnitudes = {self._find(f"{layer}weight"): value for layer, value in magnitudes.items()}
         replaced = [name for name in saved if ".lora_" not in name and ".base_layer." not in name]
@@ -71,18 +94,22 @@ class Weights:
 
     def key(self, name: str) -> str:
         """Return a name that is the same for a tensor on disk, in a language model and in a classifier."""
-        return ".".join(part for part in name.split(".") if part not in ("model", self.model.base_model_prefix))
+        prefixes = ("model", "backbone", self.model.base_model_prefix)
+        return ".".join(part for part in name.split(".") if part not in prefixes)
 
     def unadapted(self, name: str) -> torch.Tensor:
         """Return a tensor as the base held it during training: for QLoRA, rounded to 4 or 8 bits."""
         if name in self.replaced:
             return self.replaced[name]
-        with _open(self.files[name]) as file:
-            tensor = file.get_tensor(name)
+        path, stored = self.files[name]
+        with _open(path) as file:
+            tensor = file.get_tensor(stored)
         return _requantised(tensor, self.source.metadata) if name in self.quantized else tensor
 
     def merged(self, name: str, base: torch.Tensor | None = None) -> torch.Tensor:
         base = self.unadapted(name) if base is None else base
+        if name in self.experts:
+            return base.float() + self._expert_changes(self.experts[name])[name]
         if name not in self.factors:
             return base
         lora_b, lora_a = self.factors[name]
@@ -104,12 +131,13 @@ class Weights:
             index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-        config = copy.deepcopy(self.source.config)
+        config = classifier_config(self.source)
         config.id2label, config.label2id = {0: "LABEL_0"}, {"LABEL_0": 0}
         config.architectures = [type(self.model).__name__]
         config.get_text_config().dtype = config.dtype = dtype
         if self.source.adapter:
             config.get_text_config().pad_token_id = config.pad_token_id = pad_id(self.source, self.tokenizer)
+        write_model_code(self.model, config, folder)
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         RewardModelMetadata(self.source.metadata.method, self.source.metadata.max_length).save(folder)
@@ -119,7 +147,7 @@ class Weights:
         shards: list[list[str]] = []
         previous, used = None, 0
         for name, shape in self.shapes.items():
-            file, count = self.files.get(name, previous), torch.Size(shape).numel()
+            file, count = self.files.get(name, [previous])[0], torch.Size(shape).numel()
             if file != previous or used + count > SHARD_PARAMETERS:
                 shards.append([])
                 used = 0
@@ -137,7 +165,24 @@ class Weights:
         self.replaced |= fold(head, self.source.metadata.weights or [1.0])
         return set(present)
 
+    def _is_linear(self, layer: str) -> bool:
+        return not any(layer.startswith(parameter.rpartition(".")[0]) for parameter in self.expert_layers)
+
+    def _changes_on_disk(self, parameter: str) -> dict[str, torch.Tensor]:
+        with torch.no_grad():
+            return self._split_as_on_disk(parameter, expert_change(self.expert_layers[parameter]))
+
+    def _split_as_on_disk(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Cut a tensor of the model into those that the files hold, where each expert often has its own."""
+        parts = {name: tensor}
+        if self.key(name) not in self._on_disk:
+            parts = revert_weight_conversion(self.model, parts)
+        return {self._find(part): value for part, value in parts.items()}
+
     def _find(self, name: str) -> str:
+        """Return the name on disk of a tensor of the model."""
+        if self.key(name) not in self._on_disk and name in self.model.state_dict():
+            name = " and ".join(revert_weight_conversion(self.model, {name: self.model.get_parameter(name)}))
         if self.key(name) not in self._on_disk:
             raise UserError(f"{self.source.root.name} stores no tensor for {name}. Use PEFT's `merge_and_unload`.")
         return self._on_disk[self.key(name)]

@@ -1,14 +1,14 @@
 """A recipe's tokenizer, and its data as tokenised examples."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reward_recipes.data import read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.modeling import encoding
-from reward_recipes.modeling.examples import Split
+from reward_recipes.modeling.examples import Split, without_equal_pairs
 from reward_recipes.modeling.scores import Conversation
 from reward_recipes.modeling.source import ModelSource
 from reward_recipes.recipe.schema import Recipe
@@ -21,6 +21,7 @@ class Inputs:
     """`train` and `validation`. Any further split whose name begins with `validation` is validated on too."""
     prompts: list[Conversation] = field(default_factory=list)
     """For a method that generates, the messages behind each example's `prompt` number."""
+    keeps_equal_pairs: bool = False
 
 
 def prepared_manifest(recipe: Recipe, key: str, kind: str) -> dict[str, Any]:
@@ -32,13 +33,25 @@ def prepared_manifest(recipe: Recipe, key: str, kind: str) -> dict[str, Any]:
     return manifest
 
 
-def load_inputs(recipe: Recipe, source: ModelSource) -> Inputs:
-    tokenizer = encoding.load_tokenizer(source, recipe.chat_template_path)
+def recipe_tokenizer(recipe: Recipe, source: ModelSource) -> Any:
+    tokenizer = encoding.load_tokenizer(source, recipe.chat_template_path, recipe.chat_template_kwargs)
     if not source.has_head:
         encoding.check_template_ends_with_response(tokenizer)
-    tokenizer.pad_token = encoding.choose_pad_token(tokenizer, recipe.pad_token)
+    embeddings = source.config.get_text_config().vocab_size
+    tokenizer.pad_token = encoding.choose_pad_token(tokenizer, embeddings, recipe.pad_token)
+    return tokenizer
+
+
+def load_inputs(recipe: Recipe, source: ModelSource, keeps_equal_pairs: bool = False) -> Inputs:
+    tokenizer = recipe_tokenizer(recipe, source)
     limit = encoding.position_limit(source.config, tokenizer) or math.inf
     inputs = recipe.load_data(tokenizer, limit)
     if (longest := max(split.longest for split in inputs.splits.values())) > limit:
         raise UserError(f"{source.name} takes {limit} tokens, and a row has {longest}. Set `max_length: {limit}`.")
-    return inputs
+    if keeps_equal_pairs:
+        return replace(inputs, keeps_equal_pairs=True)
+    splits = {
+        name: without_equal_pairs(split, f"The {name} split of {recipe.dataset}")
+        for name, split in inputs.splits.items()
+    }
+    return replace(inputs, splits=splits)

@@ -51,7 +51,7 @@ REFUSED = {
     ),
     "Use the model keys, such as `dtype` and `model_revision`.": "model_init_kwargs",
     "Use `torch_compile`.": "torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config",
-    "Use `chat_template_path`.": "eos_token chat_template_kwargs",
+    "Use `chat_template_path`.": "eos_token",
     "Rerunning the command resumes from the last complete checkpoint, which every node must be able to read.": (
         "resume_from_checkpoint ignore_data_skip save_only_model save_on_each_node"
     ),

@@ -1,14 +1,16 @@
 """Memory and disk for a run, by arithmetic on the model's shapes. docs/planning.md gives the measured error."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from reward_recipes.hardware import GIB
-from reward_recipes.modeling.adapters import lora_targets
-from reward_recipes.recipe.distributed import Precision
+from reward_recipes.modeling.adapters import fused_experts, lora_targets
+from reward_recipes.modeling.packing import why_not_packed
+from reward_recipes.recipe.activations import Activations, activations
 from reward_recipes.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
 
 ZERO_SUBGROUP = 10**9
 """ZeRO-3 makes fp32 gradients for this many parameters at a time."""
-KEY_COPIES = 1.4
-"""Keys and values gathered per token of a packed row, on HelpSteer2."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Shape:
     queries: int
     keys: int
     vocabulary: int
+    adapted: list[str]  # the kinds of layer and parameter that LoRA adapts
+    experts: dict[str, int]  # the size of each kind of fused experts' weights
+    why_not_packed: str | None
+    traces: dict[Any, Activations] = field(default_factory=dict, compare=False)  # a cache
 
 
 @dataclass(frozen=True)
@@ -57,37 +61,33 @@ class Memory:
 def measure_shape(model: Any, recipe: Recipe) -> Shape:
     """Return the shape of `model`, which is on the meta device."""
     config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    experts = math.prod(getattr(config, key, None) or 0 for key in ("moe_intermediate_size", "num_experts_per_tok"))
-    adapted = map(model.get_submodule, lora_targets(model, recipe.lora_target_modules))
+    widths = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    heads = getattr(widths, "num_attention_heads", 1)
+    head_size = getattr(widths, "head_dim", None) or config.hidden_size // heads
+    experts = math.prod(getattr(widths, key, None) or 0 for key in ("moe_intermediate_size", "num_experts_per_tok"))
+    linear_names = lora_targets(model, recipe.lora_target_modules)
+    parameter_names = tuple(recipe.lora_target_parameters or ())
+    adapted = [model.get_submodule(name).weight for name in linear_names]
+    adapted += [weight for name, weight in model.named_parameters() if name.endswith(parameter_names)]
     layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+    experts_size = Counter[str]()
+    for name, weight in fused_experts(model).items():
+        experts_size[".".join(name.split(".")[-2:])] += weight.numel()
     return Shape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         linear=sum(layer.weight.numel() for layer in layers),
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
-        lora_width=sum(sum(layer.weight.shape) for layer in adapted),
+        lora_width=sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
-        intermediate=experts or getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+        intermediate=experts or getattr(widths, "intermediate_size", None) or 4 * config.hidden_size,
         queries=heads * head_size,
-        keys=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
+        keys=(getattr(widths, "num_key_value_heads", None) or heads) * head_size,
         vocabulary=config.vocab_size,
+        adapted=list(dict.fromkeys(name.rpartition(".")[2] for name in linear_names)) + list(parameter_names),
+        experts=dict(experts_size),
+        why_not_packed=why_not_packed(model, recipe.max_length),
     )
-
-
-def activation_bytes(shape: Shape, recipe: Recipe, precision: Precision, tokens: int, checkpointing: bool) -> float:
-    """Return what backward needs of a row of `tokens`, plus the gradients in flight through one layer."""
-    size = 2 if precision.bf16 else 4
-    stream = precision.weight_bytes
-    norms = 2 * shape.hidden * (4 + stream)  # an fp32 input, and the output
-    if not recipe.use_peft:  # the normalised value too, and under autocast a cast input for each projection
-        norms += 2 * shape.hidden * stream + (shape.hidden * (5 * size - 2 * stream) if size < stream else 0)
-    attention = size * (2 * shape.queries + 2 * KEY_COPIES * shape.keys)
-    layer = norms + attention + size * (4 * shape.intermediate + 7 * recipe.lora_r * recipe.use_peft)
-    in_flight = size * (3 * shape.intermediate + 2 * shape.hidden)
-    kept = shape.layers * stream * shape.hidden + layer if checkpointing else shape.layers * layer
-    return tokens * (kept + in_flight)
 
 
 def logits_bytes(shape: Shape, recipe: Recipe, tokens: int) -> float:
@@ -126,7 +126,7 @@ def estimate(plan: "Plan", tokens: int, checkpointing: bool) -> Memory:
         working += 2 * size * shape.hidden * shape.intermediate
 
     gpu = {"weights": weights, "gradients": gradients, "optimiser": optimiser}
-    gpu |= {"activations": activation_bytes(shape, recipe, precision, tokens, checkpointing), "working copies": working}
+    gpu |= {"activations": activations(plan).total(tokens, checkpointing, shape.layers), "working copies": working}
     gpu |= recipe.memory_terms(plan, tokens)
     host: dict[str, float] = {"processes": hardware.ranks_per_host * (1 if hardware.gpu_memory is None else 4) * GIB}
     offloaded = ["optimiser", "gradients"] if sharding.offload_optimizer else []

@@ -1,25 +1,7 @@
 """A plan in words: what `reward-recipes plan` prints."""
 
-from reward_recipes.errors import UserError, raise_together
-from reward_recipes.hardware import Hardware
 from reward_recipes.modeling.examples import tokens_needed
-from reward_recipes.modeling.source import find_model
-from reward_recipes.recipe.distributed import choose_sharding, set_up_problems
-from reward_recipes.recipe.inputs import load_inputs
-from reward_recipes.recipe.plan import Plan, gib, make_plan, remedies
-from reward_recipes.recipe.schema import Recipe
-
-
-def plan_recipe(recipe: Recipe, subject: str, hardware: Hardware) -> tuple[str, bool]:
-    """Return the text, and whether the recipe fits."""
-    source = find_model(recipe.model_name_or_path, recipe.model_revision, recipe.trust_remote_code)
-    try:
-        inputs, note = load_inputs(recipe, source), ""
-    except UserError as error:
-        inputs, note = None, f"\n\nPlanned without the data, for rows of max_length. {error}"
-    plan = make_plan(recipe, source, choose_sharding(recipe), hardware, inputs)
-    raise_together(list(set_up_problems(recipe, plan.sharding, plan.precision)), subject)
-    return f"{describe(plan)}{note}\n\n{verdict(plan)}", not plan.shortfalls
+from reward_recipes.recipe.plan import Plan, gib, remedies
 
 
 def verdict(plan: Plan) -> str:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt
 
 from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.modeling.scores import Scorer
@@ -42,6 +42,7 @@ class Recipe:
     trust_remote_code: bool = False
     attn_implementation: str | None = None
     chat_template_path: str | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
     pad_token: str | None = None
     disable_dropout: bool = True
 
@@ -182,6 +183,12 @@ class Recipe:
     def packs(self) -> bool:
         """Whether the run takes the packed path, if the model allows it."""
         return self.packing is not False and "packing" in self.accepted_keys()
+
+    @property
+    def lora_settings(self) -> dict[str, Any]:
+        """The arguments of PEFT's `LoraConfig` that do not depend on the model."""
+        same = {key: getattr(self, key) for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
+        return same | {"r": self.lora_r, "target_parameters": self.lora_target_parameters}
 
     @property
     def quantized(self) -> bool:

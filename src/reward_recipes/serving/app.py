@@ -13,9 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from reward_recipes import web
 from reward_recipes.clients.cache import cache_key
-from reward_recipes.data.rows import drop_nulls
+from reward_recipes.data.messages import has_content
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.batches import Ids
+from reward_recipes.modeling.coverage import describe_losses, losses
 from reward_recipes.modeling.encoding import encode, encode_rendered
 from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.modeling.scores import Score
@@ -36,12 +37,12 @@ class Limits:
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
     role: str = Field(pattern="^(system|developer|user|assistant|tool|ipython)$")
-    content: str | None = None
+    content: Any = None
 
     @model_validator(mode="after")
     def _check_content(self) -> "Message":
-        if self.content is None and not getattr(self, "tool_calls", None):
-            raise ValueError("it has no `content`. Give it text")
+        if not has_content(self.model_dump()):
+            raise ValueError("its `content` is not text or a list of blocks. Give it text")
         return self
 
 
@@ -64,7 +65,7 @@ class Service:
         self.model, self.limits, self.mean, self.deviation = model, limits, mean, deviation
         self.batcher, self.template = Batcher(model), TemplateCheck(model.tokenizer)
         self.encoder = ThreadPoolExecutor(1)  # a tokenizer is not to be shared among threads
-        self.waiting, self.counts = 0, Counter[str]()
+        self.waiting, self.counts, self.markers = 0, Counter[str](), model.setup.markers
         described = {key: value for key, value in model.describe().items() if key != "model"}
         self.description = described | {"mean": mean, "deviation": deviation}
 
@@ -74,25 +75,35 @@ class Service:
     async def info(self) -> dict[str, Any]:
         counts = {"waiting": self.waiting, "rounds": self.batcher.rounds, **self.counts}
         name = self.model.setup.source.name
-        return {"model": name, "rewards": self.description, "limits": asdict(self.limits), "counts": counts}
+        return {
+            "model": name,
+            "rewards": self.description,
+            "limits": asdict(self.limits),
+            "counts": counts,
+            "turn_markers": self.markers,
+        }
 
     async def score(self, request: Request) -> dict[str, Any]:
         body = await web.read_body(request, Conversations)
         _check_parallel(body, "conversations", "tools")
-        conversations = [
-            [drop_nulls(message.model_dump(exclude_unset=True), keep="content", nested=False) for message in messages]
-            for messages in body.conversations
-        ]
+        conversations = [[message.model_dump() for message in messages] for messages in body.conversations]
         for index, messages in enumerate(conversations):
             if messages[-1]["role"] != "assistant":
                 raise HTTPException(422, f"`conversations[{index}]`: it should end with the assistant's response.")
 
+        tokenizer, lost = self.model.tokenizer, list[list[str]]()
+
         def encode_one(index: int) -> Ids:
-            return encode(self.model.tokenizer, [conversations[index]], [body.tools[index]] if body.tools else None)[0]
+            tools = body.tools[index] if body.tools else None
+            (ids,) = encode(tokenizer, [conversations[index]], [tools])
+            lost.append(losses(tokenizer, conversations[index], tools, self.markers))
+            return ids
 
         scores = await self._scores("conversations", encode_one, prompt_keys(conversations))
+        for kind, count in Counter(kind for kinds in lost for kind in kinds).items():
+            self._note(kind, count, next(describe_losses({kind: count}, "conversations of a request")))
         reply = {name: [getattr(score, name) for score in scores] for name in ("tokens", "truncated", "attributes")}
-        return {"rewards": self._rewards(scores), **reply, "fingerprint": cache_key(self.description)}
+        return {"rewards": self._rewards(scores), **reply, "losses": lost, "fingerprint": cache_key(self.description)}
 
     async def get_reward(self, request: Request) -> dict[str, Any]:
         body = await web.read_body(request, Queries)

@@ -11,11 +11,13 @@ from typing import Any
 import psutil
 import torch
 from accelerate.utils import gather_object
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainerCallback
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from typing_extensions import override
 
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.source import RewardModelMetadata
+from reward_recipes.modeling.classifiers import classifier_class
+from reward_recipes.modeling.loading import load_pretrained
+from reward_recipes.modeling.source import RewardModelMetadata, find_model
 from reward_recipes.recipe.distributed import barrier
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
@@ -93,9 +95,9 @@ class CheckpointingMixin(Trainer):
         """The Trainer skips tensors that a family renames as it saves. This can go once it maps the names back."""
         if self.recipe.use_peft or self.is_fsdp_enabled:
             return super()._load_from_checkpoint(checkpoint, model)
-        auto_class = AutoModelForCausalLM if self.recipe.trains_policy else AutoModelForSequenceClassification
-        trusted = self.recipe.trust_remote_code
-        saved = auto_class.from_pretrained(checkpoint, dtype=torch.float32, trust_remote_code=trusted)
+        source = find_model(checkpoint, None, self.recipe.trust_remote_code)
+        model_class = AutoModelForCausalLM if self.recipe.trains_policy else classifier_class(source)
+        saved, _ = load_pretrained(model_class, source, torch.float32, None)
         self.model.load_state_dict(saved.state_dict())
 
     @override

@@ -8,12 +8,12 @@ from transformers.integrations import get_available_reporting_integrations
 
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.hardware import this_hardware
-from reward_recipes.modeling.packing import refuse_if_required, why_not_packed
+from reward_recipes.modeling.coverage import TRAINING_FIX, describe_losses
 from reward_recipes.modeling.scoring import skips_last_token
 from reward_recipes.modeling.source import find_model
 from reward_recipes.recipe.distributed import choose_sharding, missing_packages, set_up_problems
 from reward_recipes.recipe.inputs import load_inputs
-from reward_recipes.recipe.plan import Plan, disk_problems, make_plan
+from reward_recipes.recipe.plan import Plan, disk_problems, gib, make_plan
 from reward_recipes.recipe.plan_text import verdict
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training import record, run_folder
@@ -35,9 +35,8 @@ def check_before_loading(recipe: Recipe, subject: str) -> Plan:
     with collecting_errors():
         source = find_model(recipe.model_name_or_path, recipe.model_revision, recipe.trust_remote_code)
         check_start(recipe, source, sharding)
-        refuse_if_required(recipe.packing, why_not_packed(source.config, recipe.max_length))
     with collecting_errors():
-        inputs = load_inputs(recipe, source) if recipe.fingerprints and source else None
+        inputs = load_inputs(recipe, source, keeps_equal_pairs(recipe)) if recipe.fingerprints and source else None
     with collecting_errors():
         plan = source and make_plan(recipe, source, sharding, this_hardware(recipe.setting("use_cpu")), inputs)
     with collecting_errors():
@@ -57,18 +56,47 @@ def check_before_loading(recipe: Recipe, subject: str) -> Plan:
 
 
 def notices(plan: Plan) -> Iterator[str]:
-    """Yield what a user might not expect, such as a run that is all warm-up, or a start from other rewards."""
-    assert plan.inputs is not None
-    recipe, source, tokenizer = plan.recipe, plan.source, plan.inputs.tokenizer
+    """Yield what a user might not expect, such as frozen experts, or parts of the data that the model never sees."""
+    recipe, source, inputs = plan.recipe, plan.source, plan.inputs
+    yield from _tuning_notices(plan)
+    if inputs is None:
+        return
     if plan.steps and plan.steps <= recipe.setting("warmup_steps"):
         yield f"The run's {plan.steps} steps all lie within `warmup_steps`, and the first has a learning rate of 0."
-    yield from recipe.notices(plan, plan.inputs)
+    for name, split in inputs.splits.items():
+        yield from describe_losses(split.losses, f"rows of the {name} split", TRAINING_FIX)
+    yield from recipe.notices(plan, inputs)
     keeps_head = source.has_head and recipe.head_labels in ([], source.metadata.attributes)
-    if keeps_head and not source.adapter and skips_last_token(source, tokenizer):
+    if keeps_head and not source.adapter and skips_last_token(source, inputs.tokenizer):
         yield (
             f"{source.name} pads with the token that ends its template, and so is read before it. This run pads with "
-            f"{tokenizer.pad_token} and reads the last token: it starts from other rewards."
+            f"{inputs.tokenizer.pad_token} and reads the last token: it starts from other rewards."
         )
+
+
+def _tuning_notices(plan: Plan) -> Iterator[str]:
+    recipe, shape = plan.recipe, plan.shape
+    if recipe.use_peft:
+        yield f"LoRA adapts {', '.join(shape.adapted)}."
+        adapted = {target.rpartition(".")[2] for target in recipe.lora_target_parameters or ()}
+        if frozen := [name for name in shape.experts if name.rpartition(".")[2] not in adapted]:
+            share = sum(shape.experts[name] for name in frozen) / shape.parameters
+            yield (
+                f"{share:.0%} of the model is in fused experts, and stays frozen. To adapt those too, set "
+                f"`lora_target_parameters: [{', '.join(shape.experts)}]`."
+            )
+    if recipe.quantized and shape.experts:
+        size = gib(sum(shape.experts.values()) * plan.precision.weight_bytes)
+        yield f"bitsandbytes quantises only linear layers, so the fused experts ({size}) stay unquantised."
+
+
+def keeps_equal_pairs(recipe: Recipe) -> bool:
+    """Whether this resumes a run of a release that trained on pairs with equal tokens: its steps must not change."""
+    folder = Path(recipe.output_dir)
+    earlier = None if recipe.overwrite else run_folder.read_run(folder)
+    if not earlier or not (earlier["finished"] or run_folder.complete_checkpoints(folder)):
+        return False
+    return bool(earlier["data"].get("keeps_equal_pairs", True))
 
 
 def is_finished(recipe: Recipe) -> bool:

@@ -12,6 +12,8 @@ from reward_recipes.errors import UserError
 from reward_recipes.modeling.adapters import lora_targets, streamline_lora, text_backbone
 from reward_recipes.modeling.head import head_modules, install_head, read_head
 from reward_recipes.modeling.loading import attach_trained_head, load_classifier, load_policy, parse_dtype, skeleton
+from reward_recipes.modeling.mixers import unpacked_mixers
+from reward_recipes.modeling.packing import refuse_if_required, why_not_packed
 from reward_recipes.modeling.source import ModelSource
 from reward_recipes.outputs import check_apart
 from reward_recipes.recipe.distributed import Sharding
@@ -35,6 +37,7 @@ def check_start(recipe: Recipe, source: ModelSource, sharding: Sharding) -> None
         raise UserError("`lm_head` would not train: TRL reads past its wrapper. Take it out of `lora_modules_to_save`.")
     model = skeleton(source, policy=recipe.trains_policy)
     parts = {"lora_modules_to_save": model.named_modules(), "lora_target_parameters": model.named_parameters()}
+    refuse_if_required(recipe.packing, why_not_packed(model, recipe.max_length))
     for key, names in parts.items():
         present = [name for name, _ in names]
         if absent := [word for word in getattr(recipe, key) or () if not any(name.endswith(word) for name in present)]:
@@ -67,7 +70,9 @@ def build_model(plan: Plan, pad_token_id: int, device: torch.device) -> Any:
     settings = quantization(recipe)
     if recipe.load_in_4bit and settings and sharding.stage == 3:
         settings |= {"bnb_4bit_quant_storage": dtype}
-    options: dict[str, Any] = {"attn_implementation": recipe.attn_implementation} if recipe.attn_implementation else {}
+    options: dict[str, Any] = {"trains": True}
+    if recipe.attn_implementation:
+        options["attn_implementation"] = recipe.attn_implementation
     if sharding.stage != 3 and not sharding.fsdp:
         options["device_map"] = {"": device}
     if recipe.trains_policy:
@@ -124,10 +129,8 @@ def _lora_config(recipe: Recipe, model: Any, own_modules: list[str]) -> LoraConf
     return LoraConfig(
         task_type=recipe.task_type,
         target_modules=[name for name in lora_targets(model, recipe.lora_target_modules) if name not in saved],
-        target_parameters=recipe.lora_target_parameters,
         modules_to_save=saved or None,
-        lora_dropout=recipe.lora_dropout,
-        **{name: getattr(recipe, key) for key, name in _LORA_KEYS.items()},
+        **recipe.lora_settings,
     )
 
 
@@ -157,8 +160,9 @@ def _disable_dropout(model: Any) -> None:
 
 def _compile_layers(model: Any) -> None:
     """Compile norms and MLPs for any number of tokens, so that one compilation serves every layer and row."""
+    mixers = unpacked_mixers(model)
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             for part in module.children():
-                if "Attention" not in type(part).__name__:
+                if "Attention" not in type(part).__name__ and part not in mixers:
                     part.compile(dynamic=True)

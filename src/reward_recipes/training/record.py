@@ -24,7 +24,7 @@ _FREE_TO_CHANGE = (
     *("micro_batch_tokens", "packing", "gradient_checkpointing", "activation_", "accelerate_config", "bf16", "dtype"),
     *("time_limit", "skip_", "overwrite", "save_", "eval_", "log", "report_to", "run_name", "project", "trackio_"),
     *("disable_tqdm", "ddp_", "torch_", "use_cpu", "trust_remote_code", "attn_implementation", "debug"),
-    *("lora_task_type", "vllm_", "num_completions_to_print"),
+    *("lora_task_type", "chat_template_kwargs", "vllm_", "num_completions_to_print"),
 )
 
 _REWARD_CARD = """A reward model {origin}, by reward-recipes.
@@ -64,6 +64,7 @@ def describe_run(plan: Plan) -> dict[str, Any]:
         "data": {
             "fingerprint": plan.recipe.fingerprints["dataset"],
             "source": data.name if data.is_file() else read_manifest(data).get("source"),
+            "keeps_equal_pairs": plan.inputs.keeps_equal_pairs,
             "splits": {name: split.summary() for name, split in plan.inputs.splits.items()},
             "described": {name: str(split) for name, split in plan.inputs.splits.items()},
         },

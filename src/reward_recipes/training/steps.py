@@ -83,8 +83,9 @@ def _split(group: list[TokenizedExample], limit: float) -> list[list[TokenizedEx
 def _padded_batches(examples: Sequence[TokenizedExample], budget: int, ranks: int) -> list[MicroBatch]:
     """Batch neighbours in length together. A batch is as wide as its first example."""
 
-    def padded_tokens(example: TokenizedExample) -> int:
-        return len(example.sequences) * max(map(len, example.sequences))
+    def width(example: TokenizedExample) -> int:
+        return max(map(len, example.sequences))
 
-    limit = budget if ranks == 1 else min(budget, sum(map(padded_tokens, examples)) / ranks)
-    return fill_batches(sorted(examples, key=padded_tokens, reverse=True), padded_tokens, limit, padded=True)
+    tokens = sum(width(example) * len(example.sequences) for example in examples)
+    limit = budget if ranks == 1 else min(budget, tokens / ranks)
+    return fill_batches(sorted(examples, key=width, reverse=True), width, limit, rows=lambda row: len(row.sequences))

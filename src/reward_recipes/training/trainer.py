@@ -17,7 +17,8 @@ from typing_extensions import override
 
 from reward_recipes.modeling.batches import Ids, head_outputs
 from reward_recipes.modeling.examples import TokenizedExample, tokens_needed
-from reward_recipes.modeling.packing import last_token_states, try_enable_packing
+from reward_recipes.modeling.mixers import unpacked_mixers
+from reward_recipes.modeling.packing import Probed, last_token_states, try_enable_packing
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.training.checkpointing import CheckpointingMixin
 from reward_recipes.training.steps import MicroBatch, Steps, cut_step
@@ -34,6 +35,7 @@ class PackedTrainer(CheckpointingMixin):
 
     def __init__(self, model: Any, args: TrainingArguments, plan: Plan, budget: int) -> None:
         assert plan.inputs is not None
+        self.unpacks = bool(unpacked_mixers(model))  # then a micro-batch is budgeted as if it were padded
         self.unlogged: list[tuple[MicroBatch, torch.Tensor]] = []
         # The examples are tokenised already. TRL and the loggers want only to know how many there are.
         rows = {
@@ -45,8 +47,8 @@ class PackedTrainer(CheckpointingMixin):
         """Return the outputs of the wrapped `model`: (sequences, outputs)."""
         raise NotImplementedError
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
-        """Return what the start-up check of the packed path compares: (sequences, hidden)."""
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+        """Return what the start-up check of the packed path compares."""
         raise NotImplementedError
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
@@ -151,7 +153,7 @@ class PackedTrainer(CheckpointingMixin):
         return torch.tensor([example.target for example in examples]).to(like.device, non_blocking=like.is_cuda)
 
     def _own_batches(self, examples: Sequence[TokenizedExample]) -> list[MicroBatch]:
-        rounds = cut_step(examples, self.budget, self.args.world_size, self.packed)
+        rounds = cut_step(examples, self.budget, self.args.world_size, self.packed and not self.unpacks)
         return [batches[self.args.process_index] for batches in rounds if any(batches)]
 
     def _forward(self, model: Any, examples: MicroBatch) -> torch.Tensor:
@@ -188,5 +190,5 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         pad_id = self.processing_class.pad_token_id
         return head_outputs(model, sequences, packed=self.packed, pad_id=pad_id, device=self.args.device)
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> torch.Tensor:
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
         return last_token_states(model, self.processing_class.pad_token_id, self.args.device, sequences, packed)
