@@ -166,12 +166,13 @@ def test_a_released_run_that_trained_on_equal_pairs_resumes_with_them(tmp_path, 
 
 def test_a_templates_error_names_the_row_and_its_advice_works(tmp_path, cli, recipe, model):
     twice = [*ASK, {"role": "assistant", "content": "Well."}]
-    rows = [{"prompt": prompt, "chosen": "Yes.", "rejected": "No."} for prompt in ("Snow?", twice, "Hail?")]
+    rows = [{"prompt": prompt, "chosen": "Yes.", "rejected": "No."} for prompt in ("Snow?", twice, "Hail?", "Fog?")]
+    rows = [row | {"split": split} for row, split in zip(rows, ["train"] * 3 + ["validation"], strict=True)]
     file, keys = write_rows(tmp_path / "rows.jsonl", rows), {"dataset": tmp_path / "data", "eval_strategy": "no"}
-    cli("prep", file, "--out", keys["dataset"], "--validation-share", 0)
+    cli("prep", file, "--out", keys["dataset"])
     printed = cli("train", path := recipe(model_name_or_path=model("mistral"), **keys), status=2)
     assert "row 2: " in printed and "`prep --drop repeated-roles`" in printed
-    cli("prep", file, "--out", keys["dataset"], "--validation-share", 0, "--drop", "repeated-roles", "--overwrite")
+    cli("prep", file, "--out", keys["dataset"], "--drop", "repeated-roles", "--overwrite")
     assert "2 of 2 rows kept" in cli("train", path)
 
 
