@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # ZeRO-3 on several nodes, from a folder that all of them share, with the environment active:
 #   sbatch accelerate_configs/slurm.sbatch recipes/llama70b_bt.yaml outputs/llama70b_bt [--key value ...]
-# Half an hour before the limit the run saves and exits. Submit the same line again to carry on.
+# Half an hour before the limit the run saves and exits. Submit the same line again to resume.
 # Not yet run on a cluster.
 #SBATCH --job-name=reward-model
 #SBATCH --nodes=4
@@ -18,7 +18,7 @@ shift 2
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # B: sends the signal to this shell alone, since the launcher would die of it. The run watches for the file.
-trap 'touch "$output_dir/STOP"' USR1
+trap 'mkdir -p "$output_dir"; touch "$output_dir/STOP"' USR1
 
 srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
   --config_file accelerate_configs/zero3_multinode.yaml --main_process_ip "$first_node" \

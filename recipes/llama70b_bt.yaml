@@ -2,7 +2,7 @@ launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
 # Llama-3.1-70B-Instruct, every parameter, with the scaled Bradley-Terry loss on HelpSteer2.
 #   make prep
 #   accelerate launch recipes/llama70b_bt.yaml
-# Hardware: one node of 8 × 80 GB with 1.5 TB of host memory (about 1.4 TB is used) and 3.2 TB of free disk.
+# Hardware: one node of 8 × 80 GB with 1.5 TB of host memory (about 1.4 TB is used) and 2.4 TB of free disk.
 # On four such nodes it needs no offload: see accelerate_configs/slurm.sbatch.
 # Values: ours. The authors of HelpSteer2-Preference (arXiv 2410.01257) give none for training from scratch, so
 # these are the ones that they give for Bradley-Terry on top of regression.
@@ -36,6 +36,7 @@ bf16: true
 output_dir: outputs/llama70b_bt
 eval_steps: 25
 save_steps: 25
+save_state_steps: 50  # optimiser state, 0.8 TB, is saved this often, and only the newest is kept
 save_total_limit: 2
 load_best_model_at_end: true  # by validation loss
 logging_steps: 1

@@ -2,7 +2,7 @@ launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
 # Stage 2 of `make stages SIZE=llama70b`: scaled Bradley-Terry from the regression model, with its head.
 #   accelerate launch recipes/llama70b_regression.yaml
 #   accelerate launch recipes/llama70b_bt_from_regression.yaml
-# Hardware: one node of 8 × 80 GB with 1.5 TB of host memory (about 1.4 TB is used) and 3.2 TB of free disk.
+# Hardware: one node of 8 × 80 GB with 1.5 TB of host memory (about 1.4 TB is used) and 2.4 TB of free disk.
 # On four such nodes it needs no offload: see accelerate_configs/slurm.sbatch.
 # Values: the published commands of HelpSteer2-Preference (arXiv 2410.01257), which ran on 32 GPUs.
 # The chat template is the backbone's, where the authors used their own.
@@ -36,6 +36,7 @@ bf16: true
 output_dir: outputs/llama70b_bt_from_regression
 eval_steps: 25
 save_steps: 25
+save_state_steps: 50  # optimiser state, 0.8 TB, is saved this often, and only the newest is kept
 save_total_limit: 2
 load_best_model_at_end: true  # by validation loss
 logging_steps: 1

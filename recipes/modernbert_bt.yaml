@@ -29,7 +29,7 @@ max_grad_norm: 1.0
 
 # Hardware
 accelerate_config: accelerate_configs/ddp.yaml
-bf16: true
+bf16: auto
 
 # Output
 output_dir: outputs/modernbert_bt

@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 
 from reward_recipes.errors import UserError
@@ -20,6 +21,8 @@ class Database:
             self.connection.row_factory = sqlite3.Row
             self.connection.execute("PRAGMA synchronous = FULL")
         with self.transaction() as sql:
+            if (verdict := sql.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(" ".join(verdict.split()))
             (stored,) = sql.execute("PRAGMA user_version").fetchone()
             if stored > version:
                 raise UserError(f"{path} has format version {stored}; this release reads up to {version}. Upgrade it.")
@@ -38,6 +41,6 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError, JSONDecodeError) as error:
             fix = "Check the disk's space and permissions; if the file is damaged, restore it from a copy."
             raise UserError(f"Cannot use {self.path}: {error}. {fix}") from None

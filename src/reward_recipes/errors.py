@@ -21,6 +21,13 @@ def raise_together(problems: Sequence[str], subject: str) -> None:
         raise UserError("\n  - ".join([f"{subject} has {len(problems)} problems:", *problems]))
 
 
+def check_is_utf8(names: Iterable[str]) -> None:
+    """Refuse a file name that could not be written into a result, or handed to a tokenizer's library."""
+    for name in names:
+        if (readable := name.encode(errors="replace").decode()) != name:
+            raise UserError(f"The name {readable} is not UTF-8. Rename it.")
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 

@@ -1,6 +1,9 @@
 """The machine that a run has, or that a plan supposes."""
 
 import os
+import re
+import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +14,22 @@ import torch
 from reward_recipes.errors import UserError
 
 GIB = 2**30
+CARDS = {  # the GiB that a program gets, and the maker's TFLOP/s in dense bf16
+    "b200": (178, 2250),
+    "h200": (139, 989),
+    "h100": (79, 989),
+    "h100-pcie": (79, 756),
+    "a100": (79, 312),
+    "a100-40": (39, 312),
+    "l40s": (44, 362),
+    "a6000": (47, 155),
+    "rtx5090": (31, 209),
+    "rtx4090": (23.5, 165),
+    "rtx3090": (23.5, 71),
+    "l4": (22, 121),
+    "a10g": (22, 70),
+}
+OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 
 
 @dataclass(frozen=True)
@@ -20,6 +39,7 @@ class Hardware:
     gpu_memory: float | None  # Bytes on each GPU. None when training runs on the CPU.
     host_memory: float | None  # Bytes on each host. None when a plan was not told.
     bf16: bool = True
+    flops: float | None = None  # each GPU's peak rate, where its name is known
 
     def __str__(self) -> str:
         if self.gpu_memory is None:
@@ -27,31 +47,75 @@ class Hardware:
         return f"{self.ranks} × {self.gpu_memory / GIB:.0f} GiB GPU{'s' if self.ranks > 1 else ''}"
 
 
+def wants_cpu(use_cpu: bool) -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return use_cpu or hidden or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+
+
+def gpu_problems() -> Iterator[str]:
+    """Yield why torch cannot use a GPU that is here. Otherwise the run would go to the CPU, or crash once loaded."""
+    build = f"torch {torch.__version__}"
+    if torch.cuda.is_available():
+        built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+        major, minor = torch.cuda.get_device_capability()
+        if built_for and 10 * major + minor < min(built_for):
+            yield f"{build} has no kernels for this card (sm_{major}{minor}). Install torch's cu126 build instead."
+    elif driver := _driver_version():
+        needed = OLDEST_DRIVER.get(int((torch.version.cuda or "0").partition(".")[0]), 0)
+        major = int(driver.partition(".")[0])
+        cause = f"needs driver {needed} or later" if major < needed else "cannot use it"
+        fitting = [cuda for cuda, oldest in OLDEST_DRIVER.items() if oldest <= major]
+        fix = f"Install torch's {'cu130' if 13 in fitting else 'cu126'} build" if fitting else "Upgrade the driver"
+        yield f"There is a GPU here, with driver {driver}, and {build} {cause}. {fix}, or set `use_cpu: true`."
+
+
+def _driver_version() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        printed = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+        return next(iter(re.findall(r"\d+(?:\.\d+)+", printed)), None)
+    return None
+
+
 def this_hardware(use_cpu: bool = False) -> Hardware:
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     ranks_per_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    if use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.cuda.is_available():
+    if wants_cpu(use_cpu) or not torch.cuda.is_available():
         return Hardware(ranks, ranks_per_host, None, host_memory(), bf16=False)
     card = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     return Hardware(ranks, ranks_per_host, card.total_memory, host_memory(), bf16=card.major >= 8)
 
 
-def supposed_hardware(gpus: int | None, gpu_memory: float | None, host: float | None, gpus_per_host: int) -> Hardware:
+def supposed_hardware(
+    gpus: int | None, gpu_memory: float | None, host: float | None, gpus_per_host: int, name: str | None = None
+) -> Hardware:
     """Return the hardware of these sizes, in GiB. The rest is this machine's, except a rented host's memory."""
-    here = this_hardware()
+    here, flops = this_hardware(), None
+    if name:
+        cards = {re.sub(r"\W|rtx", "", key): card for key, card in CARDS.items()}
+        if (key := re.sub(r"\W|_|rtx|nvidia|(80)?gb", "", name.lower())) not in cards:
+            raise UserError(f"--gpu {name} is not one of {', '.join(CARDS)}. For another card, give --gpu-memory.")
+        gpu_memory, flops = gpu_memory or cards[key][0], cards[key][1] * 1e12
+    if gpu_memory and gpu_memory > 1000:
+        raise UserError(f"--gpu-memory is in GiB, and {gpu_memory:g} looks like MiB. Give {gpu_memory / 1024:.1f}.")
     card = gpu_memory * GIB if gpu_memory else here.gpu_memory
     if gpus and card is None:
-        raise UserError("There is no GPU here to measure. Add --gpu-memory, such as --gpu-memory 80.")
+        raise UserError("There is no GPU here to measure. Add --gpu, such as --gpu h100, or --gpu-memory.")
     ranks = gpus or max(torch.cuda.device_count(), 1)
     memory = host * GIB if host else None if gpus or gpu_memory else here.host_memory
-    return Hardware(ranks, min(ranks, gpus_per_host), card, memory, bf16=bool(gpu_memory) or here.bf16)
+    return Hardware(ranks, min(ranks, gpus_per_host), card, memory, bool(gpu_memory) or here.bf16, flops)
 
 
-def host_memory() -> int:
-    memory = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # a container's limit
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
+def host_memory(root: Path = Path("/")) -> int:
+    """Return the least of the host's memory and the limits of this process's cgroups, which Slurm nests deeply."""
+    limits, cgroups = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in cgroups.read_text().splitlines() if cgroups.exists() else ():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for level in (group, *group.parents):
+            for file in (level / "memory.max", "memory" / level / "memory.limit_in_bytes"):  # version 2, and 1
+                with suppress(OSError, ValueError):
+                    limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+    return min(limits)
 
 
 def use_all_cores() -> None:

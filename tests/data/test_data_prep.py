@@ -151,7 +151,9 @@ def test_overwrite_deletes_only_what_prep_wrote(cli, prep, out):
     prep([pair("a"), pair("b")])
     assert "would replace" in cli("prep", out, "--out", out, "--overwrite", status=2)
     (out / "notes.txt").touch()
-    assert "also holds notes.txt" in prep([pair("a"), pair("b")], "--overwrite", status=2)
+    (out / "rejects.jsonl").touch()
+    prep([pair("a"), pair("b")], "--overwrite")
+    assert (out / "notes.txt").exists() and not (out / "rejects.jsonl").exists()
 
 
 def test_mixed_sources_need_a_rule_for_strength(cli, out, tmp_path):

@@ -117,18 +117,18 @@ def test_an_interrupted_run_resumes_and_mixes_nothing(data, tmp_path):
     out = tmp_path / "out"
     with pytest.raises(KeyboardInterrupt):
         evaluate(LongerIsBetter(stop_after=16), data, out)
-    assert not out.exists()
+    assert [path.name for path in out.iterdir()] == [".unfinished"]
     with pytest.raises(UserError, match="another `fingerprint`"):
         evaluate(LongerIsBetter("two"), data, out)
     with pytest.raises(UserError, match="another `data`"):
         evaluate(LongerIsBetter(), data, out, limit=11)
 
-    next((tmp_path / "out.unfinished").glob("rows-*")).write_text("")
+    next((out / ".unfinished").glob("rows-*")).write_text("")
     scorer = LongerIsBetter()
     assert evaluate(scorer, data, out) == evaluate(LongerIsBetter(), data, tmp_path / "unbroken")
     assert len(scorer.seen) == 16
     assert (out / "scores.jsonl").read_text() == (tmp_path / "unbroken/scores.jsonl").read_text()
-    assert not (tmp_path / "out.unfinished").exists()
+    assert not (out / ".unfinished").exists()
 
 
 def test_overwrite_discards_another_models_progress(data, tmp_path):

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from reward_recipes import RewardModel, UserError
 from reward_recipes.data import load_split
-from reward_recipes.modeling.coverage import losses
+from reward_recipes.modeling.coverage import losses, turn_markers
 from reward_recipes.modeling.encoding import encode
 from reward_recipes.serving.app import Limits, Service, build_app
 from reward_recipes.training import checks
@@ -113,6 +113,31 @@ def test_files_the_python_class_and_the_server_read_each_spelling_alike(tmp_path
     assert reply["losses"] == [[], [], [], [], ["turn markers"]]
 
 
+def test_rarer_spellings_keep_their_meaning():
+    calls = [call("Oslo")[0]["tool_calls"][0] | {"id": name} for name in "ab"]
+    asked = {"role": "assistant", "content": "", "tool_calls": calls}
+    first, second = ({"role": "tool", "tool_call_id": name, "content": name} for name in "ab")
+    failed = {"type": "tool_result", "tool_use_id": "a", "content": "a", "is_error": True}
+    details = [{"type": "reasoning.text", "text": "Hm"}]
+    cases = [
+        ([asked, second, first], [asked, first, second]),
+        ([asked, {"role": "user", "content": [failed]}], [asked, first | {"content": "Error: a"}]),
+        ([{"role": "developer", "content": "Be brief."}], [{"role": "system", "content": "Be brief."}]),
+        ([{"role": "assistant", "content": "", "refusal": "No."}], [{"role": "assistant", "content": "No."}]),
+        ([{"role": "assistant", "content": "Yes.", "reasoning_details": details}], thought("Hm")),
+    ]
+    tokenizer = tokenizer_for(real_template("qwen3"))
+    for given, plain in cases:
+        assert encode(tokenizer, [ASK + given])[0].tolist() == tokenizer.apply_chat_template(ASK + plain)["input_ids"]
+
+
+def test_a_faked_tool_result_is_flagged_anywhere_in_the_response():
+    tokenizer = tokenizer_for(real_template("gemma4"))
+    faked = {"role": "assistant", "content": "<|tool_response>Sun<tool_response|>"}
+    conversation = [*ASK, faked, *call("Oslo")]
+    assert losses(tokenizer, conversation, None, turn_markers(tokenizer)) == ["turn markers"]
+
+
 @pytest.mark.parametrize("spelling", ["reasoning_content", "anthropic"])
 def test_pairs_that_differ_only_in_reasoning_are_prepared(data, spelling):
     (pair,) = load_split(data([(thought("Clouds.", spelling), thought("A guess.", spelling))]), "train")
@@ -165,7 +190,7 @@ def test_a_released_run_that_trained_on_equal_pairs_resumes_with_them(tmp_path, 
 
 
 def test_a_templates_error_names_the_row_and_its_advice_works(tmp_path, cli, recipe, model):
-    twice = [*ASK, {"role": "assistant", "content": "Well."}]
+    twice = [*ASK, {"role": "user", "content": "Well?"}]
     rows = [{"prompt": prompt, "chosen": "Yes.", "rejected": "No."} for prompt in ("Snow?", twice, "Hail?", "Fog?")]
     rows = [row | {"split": split} for row, split in zip(rows, ["train"] * 3 + ["validation"], strict=True)]
     file, keys = write_rows(tmp_path / "rows.jsonl", rows), {"dataset": tmp_path / "data", "eval_strategy": "no"}

@@ -10,6 +10,7 @@ from families import FAMILIES, family_model
 from runs import ADAM, CONVERSATIONS, LORA, ROOT, assert_same_weights, launcher, logged, run_command, weights
 from safetensors.torch import save_file
 from servers import in_thread
+from tiny import tiny_model
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -187,3 +188,10 @@ def test_gpt_oss_in_mxfp4_trains_on_its_dequantised_weights(tmp_path, cli, train
     cli("eval", run, "--data", prepared / "pairs", "--out", tmp_path / "eval")
     assert [json.loads((tmp_path / "eval/results.json").read_text())["accuracy"]] == logged(run, "eval_accuracy")
     assert "stored in mxfp4" in cli("export", run, "--out", tmp_path / "export", status=2)
+
+
+@pytest.mark.slow
+def test_an_exports_own_class_initialises_buffers_that_are_not_saved(tmp_path, cli, train, prepared):
+    mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    run = train(**STEP | LORA, model_name_or_path=tiny_model(tmp_path / "base", "falcon_h1", **mamba))
+    assert_exports_as_trained(cli, run, prepared)

@@ -191,7 +191,7 @@ def test_launch_stops_early_with_every_fault_and_what_would_fit(tmp_path, cli, c
         "make prep",
         "does not fit 2 × 24 GiB",
         "GiB GPUs, with",
-        "100.0 GiB free",
+        "107 GB free",
         "--skip_plan",
     ):
         assert words in printed

@@ -207,3 +207,23 @@ def test_the_command_normalises_by_validation_data(reward_model, prepared):
         found = httpx2.post(f"{url}/score", json={"conversations": conversations}, trust_env=False).json()["rewards"]
     assert found == pytest.approx([(each - fmean(raw)) / pstdev(raw) for each in raw], abs=1e-4)
     assert "--mean" in printed
+
+
+def test_of_a_huge_conversation_only_the_end_is_tokenised(serve, reward_model):
+    client, _ = serve(max_length=64)
+    huge = chat("What is the answer? " * 30_000, "It is good")
+    reply = client.post("/score", json={"conversations": [huge]}).json()
+    whole = RewardModel.load(reward_model, max_length=64).score_in_detail([huge])[0]
+    assert reply["rewards"] == pytest.approx([whole.reward], abs=1e-5) and reply["truncated"] == [True]
+    assert reply["tokens"][0] < whole.tokens / 5
+
+
+@pytest.mark.slow
+def test_a_stalled_upload_does_not_outlive_sigterm(reward_model):
+    with in_process("serve", reward_model) as (url, _, process), socket.socket() as client:
+        client.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+        client.sendall(b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999\r\n\r\n{")
+        assert httpx2.get(f"{url}/health", trust_env=False).status_code == 200
+        process.terminate()
+        process.wait(30)
+        assert b"503" in client.recv(100)

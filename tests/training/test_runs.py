@@ -12,7 +12,7 @@ from tiny import tiny_model
 from reward_recipes.data import Options, prepare
 from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 from reward_recipes.outputs import lock
-from reward_recipes.training import run_folder
+from reward_recipes.training import checkpoints, run_folder
 
 FOUR_STEPS = ADAM | {"max_steps": 4, "save_steps": 1, "save_total_limit": 9, "lr_scheduler_type": "linear"}
 
@@ -59,7 +59,7 @@ def test_two_and_two_steps_equal_four(tmp_path, train, cli, recipe, at_step, fam
 
 def test_a_time_limit_saves_and_exits(tmp_path, cli, recipe):
     assert "stopped at step 1" in cli("train", recipe(**ADAM, time_limit="0:00:01", save_strategy="no"))
-    assert run_folder.complete_checkpoints(tmp_path / "run") == [tmp_path / "run" / "checkpoint-1"]
+    assert checkpoints.complete_checkpoints(tmp_path / "run") == [tmp_path / "run" / "checkpoint-1"]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from reward_recipes.data.messages import TURN_MARKERS, as_cell, fakes_a_turn
 from reward_recipes.data.rows import InvalidRow, drop_nulls
 from reward_recipes.errors import UserError, describe_validation_error, raise_together
 from reward_recipes.evaluation.score_file import with_columns
-from reward_recipes.outputs import check_apart, read_versioned, staged_file, write_lines, write_versioned
+from reward_recipes.outputs import OutputFolder, read_versioned, staged_file, write_lines, write_versioned
 from reward_recipes.reports import render
 from reward_recipes.settings import parse_value
 
@@ -46,7 +46,7 @@ class Job:
 def best_of_n(job: Job, given: dict[str, Any]) -> None:
     """Run the job. `given` holds the options that the user set, for the generator and for loading reward models."""
     generator, n = _generator(job, given), job.n or DEFAULT_N
-    check_apart(job.out, job.file)
+    OutputFolder(RESULTS, r"(winners|pool|pairs)\.jsonl|report\.html").check_inputs(job.out, [job.file])
     try:
         pools = read_pools(job.file, answered=generator is None)
     except InvalidRow as error:

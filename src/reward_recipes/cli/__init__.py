@@ -1,5 +1,7 @@
 """Arguments in, one call, output out. Commands import what they need when they run, to keep `--help` quick."""
 
+import sys
+
 import typer
 
 from reward_recipes.cli.collect import collect, label
@@ -7,7 +9,7 @@ from reward_recipes.cli.evaluate import compare, evaluate
 from reward_recipes.cli.prep import prep
 from reward_recipes.cli.train import TAKES_OVERRIDES, init, plan, stages, train
 from reward_recipes.cli.use import best_of_n, expo, export, score, serve
-from reward_recipes.errors import exit_on_user_error
+from reward_recipes.errors import check_is_utf8, exit_on_user_error
 
 HELP = "Train, evaluate and use reward models."
 app = typer.Typer(help=HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -29,4 +31,5 @@ app.command()(init)
 
 def main(arguments: list[str] | None = None) -> None:
     with exit_on_user_error():
+        check_is_utf8(sys.argv[1:] if arguments is None else arguments)
         app(arguments, prog_name="reward-recipes")

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from reward_recipes.cli.options import Overwrite
+from reward_recipes.errors import UserError
+from reward_recipes.training import stopping
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file. Override any key as --key value.")]
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -13,6 +15,7 @@ TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 def train(context: typer.Context, recipe: RecipePath) -> None:
     """Train a recipe, or resume it. --overwrite starts afresh; --skip_plan skips the memory check."""
+    stopping.listen()  # before the slow imports, during which the signal would kill the process
     from reward_recipes.methods import read_recipe
     from reward_recipes.training.run import train
 
@@ -23,17 +26,32 @@ def plan(
     context: typer.Context,
     recipe: RecipePath,
     gpus: Annotated[int | None, typer.Option(min=1, help="GPUs in all. Default: this machine's.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="The card, such as h100, a100 or rtx4090. Sets its memory.")] = None,
     gpu_memory: Annotated[float | None, typer.Option(min=0.001, help="GB on each GPU, as on its label.")] = None,
     host_memory: Annotated[float | None, typer.Option(min=0.001, help="GiB on each host.")] = None,
     gpus_per_host: Annotated[int, typer.Option(min=1)] = 8,
+    disk: Annotated[float | None, typer.Option(min=0.001, help="GB for the download and the output.")] = None,
+    price: Annotated[float | None, typer.Option(min=0, help="The price of one GPU-hour.")] = None,
+    then: Annotated[Path | None, typer.Option(help="Plan `stages`, with this as its second recipe.")] = None,
+    head_to_head: Annotated[bool, typer.Option("--head-to-head", help="With --then: all nine variants.")] = False,
 ) -> None:
-    """Say whether a recipe fits (exit 0) or not (exit 1), and what to change. Reads no weights."""
+    """Say whether a recipe fits (exit 0) or not (exit 1), its hours and cost, and what to change. Reads no weights."""
     from reward_recipes.hardware import supposed_hardware
     from reward_recipes.methods import read_recipe
-    from reward_recipes.training.planning import plan_recipe
+    from reward_recipes.methods.stages import Experiment, planned_recipes
+    from reward_recipes.training.planning import Machine, checked_plan, report
 
-    hardware = supposed_hardware(gpus, gpu_memory, host_memory, gpus_per_host)
-    text, fits = plan_recipe(read_recipe(recipe, context.args), str(recipe), hardware)
+    if head_to_head and not then:
+        raise UserError("--head-to-head is for a pipeline. Name its second recipe with --then.")
+    hardware = supposed_hardware(gpus, gpu_memory, host_memory, gpus_per_host, gpu)
+    machine = Machine(hardware, not (gpus or gpu or gpu_memory), disk and disk * 1e9, price)
+    if then:
+        experiment = Experiment(recipe, then, Path("outputs/stages"), overrides=context.args)
+        recipes = planned_recipes(experiment, head_to_head)
+    else:
+        recipes = [read_recipe(recipe, context.args)]
+    plans = [checked_plan(settings, str(recipe), hardware) for settings in recipes]
+    text, fits = report(plans, Path(recipes[0].output_dir), machine)
     typer.echo(text)
     raise typer.Exit(0 if fits else 1)
 

@@ -10,7 +10,7 @@ from typing import Any
 from reward_recipes.database import Database
 from reward_recipes.errors import UserError
 from reward_recipes.hashing import json_hash
-from reward_recipes.outputs import lock
+from reward_recipes.outputs import lock, visible_names
 
 FILE, VERSION = "calls.sqlite", 1
 
@@ -22,7 +22,7 @@ def cache_key(*request: Any) -> str:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Lock a folder that is new or ours. Two processes in it would make the same calls."""
-    if folder.is_file() or (not (folder / FILE).exists() and any(folder.glob("[!.]*"))):
+    if folder.is_file() or (not (folder / FILE).exists() and visible_names(folder)):
         raise UserError(f"{folder} holds other files (it has no {FILE}). Name a new or empty folder.")
     with lock(folder):
         yield
@@ -42,7 +42,7 @@ class CallCache:
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
         with self.database.transaction() as sql:
             rows = [sql.execute("SELECT key, result FROM calls WHERE key = ?", (key,)).fetchone() for key in keys]
-        return {row["key"]: json.loads(row["result"]) for row in rows if row}
+            return {row["key"]: json.loads(row["result"]) for row in rows if row}
 
     def put(self, results: dict[str, Any]) -> None:
         with self.database.transaction() as sql:

@@ -83,7 +83,14 @@ class Rewards:
 
     def cached_scores(self, cache: CallCache, conversations: Sequence[Conversation]) -> list[Score | None]:
         """Score the conversations that are not cached, and return all. A dry run returns None for those."""
-        keys = [cache_key("reward", self.identity, conversation) for conversation in conversations]
+        identity = self.identity
+        if not self.remote:
+            # The settings that were first seen keep the plain key, which is the one that earlier releases used.
+            key, settings = cache_key("settings", identity), self.source.settings_hash()
+            cache.put({} if cache.dry else {key: settings})
+            if cache.get([key]).get(key, settings) != settings:
+                identity = cache_key(identity, settings)
+        keys = [cache_key("reward", identity, conversation) for conversation in conversations]
         cached = cache.get(keys)
         missing = {key: Task(key, [conversations[n]]) for n, key in enumerate(keys) if key not in cached}
         if missing and not cache.dry:

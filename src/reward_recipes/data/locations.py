@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from reward_recipes import hub
-from reward_recipes.errors import UserError, first_line, suggestion
+from reward_recipes.errors import UserError, check_is_utf8, first_line, suggestion
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -41,6 +41,7 @@ def locate(source: str | Path, kind: str | None = None) -> DataSource:
     if not (path / "manifest.json").exists() and (path / "pairs" / "manifest.json").exists():
         path /= kind or "pairs"
     names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    check_is_utf8(_data_files(names))
     if not (chosen := _choose(names, kind)):
         raise UserError(f"{name} holds no data files (.jsonl, .json, .csv, .tsv, .parquet, .xlsx). Name one directly.")
     unread = [file for file in _data_files(names) if file not in chosen]

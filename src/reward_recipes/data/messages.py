@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from reward_recipes.data.rows import InvalidRow, Row, drop_nulls, parse_literal, shown
@@ -202,7 +203,8 @@ def text_of(messages: Sequence[Message], readable: bool = False) -> str:
 
 def fakes_a_turn(conversation: Sequence[Message], markers: Sequence[str]) -> bool:
     """Whether the response spells out a turn marker, which the model cannot tell from a real one."""
-    text = text_of(conversation[-1:], readable=True)
+    response = takewhile(lambda message: message["role"] != "user", reversed(conversation))
+    text = text_of([message for message in response if message["role"] == "assistant"], readable=True)
     return any(marker in text for marker in markers)
 
 

@@ -25,11 +25,11 @@ from reward_recipes.data.spellings import normalize_messages, normalize_tools
 from reward_recipes.data.splits import assign_splits
 from reward_recipes.data.votes import agreement
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.outputs import check_apart, check_folder_is_free, staged_folder
+from reward_recipes.outputs import OutputFolder
 
 REJECTS = "rejects.jsonl"
 _ONLY_FOR_PAIRS = ("margins", "default_strength", "no_strength")
-_OWN_FILES = {MANIFEST, REJECTS, "README.md", "train.jsonl", "validation.jsonl"}
+PREPARED = OutputFolder(MANIFEST, r"(train|validation|rejects)\.jsonl|README\.md")
 
 
 @dataclass
@@ -50,18 +50,16 @@ def prepare(
     """Prepare `sources` into `out`, and return the report. With `reuse`, a result that is up to date is left alone."""
     options = options or Options()
     if not reuse:
-        check_folder_is_free(out, overwrite, MANIFEST)
+        PREPARED.check_is_free(out, overwrite)
     source_kind = "ratings" if options.pairs_from or options.attributes else options.kind
     located = [locate(source, source_kind) for source in sources]
-    check_apart(out, *(path for source in located for path in source.files))
-    if overwrite and (others := sorted(path.name for path in out.glob("[!.]*") if path.name not in _OWN_FILES)):
-        raise UserError(f"{out} also holds {others[0]}, which prep did not write. Move it, or name another folder.")
+    PREPARED.check_inputs(out, (path for source in located for path in source.files))
     benchmarks = [path for name in options.benchmarks for path in audit.benchmark_files(name)]
     inputs = _inputs(located, benchmarks, options)
     if reuse and not overwrite and _is_current(out, inputs):
         return f"{out} is up to date."
     tokenizer = options.tokenizer and audit.load_tokenizer(options.tokenizer)
-    with staged_folder(out, overwrite, MANIFEST) as stage, tempfile.TemporaryFile(dir=stage) as spool:
+    with PREPARED.writing(out, overwrite) as stage, tempfile.TemporaryFile(dir=stage) as spool:
         kind = _kind(located, options)
         attributes = find_attributes(located, options) if kind == "ratings" or options.pairs_from else []
         intake = Intake(options)

@@ -1,15 +1,14 @@
 """What the scripts in data_prep/ share."""
 
 import argparse
-import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reward_recipes.data.locations import locate
 from reward_recipes.data.options import Options
-from reward_recipes.data.preparation import prepare
-from reward_recipes.data.prepared import MANIFEST, is_prepared
-from reward_recipes.outputs import check_folder_is_free
+from reward_recipes.data.preparation import PREPARED, prepare
+from reward_recipes.data.prepared import is_prepared
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,13 @@ def run_pairs_and_ratings_script(
     pairs_out, ratings_out = given.out / "pairs", given.out / "ratings"
     has_ratings = locate(given.source, "ratings").files != locate(given.source, "pairs").files
     if not has_ratings and is_prepared(ratings_out):
-        check_folder_is_free(ratings_out, given.overwrite, MANIFEST)
+        PREPARED.check_is_free(ratings_out, given.overwrite)
     print(prepare([given.source], pairs_out, given.options, given.overwrite, reuse=True))
     if has_ratings:
         ratings = replace(ratings, split_like=str(pairs_out), skip_invalid=given.options.skip_invalid)
         print(prepare([given.source], ratings_out, ratings, given.overwrite, reuse=True))
     elif is_prepared(ratings_out):
-        shutil.rmtree(ratings_out)
+        PREPARED.clear(ratings_out)
+        with suppress(OSError):  # it stays if the user keeps files there
+            ratings_out.rmdir()
         print(f"Removed {ratings_out}: it came from another source, and may train on these validation prompts.")

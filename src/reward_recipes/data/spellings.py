@@ -7,6 +7,7 @@ object. A result is a message of its own, with the role `tool`.
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from reward_recipes.data.rows import InvalidRow, drop_nulls, shown
@@ -19,9 +20,20 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 def normalize_messages(messages: Iterable[Message], where: str = "A message") -> list[Message]:
     """Return the messages in the templates' form. Those that are in it already stay as they are."""
     # Templates test whether a key is there, so the nulls that Arrow and API clients pad with would mislead them.
-    return [
-        _normalized(part) for message in messages for part in split_blocks(drop_nulls(message, nested=False), where)
-    ]
+    parts = [part for message in messages for part in split_blocks(drop_nulls(message, nested=False), where)]
+    return _results_in_call_order(list(map(_normalized, parts)))
+
+
+def _results_in_call_order(messages: list[Message]) -> list[Message]:
+    """Most templates print no ids, so only its place says which of several calls a result answers."""
+    ordered: list[Message] = []
+    for are_results, group in groupby(messages, key=lambda message: message.get("role") == "tool"):
+        run, calls = list(group), ordered[-1].get("tool_calls") if ordered else None
+        ids = [call.get("id") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+        if are_results and all(result.get("tool_call_id") in ids for result in run):
+            run.sort(key=lambda result, ids=ids: ids.index(result.get("tool_call_id")))  # type: ignore[misc]
+        ordered += run
+    return ordered
 
 
 def normalize_tools(tools: Iterable[Any] | None) -> list[Any] | None:
@@ -57,8 +69,10 @@ def split_blocks(message: Message, where: str) -> list[Message]:
                     drop_nulls({"id": block.get("id"), "type": "function", "function": function}, nested=False)
                 )
             case {"type": "tool_result"}:
-                text = _text_of(block.get("content") or "", where)
+                text = ("Error: " if block.get("is_error") else "") + _text_of(block.get("content") or "", where)
                 results.append(drop_nulls({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}))
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
             case _:
                 texts.append(_text_of([block], where))
     added = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
@@ -76,7 +90,13 @@ def _text_of(value: Any, where: str) -> str:
 
 
 def _normalized(message: Message) -> Message:
-    message = message | {"content": message.get("content", message.get("refusal", ""))}
+    message = message | {"content": message.get("content") or message.get("refusal") or ""}
+    if message.get("role") == "function":
+        message["role"] = "tool"
+    for blocks in (message.get(name) for name in (*REASONING_KEYS, "reasoning_details")):
+        if isinstance(blocks, list) and not isinstance(message.get("reasoning"), str):
+            texts = [block.get("text") or block.get("summary") for block in blocks if isinstance(block, dict)]
+            message["reasoning"] = "\n\n".join(text for text in texts if isinstance(text, str))
     if key := next((key for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), None):
         message["reasoning_content"] = message.pop(key)
     calls = message.get("tool_calls") or ([message.pop("function_call")] if "function_call" in message else [])

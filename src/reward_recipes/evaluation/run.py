@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from reward_recipes.evaluation.scoring import differences, progress_folder, scor
 from reward_recipes.evaluation.sources import load_items, sample
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.scores import Scorer
-from reward_recipes.outputs import check_folder_is_free, read_versioned, staged_folder, write_versioned
+from reward_recipes.outputs import OutputFolder, read_versioned, write_versioned
 
 COMPARISON = "comparison.json"
+EVALUATION = OutputFolder(RESULTS, f"{SCORES}|{REPORT}")
+COMPARED = OutputFolder(COMPARISON, REPORT)
 Json = dict[str, Any]
 
 
@@ -45,38 +48,44 @@ def evaluate(
     returned as it is; one that differs is an error, or is replaced with `overwrite`.
     """
     out, ranks = Path(out), launched_ranks()
-    ranks.first(lambda: check_folder_is_free(out, overwrite or reuse, RESULTS))
-    rules, all_items, dropped = ranks.each(lambda: load_items(str(data), benchmark))
-    if prior_sets:
-        all_items += ranks.each(lambda: rules.prior_sets(all_items))
-    items = all_items if limit is None else sample(rules, all_items, limit)
-    scorer = ranks.each(lambda: _load(model, dpo, reference, loading))
+    with ExitStack() as stack:
+        ranks.first(lambda: stack.enter_context(EVALUATION.claimed(out, overwrite or reuse, [Path(data)])))
+        rules, all_items, dropped = ranks.each(lambda: load_items(str(data), benchmark))
+        if prior_sets:
+            all_items += ranks.each(lambda: rules.prior_sets(all_items))
+        items = all_items if limit is None else sample(rules, all_items, limit)
+        scorer = ranks.each(lambda: _load(model, dpo, reference, loading))
 
-    description, sampled = scorer.describe(), len(items) < len(all_items)
-    fingerprint = json_hash([(item.id, item.subset, item.strength, item.digest) for item in items])
-    source = {"source": str(data), "fingerprint": fingerprint, "limit": limit if sampled else None, "dropped": dropped}
-    identity = description | {"data": fingerprint}
-    if reuse and (finished := ranks.first(lambda: _reusable(out, identity | {"benchmark": rules.name}, overwrite))):
-        return finished
-    rows = score_items(scorer, items, identity, progress_folder(out), overwrite, ranks)
+        description, sampled = scorer.describe(), len(items) < len(all_items)
+        fingerprint = json_hash([(item.id, item.subset, item.strength, item.digest) for item in items])
+        source = {
+            "source": str(data),
+            "fingerprint": fingerprint,
+            "limit": limit if sampled else None,
+            "dropped": dropped,
+        }
+        identity = description | {"data": fingerprint}
+        if reuse and (finished := ranks.first(lambda: _reusable(out, identity | {"benchmark": rules.name}, overwrite))):
+            return finished
+        rows = score_items(scorer, items, identity, progress_folder(out), overwrite, ranks)
 
-    notes = [f"A sample of {len(items):,} of {len(all_items):,} rows, spread over the subsets."] if sampled else []
-    if is_prepared(Path(data)):
-        notes.append(f"The rows were prepared from {read_manifest(Path(data)).get('source')}.")
-    if dropped:
-        notes.append(f"Rows left out: {', '.join(f'{count:,} ({reason})' for reason, count in dropped.items())}.")
+        notes = [f"A sample of {len(items):,} of {len(all_items):,} rows, spread over the subsets."] if sampled else []
+        if is_prepared(Path(data)):
+            notes.append(f"The rows were prepared from {read_manifest(Path(data)).get('source')}.")
+        if dropped:
+            notes.append(f"Rows left out: {', '.join(f'{count:,} ({reason})' for reason, count in dropped.items())}.")
 
-    def finish() -> Json:
-        from reward_recipes.modeling.coverage import describe_losses  # imports torch
+        def finish() -> Json:
+            from reward_recipes.modeling.coverage import describe_losses  # imports torch
 
-        notes.extend(describe_losses(Counter(kind for row in rows for kind in row.losses), "rows"))
-        history = _history(Path(model), notes) if isinstance(model, str | Path) else []
-        summary = metrics.summarise(rules, rows, notes, sampled)
-        results = _write(out, overwrite, summary, description, source, report.Details(rows, items, history))
-        shutil.rmtree(progress_folder(out))
-        return results
+            notes.extend(describe_losses(Counter(kind for row in rows for kind in row.losses), "rows"))
+            history = _history(Path(model), notes) if isinstance(model, str | Path) else []
+            summary = metrics.summarise(rules, rows, notes, sampled)
+            results = _write(out, summary, description, source, report.Details(rows, items, history))
+            shutil.rmtree(progress_folder(out))
+            return results
 
-    return ranks.first(finish)
+        return ranks.first(finish)
 
 
 def evaluate_scored(
@@ -85,13 +94,13 @@ def evaluate_scored(
     """Do as `evaluate` does, from a file of scores made elsewhere."""
 
     def work() -> Json:
-        check_folder_is_free(Path(out), overwrite, RESULTS)
         rows = read_scores(Path(scored))
         rules = named_benchmark(benchmark) if benchmark else recognise(row.subset for row in rows)
         rules.check(rows)
         fingerprint = json_hash([(row.id, row.subset, row.strength, row.digest) for row in rows])
         summary, source = metrics.summarise(rules, rows, [], False), {"source": str(scored), "fingerprint": fingerprint}
-        return _write(Path(out), overwrite, summary, {}, source, report.Details(rows))
+        with EVALUATION.claimed(Path(out), overwrite, [Path(scored)]):
+            return _write(Path(out), summary, {}, source, report.Details(rows))
 
     return launched_ranks().first(work)
 
@@ -102,7 +111,7 @@ def compare(folders: Sequence[str | Path], out: str | Path | None = None, *, ove
     results = {"format_version": FORMAT_VERSION, **comparison.as_results()}
     terminal.print_comparison(comparison)
     if out is not None:
-        with staged_folder(Path(out), overwrite, COMPARISON) as stage:
+        with COMPARED.writing(Path(out), overwrite, map(Path, folders)) as stage:
             write_versioned(stage / COMPARISON, FORMAT_VERSION, results)
             report.write_comparison(stage / REPORT, comparison)
         print(f"Report: {Path(out) / REPORT}")
@@ -143,9 +152,9 @@ def _history(model: Path, notes: list[str]) -> list[Json]:
         return []
 
 
-def _write(out: Path, overwrite: bool, summary: Summary, model: Json, data: Json, details: report.Details) -> Json:
+def _write(out: Path, summary: Summary, model: Json, data: Json, details: report.Details) -> Json:
     results = {"format_version": FORMAT_VERSION, **metrics.as_results(summary, model, data)}
-    with staged_folder(out, overwrite, RESULTS) as stage:
+    with EVALUATION.staged(out) as stage:
         write_scores(stage / SCORES, details.rows)
         write_versioned(stage / RESULTS, FORMAT_VERSION, results)
         report.write_report(stage / REPORT, summary, results, details)

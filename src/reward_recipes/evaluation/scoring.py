@@ -21,13 +21,15 @@ FORMAT_VERSION = 1
 
 
 def progress_folder(out: Path) -> Path:
-    """Return the folder for progress. It is beside the output, which appears only when it is complete."""
-    return out.resolve().with_name(f"{out.resolve().name}.unfinished")
+    """Return the folder for progress: inside the output, unless an earlier release began one beside it."""
+    beside = Path(f"{out.resolve()}.unfinished")
+    return beside if (beside / "run.json").is_file() else out / ".unfinished"
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
     """Name the settings that differ. Where a model lies does not matter: its fingerprint does."""
     now = json.loads(json.dumps(now))
+    before = {"settings": now.get("settings")} | before  # earlier releases did not record it
     keys = sorted({*before, *now} - {"model", "reference"})
     return ", ".join(f"`{key}`" for key in keys if before.get(key) != now.get(key))
 
@@ -94,8 +96,6 @@ def _resume(folder: Path, identity: dict[str, Any], overwrite: bool) -> dict[int
             )
         if changed:
             shutil.rmtree(folder)
-    elif folder.is_file() or any(folder.glob("[!.]*")):
-        raise UserError(f"{folder} is where progress is saved, but it holds something else. Name another --out.")
     write_versioned(marker, FORMAT_VERSION, {"identity": identity})
     saved: dict[int, Scored] = {}
     for path in folder.glob("rows-*.json"):

@@ -29,13 +29,14 @@ from reward_recipes.modeling.examples import Split, TokenizedExample
 from reward_recipes.modeling.loading import skeleton, uses_hub_kernels, without_zero3
 from reward_recipes.modeling.scores import Conversation, with_response
 from reward_recipes.modeling.source import find_model
-from reward_recipes.outputs import check_apart, write_lines
+from reward_recipes.outputs import write_lines
 from reward_recipes.recipe.inputs import Inputs
 from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative
 from reward_recipes.recipe.memory import logits_bytes
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.checkpointing import CheckpointingMixin
+from reward_recipes.training.run_folder import RUN_FOLDER
 
 MISSING_EOS_PENALTY, FAKED_TURN_PENALTY, MAX_IDLE_STEPS = 1.0, 1.0, 5
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 256
@@ -84,7 +85,7 @@ class RlooRecipe(Recipe):
     def fingerprints(self) -> dict[str, str]:
         path = Path(self.dataset)
         dataset = file_fingerprint(path) if path.is_file() else read_manifest(path)["fingerprint"]
-        check_apart(Path(self.output_dir), Path(name := str(self.reward_model)))
+        RUN_FOLDER.check_inputs(Path(self.output_dir), [Path(name := str(self.reward_model))])
         rewards = Rewards(name, {"trust_remote_code": self.trust_remote_code})
         return {"dataset": dataset, "reward_model": rewards.identity}
 

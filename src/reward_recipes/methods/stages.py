@@ -9,8 +9,14 @@ from pathlib import Path
 
 from reward_recipes.data import read_manifest
 from reward_recipes.errors import UserError
+from reward_recipes.hardware import this_hardware
 from reward_recipes.methods import METHODS, read_recipe
+from reward_recipes.modeling.source import find_model
+from reward_recipes.recipe.disk import disk_problems
+from reward_recipes.recipe.distributed import choose_sharding
+from reward_recipes.recipe.plan import make_plan
 from reward_recipes.recipe.reading import REQUIRED
+from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.run_folder import read_run
 
 LOSSES = ("regular", "margin", "scaled")
@@ -33,19 +39,41 @@ class Experiment:
     overrides: Sequence[str] = field(default_factory=list)
 
 
+def planned_recipes(experiment: Experiment, all_variants: bool) -> list[Recipe]:
+    """Return a recipe for each training, in order. All start from the backbone, which has the later models' shape."""
+    regression = read_recipe(experiment.regression_recipe, _overrides_for("regression", experiment.overrides))
+    bt = read_recipe(experiment.bt_recipe, _overrides_for("bt", experiment.overrides))
+    if (regression.method, bt.method) != ("regression", "bt"):
+        raise UserError("Name a recipe with `method: regression` first, and one with `method: bt` second.")
+    ratings = str(experiment.data / "ratings") if experiment.data else regression.dataset
+    pairs = str(experiment.data / "pairs") if experiment.data else bt.dataset
+    keys: dict[str, str | None] = {"model_name_or_path": experiment.model or regression.model_name_or_path}
+    keys |= {"model_revision": regression.model_revision, "output_dir": str(experiment.out / "regression")}
+    regression = regression.with_keys(keys | {"dataset": ratings, "validation_pairs": pairs})
+    bt = bt.with_keys(keys | {"dataset": pairs, "chat_template_path": regression.chat_template_path})
+    return [regression] * 2 + [bt] * 2 * len(LOSSES) if all_variants else [regression, bt]
+
+
+def _check_disk(recipes: list[Recipe], out: Path) -> None:
+    """Check it for the whole pipeline now, rather than after its first stage."""
+    first = recipes[0]
+    if first.skip_plan:
+        return
+    source = find_model(first.model_name_or_path, first.model_revision, first.trust_remote_code)
+    plans = [make_plan(recipe, source, choose_sharding(recipe), this_hardware(), None) for recipe in recipes]
+    if problems := list(disk_problems(plans, out)):
+        raise UserError("\n    ".join([*problems, "To start regardless, pass --skip_plan."]))
+
+
 def run(experiment: Experiment, all_variants: bool) -> None:
     overrides = {
         experiment.regression_recipe: _overrides_for("regression", experiment.overrides),
         experiment.bt_recipe: _overrides_for("bt", experiment.overrides),
     }
-    paths = experiment.regression_recipe, experiment.bt_recipe
-    regression, bt = (read_recipe(path, overrides[path]) for path in paths)
-    if (regression.method, bt.method) != ("regression", "bt"):
-        raise UserError("Name a recipe with `method: regression` first, and one with `method: bt` second.")
-    backbone = experiment.model or regression.model_name_or_path
-    ratings = experiment.data / "ratings" if experiment.data else Path(regression.dataset)
-    pairs = experiment.data / "pairs" if experiment.data else Path(bt.dataset)
+    regression, *_, bt = recipes = planned_recipes(experiment, all_variants)
+    backbone, ratings, pairs = regression.model_name_or_path, Path(regression.dataset), Path(bt.dataset)
     read_manifest(ratings), read_manifest(pairs)  # missing data stops the first stage, not the second
+    _check_disk(recipes, experiment.out)
     evaluations: list[Path] = []
 
     def evaluate(model: Path) -> Path:

@@ -26,6 +26,7 @@ from {base.__module__} import {base.__name__}
 class {name}(GenericForSequenceClassification, {base.__name__}):
     config_class = {config.__name__}
     base_model_prefix = "{prefix}"
+    is_custom_code = classmethod(lambda cls: False)  # or Transformers would leave some buffers uninitialised
     _can_set_experts_implementation = {base.__name__}._can_set_experts_implementation
 '''
 

@@ -18,9 +18,11 @@ SCORING_FIX = (
 
 
 def turn_markers(tokenizer: Any) -> list[str]:
-    """Return the control tokens with which the template opens and closes turns. Thinking tags belong to a response."""
+    """Return the control tokens with which the template opens and closes turns and tool results, but not thoughts."""
     text = render(tokenizer, PROBE * 2)
-    controls = [token for token in tokenizer.get_added_vocab() if token.strip() and token in text]
+    added = tokenizer.get_added_vocab()
+    controls = [token for token in added if token.strip() and token in text]
+    controls += [token for token in added if re.search("(?i)tool.(response|result|output)", token)]
     return sorted(token for token in {*controls, tokenizer.eos_token} if token and "think" not in token.lower())
 
 

@@ -19,6 +19,7 @@ from reward_recipes.modeling.templates import BUILT_IN, PLAIN_TEMPLATE, RENDER_E
 
 PROBE = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
 ENCODE_AT_ONCE = 512
+WHOLE_TEXT_CHARACTERS = 100_000
 
 
 def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs: dict[str, Any] | None = None) -> Any:
@@ -77,12 +78,14 @@ def render(tokenizer: Any, conversation: Conversation, tools: Tools = None, gene
         fix = "Change those messages"
         if any(first == second != "tool" for first, second in pairwise(roles)):
             fix = "Remove such rows with `prep --drop repeated-roles`"
+        elif "mapping" in str(error) and any(message.get("tool_calls") for message in messages):
+            fix = "It takes only tool calls whose arguments are a JSON object. Correct them"
         elif "system" in roles and "system" in str(error).lower():
             fix = "Join the system message to the first user turn"
         raise TemplateRefusal(
             f"The chat template of {tokenizer.name_or_path} refuses the conversation that begins "
-            f"{messages[0]['content'][:60]!r} (roles: {', '.join(roles[:8])}): {error}. {fix}, or take another "
-            "template: `plain_full` accepts any conversation."
+            f"{messages[0]['content'][:60]!r} (roles: {', '.join(roles[:8])}): {str(error).rstrip('.')}. {fix}, or "
+            "take another template: `plain_full` accepts any conversation."
         ) from None
 
 
@@ -106,6 +109,17 @@ def encode_rendered(tokenizer: Any, texts: Sequence[str]) -> list[Ids]:
     # The template has written the special tokens already: adding them here would double the BOS.
     batch = tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
     return [np.array(ids, dtype=np.int32) for ids in batch["input_ids"]]
+
+
+def encode_end(tokenizer: Any, text: str, tokens: int) -> Ids:
+    """Encode a rendered text. Of a huge one, encode only its first token and somewhat more than its last `tokens`."""
+    characters = max(WHOLE_TEXT_CHARACTERS, 8 * tokens)
+    while characters < len(text):
+        start, end = encode_rendered(tokenizer, [text[:200], text[-characters:]])
+        if len(end) > tokens + 64:  # the cut may change the first few
+            return np.concatenate([start[:1], end])
+        characters *= 2
+    return encode_rendered(tokenizer, [text])[0]
 
 
 def response_start(tokenizer: Any, prompt: Conversation, tools: Tools, sequences: Sequence[Ids]) -> int:

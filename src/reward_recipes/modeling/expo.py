@@ -21,7 +21,7 @@ from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.modeling.scoring import skips_last_token
 from reward_recipes.modeling.source import ADAPTER_CONFIG, find_model
 from reward_recipes.modeling.weights import Rounding, Weights
-from reward_recipes.outputs import check_apart, read_versioned, staged_folder, write_versioned
+from reward_recipes.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
 
 RECORD, VERSION = "expo.json", 1
 FACTORS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5)
@@ -44,14 +44,16 @@ def expo(
     pairs = pairs_to_tune_on(search) if search else []
     factors, saved_as = list(factors or FACTORS), None if dtype == "auto" else parse_dtype(dtype)
     sources = find_model(weak), find_model(strong)
-    check_apart(out, *(part.folder for source in sources for part in (source, source.root)))
+    inputs = [part.folder for source in sources for part in (source, source.root)]
     request: dict[str, Any] = {"fingerprints": [source.fingerprint() for source in sources], "factors": factors}
     request |= {"pairs": read_manifest(search)["fingerprint"] if search else None, "dtype": dtype}
-    if reuse and (out / RECORD).exists() and read_versioned(out / RECORD, VERSION).get("asked") == request:
+    request["settings"] = [source.settings_hash() for source in sources]
+    earlier = read_versioned(out / RECORD, VERSION).get("asked", {}) if reuse and (out / RECORD).exists() else {}
+    if {"settings": request["settings"]} | earlier == request:  # earlier releases did not record the settings
         print(f"{out} already holds this extrapolation.")
         return
 
-    with staged_folder(out, overwrite, RECORD) as stage:
+    with OutputFolder(RECORD, rf"{MODEL_FILES}|search\.png").writing(out, overwrite, inputs) as stage:
         first, second = map(Weights, sources)
         check_match(first, second)
         curve, factor = [], factors[0]
@@ -70,7 +72,8 @@ def expo(
         rounding = extrapolate(first, second, factor, stage, saved_as)
         record = {"weak": weak, "strong": strong, "factor": factor, "rounding": rounding, "search": curve}
         write_versioned(stage / RECORD, VERSION, record | {"asked": request})
-        card = f"# {out.name}\n\nA reward model made by ExPO: `{weak}` + {factor:g} × (`{strong}` - `{weak}`).\n"
+        formula = f"{as_code(weak)} + {factor:g} × ({as_code(strong)} - {as_code(weak)})"
+        card = f"# {as_code(out.resolve().name)}\n\nA reward model made by ExPO: {formula}.\n"
         (stage / "README.md").write_text(card, encoding="utf-8")
     print(f"Wrote {out} with factor {factor:g}." + (f" The curve is in {out / 'search.png'}." if search else ""))
     if rounding > 0.01:
@@ -135,6 +138,7 @@ def extrapolate(weak: Weights, strong: Weights, factor: float, folder: Path, dty
         return 0.0
     merges = weak.source.adapter or strong.source.adapter
     dtype = dtype or (torch.float32 if merges else strong.source.config.dtype or torch.float32)
+    strong.check_disk(folder, dtype)
     in_weak = {weak.key(name): name for name in weak.shapes}
 
     def tensor_for(name: str) -> torch.Tensor:

@@ -11,7 +11,7 @@ from reward_recipes.modeling.loading import dtype_name, parse_dtype
 from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.modeling.source import ModelSource, find_model
 from reward_recipes.modeling.weights import Rounding, Weights
-from reward_recipes.outputs import check_apart, staged_folder, write_versioned
+from reward_recipes.outputs import MODEL_FILES, OutputFolder, as_code, write_versioned
 
 RECORD, VERSION = "export.json", 1
 PROBES = [
@@ -27,10 +27,9 @@ def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None
     `dtype="auto"` keeps a full model's dtype, and saves merged layers in float32: bf16 would round an adapter away.
     """
     source = find_model(model)
-    check_apart(out, source.folder, source.root.folder)
     target_dtype = None if dtype == "auto" else parse_dtype(dtype)
     saved_as = target_dtype or (torch.float32 if source.adapter else source.config.dtype or torch.float32)
-    with staged_folder(out, overwrite, RECORD) as stage:
+    with OutputFolder(RECORD, MODEL_FILES).writing(out, overwrite, [source.folder, source.root.folder]) as stage:
         weights, rounding = Weights(source), Rounding()
 
         def tensor_for(name: str) -> torch.Tensor:
@@ -43,15 +42,15 @@ def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None
             return exact.to(target_dtype)
 
         weights.write(stage, tensor_for, saved_as)
-        lines = [f"Exported {source.name} to {out}, in {dtype_name(saved_as)}."]
+        lines = []
         if any(stage.glob("*.py")):
             lines.append("Transformers has no such class, so it needs `trust_remote_code=True` for the folder's own.")
         if rounding.share:
             lines.append(f"Rounding is {rounding.share:.1%} of the adapter's change. --dtype float32 avoids it.")
         lines += _drift(weights, stage, check)
-        _write_card(source, stage, lines)
+        _write_card(source, stage, [f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.", *lines])
         write_versioned(stage / RECORD, VERSION, {"model": source.name, "fingerprint": source.fingerprint()})
-    return lines
+    return [f"Exported {source.name} to {out}, in {dtype_name(saved_as)}.", *lines]
 
 
 def _drift(weights: Weights, exported: Path, check: bool | None) -> Iterator[str]:

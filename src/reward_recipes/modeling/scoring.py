@@ -75,6 +75,7 @@ class Setup:
         return {
             "model": self.source.name,
             "fingerprint": self.source.fingerprint(),
+            "settings": self.source.settings_hash(),
             "dtype": dtype_name(self.dtype),
             "quantization": bits or None,
             "attention": model.config._attn_implementation,

@@ -104,6 +104,14 @@ class ModelSource:
         digest.update(json.dumps(self.metadata.weights).encode())
         return digest.hexdigest()[:16]
 
+    def settings_hash(self) -> str:
+        """Return a hash of the small files that change its rewards, and that the fingerprint does not cover."""
+        adapter = {key: value for key, value in (self.adapter or {}).items() if key != "base_model_name_or_path"}
+        digest = hashlib.sha256(json.dumps([adapter, self.base and self.base.settings_hash()], sort_keys=True).encode())
+        for name in ("config.json", "chat_template.jinja", "tokenizer_config.json", "tokenizer.json"):
+            digest.update((self.folder / name).read_bytes() if (self.folder / name).exists() else b"")
+        return digest.hexdigest()[:16]
+
 
 def find_model(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     name, folder = str(name), Path(name).expanduser()

@@ -54,8 +54,11 @@ class Dialect:
 
     reasoning_key: str = REASONING_KEYS[0]
     arguments_as_text: bool = False
+    developer_role: str = "developer"
 
     def spell(self, message: Message) -> Message:
+        if message.get("role") == "developer":
+            message = message | {"role": self.developer_role}
         if message.get("reasoning_content"):
             message = message | {self.reasoning_key: message["reasoning_content"]}
         if self.arguments_as_text and isinstance(message.get("tool_calls"), list):
@@ -67,19 +70,19 @@ class Dialect:
 def dialect_of(template: str) -> Dialect:
     """Find it by rendering one message in each spelling."""
 
-    def shows(text: str, **parts: Any) -> bool:
-        conversation = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes.", **parts}]
+    def shows(text: str, *before: Message, **parts: Any) -> bool:
+        conversation = [*before, {"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."} | parts]
         try:
-            return (
-                text in render_jinja_template([conversation], chat_template=template, bos_token="", eos_token="")[0][0]
-            )
+            rendered, _ = render_jinja_template([conversation], chat_template=template, bos_token="", eos_token="")
         except RENDER_ERRORS:
             return False
+        return text in rendered[0]
 
     call = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "Ostend"}}}
     as_object, as_text = (shows("Ostend", content="", tool_calls=[form]) for form in (call, _with_text_arguments(call)))
     key = next((key for key in REASONING_KEYS if shows("Ostend", **{key: "Ostend"})), REASONING_KEYS[0])
-    return Dialect(key, as_text and not as_object)
+    role = "developer" if shows("Ostend", {"role": "developer", "content": "Ostend"}) else "system"
+    return Dialect(key, as_text and not as_object, role)
 
 
 def _with_text_arguments(call: Any) -> Any:

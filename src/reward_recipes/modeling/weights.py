@@ -1,6 +1,7 @@
 """A reward model's tensors, read and written a shard at a time: adapter merged, outputs folded into one."""
 
 import json
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -119,6 +120,14 @@ class Weights:
             weight *= self.magnitudes[name].float().view(-1, 1) / weight.norm(dim=1, keepdim=True)
         return weight.T if transposed else weight
 
+    def check_disk(self, folder: Path, dtype: torch.dtype) -> None:
+        needed = dtype.itemsize * sum(torch.Size(shape).numel() for shape in self.shapes.values())
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise UserError(
+                f"The model takes {needed / 1e9:,.1f} GB, and the disk of --out has {free / 1e9:,.1f} GB free. "
+                "Free some, or name another --out."
+            )
+
     def write(self, folder: Path, tensor_for: Callable[[str], torch.Tensor], dtype: torch.dtype) -> None:
         """Save a one-output model of this shape, with the values that `tensor_for` gives for each name."""
         shards, size = self._shards(), 0
@@ -190,16 +199,13 @@ class Weights:
 
 def _open(path: Path) -> Any:
     try:
-        return safe_open(path, framework="pt")
+        return safe_open(path, framework="pt", backend="pread")  # a shard may be larger than the host can map
     except SafetensorError as error:
         raise UserError(f"{path} is not a complete safetensors file ({error}). Copy it again.") from None
 
 
 def _save(tensors: dict[str, torch.Tensor], path: Path) -> int:
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise UserError(f"Cannot write the weights ({error}). Free some disk, or name another --out.") from None
+    save_file(tensors, path, metadata={"format": "pt"})
     return sum(tensor.nbytes for tensor in tensors.values())
 
 

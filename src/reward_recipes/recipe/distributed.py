@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from filelock import FileLock
 
 from reward_recipes.errors import UserError
 from reward_recipes.hardware import Hardware
@@ -129,15 +130,26 @@ def missing_packages(recipe: Recipe, sharding: Sharding) -> Iterator[str]:
         yield 'Quantisation needs bitsandbytes: run `pip install ".[quantization]"`.'
 
 
-def deepspeed_config(sharding: Sharding, hidden_size: int) -> dict[str, Any]:
+def resumes_in_turn(sharding: Sharding, hardware: Hardware) -> bool:
+    """Whether ranks load their optimiser files one after another, which DeepSpeed can do only within one host."""
+    return sharding.stage == 3 and sharding.offload_optimizer and 1 < hardware.ranks == hardware.ranks_per_host
+
+
+def deepspeed_config(sharding: Sharding, hardware: Hardware, hidden_size: int) -> dict[str, Any]:
     """Return the user's settings, with those that the recipe decides or that a usable output depends on."""
     sizes = {"reduce_bucket_size": hidden_size**2}
     if sharding.stage == 3:
         sizes |= {"stage3_prefetch_bucket_size": hidden_size**2, "stage3_param_persistence_threshold": 10 * hidden_size}
     given = sharding.deepspeed["zero_optimization"]
-    zero = sizes | {key: value for key, value in given.items() if not (key in sizes and value == "auto")}
+    zero: dict[str, Any] = sizes | {
+        key: value for key, value in given.items() if not (key in sizes and value == "auto")
+    }
     if sharding.stage == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True  # or the output would hold no weights
+    if resumes_in_turn(sharding, hardware):
+        zero["pipeline_loading_checkpoint"] = True
+    if (sharding.offload_optimizer or sharding.offload_parameters) and not _pin_exact_sizes():
+        zero |= {part: zero[part] | {"pin_memory": False} for part in _OFFLOADED if part in zero}
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     ours: dict[str, Any] = dict.fromkeys((*batch, "gradient_clipping"), "auto") | {"zero_optimization": zero}
     return sharding.deepspeed | ours | {"bf16": {"enabled": "auto"}, "fp16": {"enabled": False}}
@@ -164,22 +176,35 @@ def start_ranks(sharding: Sharding, hardware: Hardware, hidden_size: int, timeou
     os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)  # the launcher's fields are in the config by now
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     if on_cpu:  # `use_cpu` alone would start plain DDP
+        os.environ.setdefault("LOCAL_SIZE", str(hardware.ranks_per_host))  # or DeepSpeed asks numactl at every gradient
         PartialState(backend="gloo", timeout=timedelta(seconds=timeout))
         arguments["accelerator_config"] = {"use_configured_state": True}
-    return arguments | {"deepspeed": deepspeed_config(sharding, hidden_size)}
+    return arguments | {"deepspeed": deepspeed_config(sharding, hardware, hidden_size)}
 
 
-def barrier() -> None:
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
+def _pin_exact_sizes() -> bool:
+    """Stop torch from rounding large pinned buffers up to a power of two. Return False if this torch cannot."""
+    try:
+        settings = [torch._C._accelerator_getAllocatorSettings(), "pinned_max_round_threshold_mb:64"]
+        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, settings)))
+    except (AttributeError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def _compile_cpu_adam() -> None:
     """Compile it now. DeepSpeed would do so only once the model has been downloaded and loaded."""
     from deepspeed.ops.op_builder import CPUAdamBuilder
+    from torch.utils.cpp_extension import _get_build_directory
 
-    try:
-        CPUAdamBuilder().load(verbose=False)
-    except Exception as error:  # its builders raise classes of their own
-        cause = str(error).strip()[-400:]
-        raise UserError(f"Optimiser offload needs g++, ninja and the CUDA toolkit of torch: {cause}") from None
+    builder = CPUAdamBuilder()
+    folder = Path(_get_build_directory(builder.name, verbose=False))
+    # Torch's own lock is a file that outlives a kill, and then blocks for ever. Under ours, any such file is stale.
+    with FileLock(folder / "reward_recipes.lock"):
+        (folder / "lock").unlink(missing_ok=True)
+        if not any(folder.glob("*.so")):
+            print(f"Compiling DeepSpeed's CPU Adam in {folder}. This takes a minute or two, once.", flush=True)
+        try:
+            builder.load(verbose=False)
+        except Exception as error:  # its builders raise classes of their own
+            raise UserError(f"Optimiser offload needs g++ and ninja: {str(error).strip()[-400:]}") from None

@@ -27,7 +27,7 @@ SWITCHES: dict[tuple[str, ...], tuple[str, Any, Any]] = {
     ("bnb_4bit_", "use_bnb_nested_quant"): ("load_in_4bit", True, False),
     ("vllm_",): ("use_vllm", True, False),
     ("eval_steps",): ("eval_strategy", "steps", TRL_DEFAULTS["eval_strategy"]),
-    ("save_steps",): ("save_strategy", "steps", "steps"),
+    ("save_steps", "save_state_steps"): ("save_strategy", "steps", "steps"),
 }
 
 ALIASES = {

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from reward_recipes.hardware import GIB
-from reward_recipes.modeling.adapters import fused_experts, lora_targets
+from reward_recipes.modeling.adapters import fused_experts, lora_targets, text_backbone
 from reward_recipes.modeling.packing import why_not_packed
 from reward_recipes.recipe.activations import Activations, activations
+from reward_recipes.recipe.distributed import resumes_in_turn
 from reward_recipes.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Shape:
 
     parameters: int
     linear: int  # in the linear layers, which quantisation shrinks
+    active: float  # in the matrix products that each token goes through
     largest_tensor: int
     lora_width: int  # LoRA parameters per unit of rank
     layers: int
@@ -39,6 +42,9 @@ class Shape:
     why_not_packed: str | None
     traces: dict[Any, Activations] = field(default_factory=dict, compare=False)  # a cache
 
+    def trained(self, recipe: Recipe) -> int:
+        return self.lora_width * recipe.lora_r + self.hidden if recipe.use_peft else self.parameters
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -47,7 +53,8 @@ class Memory:
     gpu: dict[str, float]
     host: dict[str, float]
     loading_peak: float  # on each GPU, before training starts
-    checkpoint: float
+    checkpoint: float  # with the optimiser's state
+    saved_weights: float
 
     @property
     def gpu_peak(self) -> float:
@@ -73,9 +80,14 @@ def measure_shape(model: Any, recipe: Recipe) -> Shape:
     experts_size = Counter[str]()
     for name, weight in fused_experts(model).items():
         experts_size[".".join(name.split(".")[-2:])] += weight.numel()
+    in_text = [module for module in text_backbone(model).modules() if isinstance(module, torch.nn.Linear | Conv1D)]
+    chosen = getattr(widths, "num_experts_per_tok", None) or getattr(widths, "top_k_experts", None) or 1
+    active = sum(layer.weight.numel() for layer in in_text)
+    active += sum(weight[0].numel() * chosen for weight in fused_experts(model).values())
     return Shape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         linear=sum(layer.weight.numel() for layer in layers),
+        active=active,
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         lora_width=sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted),
         layers=config.num_hidden_layers,
@@ -100,7 +112,7 @@ def estimate(plan: "Plan", tokens: int, checkpointing: bool) -> Memory:
     shape, recipe, sharding, precision, hardware = plan.shape, plan.recipe, plan.sharding, plan.precision, plan.hardware
     size = precision.weight_bytes
     stage, ranks = sharding.stage, hardware.ranks
-    trained = shape.lora_width * recipe.lora_r + shape.hidden if recipe.use_peft else shape.parameters
+    trained = shape.trained(recipe)
     trained_size = 4 if stage is None else size
 
     # A 4-bit weight takes half a byte, and each 64 share a scale of 4 bytes, or of 1 when that is quantised too.
@@ -133,12 +145,17 @@ def estimate(plan: "Plan", tokens: int, checkpointing: bool) -> Memory:
     offloaded += ["weights"] if sharding.offload_parameters else []
     for term in list(gpu) if hardware.gpu_memory is None else offloaded:
         host[term], gpu[term] = gpu[term] * hardware.ranks_per_host, 0.0
-    if stage == 3:  # the first rank reads the whole model, and gathers the trained weights for each save
-        host["loading and saving"] = trained * size if recipe.quantized else shape.parameters * size
+    if stage is not None:
+        # Resuming, a rank reads its optimiser file beside its own state. With offload it keeps the two moments.
+        readers = 1 if resumes_in_turn(sharding, hardware) else hardware.ranks_per_host
+        resuming = trained * (4 if sharding.offload_optimizer else 12) / (ranks if stage else 1) * readers
+        # Under ZeRO-3 the first rank reads the whole model, and gathers the trained weights for each save.
+        gathered = (trained if recipe.quantized else shape.parameters) * size if stage == 3 else 0
+        host["loading, saving, resuming"] = max(gathered, resuming)
     if hardware.gpu_memory is not None:
         gpu["CUDA and fragmentation"] = (1 if ranks == 1 else 3) * GIB + 0.06 * sum(gpu.values())
 
     # Quantised weights are loaded whole on every rank, and sharded only afterwards.
     loading = (unsharded if recipe.quantized else gpu["weights"]) + shape.largest_tensor * size
     checkpoint = trained * (12 if stage is None else 12 + size * (1 if stage == 3 else 2))
-    return Memory(gpu, host, loading, checkpoint)
+    return Memory(gpu, host, loading, checkpoint, trained * trained_size)

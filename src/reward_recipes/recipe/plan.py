@@ -1,15 +1,11 @@
 """Whether a recipe fits the hardware, with which micro-batches, and if not, the least that has to change."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from huggingface_hub.constants import HF_HUB_CACHE
 
 from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.modeling.loading import skeleton
@@ -22,6 +18,15 @@ from reward_recipes.recipe.schema import Recipe
 CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
 ROOM = 0.9
 """An `auto` setting takes the faster choice only if it leaves a tenth of the memory free."""
+SHIPPED_NEEDS = [  # the largest first: GPUs, GiB on each, and GiB on the host beyond its processes
+    ("llama70b_bt_lora", (4, 79, 131)),
+    ("llama70b_bt_qlora", (1, 79, 0)),
+    ("llama8b_bt", (4, 79, 85)),
+    ("llama8b_bt", (8, 39, 85)),
+    ("llama8b_bt_lora", (1, 23, 0)),
+    ("modernbert_bt", (1, 8, 0)),
+    ("smollm135m_bt_lora", (1, 0, 2)),
+]
 
 
 class MicroBatching(NamedTuple):
@@ -56,7 +61,9 @@ class Plan:
         budgets = CPU_BUDGETS if self.hardware.gpu_memory is None else GPU_BUDGETS
         settings = (False, True) if checkpointing == "auto" else (checkpointing,)
         choices = [MicroBatching(*pair) for pair in product(settings, budgets if tokens == "auto" else (tokens,))]
-        return next((choice for choice in choices if not self._excess(self._memory(*choice), ROOM)), choices[-1])
+        # The choice changes only the memory of the device that computes, so a full host is no reason to slow a GPU.
+        device = self.hardware if self.hardware.gpu_memory is None else replace(self.hardware, host_memory=None)
+        return next((choice for choice in choices if not _excess(self._memory(*choice), device, ROOM)), choices[-1])
 
     @cached_property
     def memory(self) -> Memory:
@@ -64,7 +71,7 @@ class Plan:
 
     @property
     def shortfalls(self) -> list[str]:
-        return self._excess(self.memory, 1.0)
+        return _excess(self.memory, self.hardware, 1.0)
 
     @property
     def steps(self) -> int | None:
@@ -77,21 +84,24 @@ class Plan:
         return math.ceil(per_epoch * self.recipe.setting("num_train_epochs"))
 
     @property
-    def checkpoints_on_disk(self) -> int:
-        """At the worst moment: an old one is deleted only once the new one is complete."""
-        recipe = self.recipe
-        if recipe.setting("save_strategy") == "no":
-            return 0
-        limit = max(recipe.save_total_limit, 2 * recipe.setting("load_best_model_at_end")) + 1
-        if recipe.setting("save_strategy") == "steps" and self.steps:
-            interval = recipe.setting("save_steps")
-            return min(limit, math.ceil(self.steps / interval if interval >= 1 else 1 / interval))
-        return limit
+    def epochs(self) -> int:
+        """The passes over the data that the run begins. It needs the data."""
+        if not (self.inputs and self.steps):
+            return 1
+        examples = len(self.inputs.splits["train"].examples)
+        return math.ceil(self.steps / math.ceil(examples / self.recipe.global_batch_size))
 
     @property
-    def disk(self) -> float:
-        # The output shares its files with a checkpoint. Without one, it is a third of a checkpoint at most.
-        return self.memory.checkpoint * (self.checkpoints_on_disk or 1 / 3)
+    def validations(self) -> int:
+        strategy, interval = self.recipe.setting("eval_strategy"), self.recipe.setting("eval_steps") or 1
+        if strategy == "steps":
+            return math.ceil((self.steps or 1) / interval if interval >= 1 else 1 / interval)
+        return self.epochs if strategy == "epoch" else 0
+
+    @property
+    def timeout(self) -> int:
+        """The seconds that a rank waits for the others: by default half an hour, plus a save to a very slow disk."""
+        return self.recipe.upstream.get("ddp_timeout") or 1800 + round(self.memory.checkpoint / 1e8)
 
     @property
     def rank_share(self) -> int:
@@ -105,11 +115,11 @@ class Plan:
     def _memory(self, checkpointing: bool, budget: int) -> Memory:
         return estimate(self, self.row_tokens(budget), checkpointing)
 
-    def _excess(self, memory: Memory, share: float) -> list[str]:
-        gpu, host = self.hardware.gpu_memory, self.hardware.host_memory
-        places = [("GPU", memory.gpu_peak, gpu), ("host", memory.host_peak, host)]
-        over = [(place, need, limit) for place, need, limit in places if limit is not None and need > share * limit]
-        return [f"each {place} needs {gib(need)} and has {gib(limit)}" for place, need, limit in over]
+
+def _excess(memory: Memory, hardware: Hardware, share: float) -> list[str]:
+    places = [("GPU", memory.gpu_peak, hardware.gpu_memory), ("host", memory.host_peak, hardware.host_memory)]
+    over = [(place, need, limit) for place, need, limit in places if limit is not None and need > share * limit]
+    return [f"each {place} needs {gib(need)} and has {gib(limit)}" for place, need, limit in over]
 
 
 def make_plan(
@@ -129,7 +139,18 @@ def remedies(plan: Plan) -> list[str]:
             if len(sufficient) < 4 and not any(smaller <= names for smaller in sufficient) and _fits(plan, chosen):
                 sufficient.append(names)
     advice = [" and ".join(name for name, _ in changes if name in names) for names in sufficient]
-    return advice + list(_larger_hardware(plan))
+    return advice + list(_larger_hardware(plan)) + ([] if advice else list(_shipped_recipes(plan.hardware)))
+
+
+def _shipped_recipes(hardware: Hardware) -> Iterator[str]:
+    card, host = (hardware.gpu_memory or 0) / GIB, (hardware.host_memory or math.inf) / GIB
+    fitting = [
+        f"recipes/{name}.yaml"
+        for name, (gpus, gpu_gib, host_gib) in SHIPPED_NEEDS
+        if hardware.ranks >= gpus and card >= gpu_gib and host >= host_gib + 4 * hardware.ranks_per_host
+    ]
+    if fitting:
+        yield f"a shipped recipe that fits this hardware: {', '.join(list(dict.fromkeys(fitting))[:3])}"
 
 
 def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -172,26 +193,6 @@ def _larger_hardware(plan: Plan) -> Iterator[str]:
             if not larger.shortfalls:
                 yield f"{larger.hardware}, with {gib(larger.memory.host_peak)} of memory on each host{condition}"
                 break
-
-
-def disk_problems(plan: Plan) -> Iterator[str]:
-    source, output = plan.source, Path(plan.recipe.output_dir).absolute()
-    held = sum(path.stat().st_size for path in output.glob("checkpoint-*/**/*") if path.is_file())
-    needs = [(output, "checkpoints and the output", max(plan.disk - held, 0))]
-    if source.root.revision and not any(source.root.folder.glob("*.safetensors")):
-        stored_size = getattr(source.config.dtype, "itemsize", 4)
-        needs.append((Path(HF_HUB_CACHE), "the download", plan.shape.parameters * stored_size))
-    disks: dict[int, list[tuple[Path, str, float]]] = {}
-    for path, purpose, size in needs:
-        existing = next(parent for parent in (path, *path.parents) if parent.exists())
-        disks.setdefault(existing.stat().st_dev, []).append((existing, purpose, size))
-    for entries in disks.values():
-        needed, free = sum(size for *_, size in entries), shutil.disk_usage(entries[0][0]).free
-        if needed > free:
-            yield (
-                f"The disk of {entries[0][0]} has {gib(free)} free, and {' and '.join(p for _, p, _ in entries)} take "
-                f"{gib(needed)}. Move `output_dir` or HF_HOME, lower `save_total_limit`, or set `save_strategy: no`."
-            )
 
 
 def gib(size: float) -> str:

@@ -1,15 +1,18 @@
 """A plan in words: what `reward-recipes plan` prints."""
 
 from reward_recipes.modeling.examples import tokens_needed
+from reward_recipes.recipe.disk import gb
 from reward_recipes.recipe.plan import Plan, gib, remedies
 
 
 def verdict(plan: Plan) -> str:
-    if not plan.shortfalls:
-        unknown = plan.hardware.host_memory is None
-        return f"It fits {plan.hardware}" + (f", if each host has {gib(plan.memory.host_peak)}." if unknown else ".")
+    """Return, for a plan that does not fit, what is short and what would fit."""
     lines = [f"It does not fit {plan.hardware}: {'; '.join(plan.shortfalls)}. Any one of these would:"]
     return "\n".join(lines + [f"    * {remedy}" for remedy in remedies(plan) or ["a smaller model"]])
+
+
+def table(title: str, rows: dict[str, str]) -> str:
+    return "\n".join([title, *(f"  {name:<26}{value:>20}" for name, value in rows.items())])
 
 
 def describe(plan: Plan) -> str:
@@ -24,9 +27,9 @@ def describe(plan: Plan) -> str:
     if plan.hardware.gpu_memory is not None:
         totals = {"total": sum(memory.gpu.values()), "loading peak": memory.loading_peak}
         tables = {"Each GPU": memory.gpu | totals} | tables
-    tables["Disk"] = {"one checkpoint": memory.checkpoint, f"total, {plan.checkpoints_on_disk} at once": plan.disk}
     for title, terms in tables.items():
-        lines += ["", title, *(f"  {term:<24}{gib(size):>14}" for term, size in terms.items())]
+        lines += ["", table(title, {term: gib(size) for term, size in terms.items()})]
+    lines += ["", table("A checkpoint", {"weights": gb(memory.saved_weights), "with its state": gb(memory.checkpoint)})]
     if plan.inputs:
         examples = plan.inputs.splits["train"].examples
         tokens = sum(tokens_needed([example]) for example in examples)

@@ -125,6 +125,8 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
     saves_when_validating = saving[0] == "best" or saving == validation or saving[0] == validation[0] == "epoch"
     if recipe.setting("load_best_model_at_end") and not (validates and saves_when_validating):
         yield "`load_best_model_at_end` needs a checkpoint at each validation. Set `save_steps` to `eval_steps`."
+    if recipe.save_state_steps and (saving[1] < 1 or recipe.save_state_steps % saving[1]):
+        yield f"`save_state_steps` should be a multiple of `save_steps`, which is {saving[1]:g}."
     metrics = recipe.best_metrics
     if str(recipe.setting("metric_for_best_model") or metrics[0]).removeprefix("eval_") not in metrics:
         yield f"`metric_for_best_model` should be `{'` or `'.join(metrics)}`."

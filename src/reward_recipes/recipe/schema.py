@@ -1,7 +1,7 @@
 """The keys that every method shares, and what a method declares. Each module in `methods/` subclasses `Recipe`."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
@@ -63,6 +63,7 @@ class Recipe:
     use_bnb_nested_quant: bool = False
 
     save_total_limit: PositiveInt = 2
+    save_state_steps: PositiveInt | None = None
     time_limit: str | None = None
     skip_plan: bool = False
     overwrite: bool = False
@@ -165,6 +166,12 @@ class Recipe:
     def setting(self, key: str) -> Any:
         """Return the value in force for any key, ours or TRL's."""
         return vars(self)[key] if key in vars(self) else self.passed_on.get(key, getattr(self.trl_config, key))
+
+    def with_keys(self, keys: dict[str, Any]) -> "Recipe":
+        """Return a copy with other values, unchecked, for keys of ours or of TRL's. None unsets a key."""
+        own = {key: value for key, value in keys.items() if key in self.own_keys()}
+        upstream = {key: value for key, value in (self.upstream | keys).items() if key not in own and value is not None}
+        return replace(self, upstream=upstream, **own)
 
     @property
     def passed_on(self) -> dict[str, Any]:

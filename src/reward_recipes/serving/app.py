@@ -17,7 +17,7 @@ from reward_recipes.data.messages import has_content
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.coverage import describe_losses, losses
-from reward_recipes.modeling.encoding import encode, encode_rendered
+from reward_recipes.modeling.encoding import encode_end, render
 from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.modeling.scores import Score
 from reward_recipes.modeling.scoring import prompt_keys
@@ -95,7 +95,7 @@ class Service:
 
         def encode_one(index: int) -> Ids:
             tools = body.tools[index] if body.tools else None
-            (ids,) = encode(tokenizer, [conversations[index]], [tools])
+            ids = encode_end(tokenizer, render(tokenizer, conversations[index], tools), self.model.setup.max_length)
             lost.append(losses(tokenizer, conversations[index], tools, self.markers))
             return ids
 
@@ -109,8 +109,8 @@ class Service:
         body = await web.read_body(request, Queries)
         _check_parallel(body, "query", "prompts", "labels")
         prompts = list(map(str, body.prompts or body.query))
-        tokenizer = self.model.tokenizer
-        scores = await self._scores("query", lambda at: encode_rendered(tokenizer, [body.query[at]])[0], prompts)
+        tokenizer, limit = self.model.tokenizer, self.model.setup.max_length
+        scores = await self._scores("query", lambda at: encode_end(tokenizer, body.query[at], limit), prompts)
         problems = Counter(map(self.template.problem, body.query))
         for name, advice in self.template.advice.items():
             self._note(name, problems[name], f"A query {advice}")

@@ -1,8 +1,6 @@
 """What keeps a run safe while it trains: complete checkpoints, a clean stop in time, and no NaN going unseen."""
 
 import math
-import signal
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +16,18 @@ from reward_recipes.errors import UserError
 from reward_recipes.modeling.classifiers import classifier_class
 from reward_recipes.modeling.loading import load_pretrained
 from reward_recipes.modeling.source import RewardModelMetadata, find_model
-from reward_recipes.recipe.distributed import barrier
+from reward_recipes.outputs import explaining_a_full_disk, sync
 from reward_recipes.recipe.plan import Plan
-from reward_recipes.recipe.schema import Recipe
-from reward_recipes.training import run_folder
+from reward_recipes.training import checkpoints, stopping
 from reward_recipes.training.model import quantization
+from reward_recipes.training.ranks import barrier
 
 
 class CheckpointingMixin(Trainer):
     """Put it before one of TRL's trainers, which gets `trl_arguments`. `budget` is the tokens of a micro-batch."""
 
     packed = False
+    stopped = False  # before its last step, cleanly
 
     def __init__(self, model: Any, args: Any, plan: Plan, budget: int, **trl_arguments: Any) -> None:
         assert plan.inputs is not None
@@ -58,7 +57,7 @@ class CheckpointingMixin(Trainer):
 
     def check_finite(self, finite: bool, what: str) -> None:
         if not all(gather_object([bool(finite)])):
-            last = run_folder.complete_checkpoints(Path(self.args.output_dir))
+            last = checkpoints.complete_checkpoints(Path(self.args.output_dir))
             kept = f"{last[-1]} is the last good checkpoint" if last else "No checkpoint had been saved"
             raise UserError(
                 f"Training diverged after {self.state.global_step} steps: {what} is not finite (NaN or infinite). "
@@ -72,6 +71,28 @@ class CheckpointingMixin(Trainer):
         super().save_model(output_dir, _internal_call)
         if self.args.should_save:
             self.metadata.save(Path(output_dir or self.args.output_dir))
+
+    @override
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """Save, sync, mark complete, and only then rotate. This can go once the Trainer does as much itself."""
+        args, state, recipe = self.args, self.state, self.recipe
+        folder, step, every = Path(args.output_dir), state.global_step, recipe.save_state_steps
+        resumable = not every or self.stopped or (step % every == 0 and step < state.max_steps)
+        if not resumable and args.load_best_model_at_end and state.best_global_step != step:
+            return  # nothing would ever read it
+        args.save_only_model = not resumable
+        with explaining_a_full_disk(checkpoint := folder / f"checkpoint-{step}"):
+            super()._save_checkpoint(model, trial)
+            barrier()  # every rank has written its part
+            if args.local_process_index == 0:  # each node has a cache of its own
+                sync(checkpoint)
+        barrier()
+        if args.should_save:
+            checkpoints.mark_complete(checkpoint, resumable, state.best_global_step)
+            checkpoints.remove_old_checkpoints(folder, recipe.save_total_limit, state.best_global_step)
+            if every:
+                checkpoints.remove_optimizer_state(folder, keep_newest=True)
+        barrier()
 
     @override
     def create_model_card(self, *_: Any, **__: Any) -> None:
@@ -113,15 +134,6 @@ class _TrainerEvents(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.trainer.before_first_step()
 
-    @override
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        folder, limit = Path(args.output_dir), self.trainer.recipe.save_total_limit
-        barrier()  # every rank has written its part
-        if args.should_save:
-            run_folder.mark_complete(folder / f"checkpoint-{state.global_step}")
-            run_folder.remove_old_checkpoints(folder, limit, state.best_model_checkpoint)
-        barrier()
-
 
 class StopInTime(TrainerCallback):
     """Saves and stops before `time_limit`, on SIGUSR1, or when a file named STOP appears in the output folder.
@@ -129,29 +141,34 @@ class StopInTime(TrainerCallback):
     It also has the last step validated and saved, and no step validated or saved twice.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        limit = recipe.time_limit_seconds
-        self.validates_first = recipe.validates_before_saving
+    def __init__(self, trainer: CheckpointingMixin) -> None:
+        self.trainer, limit = trainer, trainer.recipe.time_limit_seconds
+        self.validates_first = trainer.recipe.validates_before_saving
         self.deadline = psutil.Process().create_time() + (math.inf if limit is None else limit)
-        self.signalled = self.stopped = False
         self.longest_step, self.last_step_end = 0.0, math.inf
-        self.validated_step = -1
-        if hasattr(signal, "SIGUSR1") and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "signalled", True))
+        self.validated_step = self.saved_step = -1
 
     @override
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # A step's time includes any validation and save, so the longest says how early to stop.
         now = time.time()
         self.longest_step, self.last_step_end = max(self.longest_step, now - self.last_step_end), now
-        requested = self.signalled or (Path(args.output_dir) / run_folder.STOP).exists()
+        requested = stopping.is_requested(Path(args.output_dir))
         if state.global_step >= state.max_steps:
             control.should_log = args.logging_strategy != "no"
             control.should_evaluate = args.eval_strategy != "no"
             control.should_save = args.save_strategy != "no"
         elif any(gather_object([requested or now + self.longest_step > self.deadline])):
-            self.stopped = control.should_save = control.should_training_stop = True
+            self.trainer.stopped = control.should_save = control.should_training_stop = True
         control.should_evaluate |= self.validates_first and control.should_save
+
+    @override
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.saved_step = state.global_step or -1  # the checkpoint that it resumes from
+
+    @override
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.saved_step = state.global_step
 
     @override
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -159,8 +176,8 @@ class StopInTime(TrainerCallback):
 
     @override
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        due = (control.should_evaluate and not self.stopped) or (self.validates_first and control.should_save)
+        due = (control.should_evaluate and not self.trainer.stopped) or (self.validates_first and control.should_save)
         control.should_evaluate = due and self.validated_step != state.global_step
-        control.should_save |= self.stopped  # `save_strategy: best` may have withdrawn the save
-        if (Path(args.output_dir) / f"checkpoint-{state.global_step}" / run_folder.COMPLETE).exists():
+        control.should_save |= self.trainer.stopped  # `save_strategy: best` may have withdrawn the save
+        if self.saved_step == state.global_step:
             control.should_save = False

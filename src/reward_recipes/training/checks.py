@@ -7,16 +7,19 @@ from pathlib import Path
 from transformers.integrations import get_available_reporting_integrations
 
 from reward_recipes.errors import UserError, raise_together
-from reward_recipes.hardware import this_hardware
+from reward_recipes.hardware import gpu_problems, this_hardware, wants_cpu
 from reward_recipes.modeling.coverage import TRAINING_FIX, describe_losses
 from reward_recipes.modeling.scoring import skips_last_token
 from reward_recipes.modeling.source import find_model
+from reward_recipes.recipe.disk import disk_problems
 from reward_recipes.recipe.distributed import choose_sharding, missing_packages, set_up_problems
+from reward_recipes.recipe.duration import DISK_BYTES_A_SECOND
 from reward_recipes.recipe.inputs import load_inputs
-from reward_recipes.recipe.plan import Plan, disk_problems, gib, make_plan
+from reward_recipes.recipe.plan import Plan, gib, make_plan
 from reward_recipes.recipe.plan_text import verdict
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training import record, run_folder
+from reward_recipes.training.checkpoints import complete_checkpoints
 from reward_recipes.training.model import check_start
 
 
@@ -43,16 +46,32 @@ def check_before_loading(recipe: Recipe, subject: str) -> Plan:
         identity = record.identity(plan) if plan and inputs else None
         run_folder.check_may_use(Path(recipe.output_dir), identity, recipe.overwrite)
     problems += [*missing_packages(recipe, sharding), *_logger_problems(recipe)]
+    problems += [] if wants_cpu(recipe.setting("use_cpu")) else gpu_problems()
 
     if plan:
-        problems += set_up_problems(recipe, sharding, plan.precision)
-        problems += recipe.launch_problems(plan, inputs) if inputs else []
+        problems += plan_problems(plan)
         if not recipe.skip_plan and not sharding.fsdp and not is_finished(recipe):
-            shortfalls = [verdict(plan), *disk_problems(plan)] if plan.shortfalls else list(disk_problems(plan))
+            shortfalls = [verdict(plan)] if plan.shortfalls else []
+            shortfalls += disk_problems([plan], Path(recipe.output_dir))
             problems += ["\n    ".join([*shortfalls, "To start regardless, pass --skip_plan."])] if shortfalls else []
     raise_together(problems, subject)
     assert plan
     return plan
+
+
+def plan_problems(plan: Plan) -> Iterator[str]:
+    """Yield what `train` and `plan` both refuse, apart from a lack of memory or disk."""
+    recipe = plan.recipe
+    yield from set_up_problems(recipe, plan.sharding, plan.precision)
+    if plan.inputs:
+        yield from recipe.launch_problems(plan, plan.inputs)
+    if plan.precision.bf16 and plan.hardware.gpu_memory and not plan.hardware.bf16:
+        yield "This GPU has no bf16, which came with Ampere. Set `bf16: false`, which takes about twice the memory."
+    if plan.hardware.ranks > 1 and plan.timeout < (saving := plan.memory.checkpoint / DISK_BYTES_A_SECOND[0]):
+        yield (
+            f"`ddp_timeout` is {plan.timeout:,} s, and ranks may wait {saving:,.0f} s for one checkpoint to be "
+            "written. Set `ddp_timeout: null`, which chooses a time-out that suits it."
+        )
 
 
 def notices(plan: Plan) -> Iterator[str]:
@@ -94,7 +113,7 @@ def keeps_equal_pairs(recipe: Recipe) -> bool:
     """Whether this resumes a run of a release that trained on pairs with equal tokens: its steps must not change."""
     folder = Path(recipe.output_dir)
     earlier = None if recipe.overwrite else run_folder.read_run(folder)
-    if not earlier or not (earlier["finished"] or run_folder.complete_checkpoints(folder)):
+    if not earlier or not (earlier["finished"] or complete_checkpoints(folder)):
         return False
     return bool(earlier["data"].get("keeps_equal_pairs", True))
 

@@ -15,10 +15,10 @@ from reward_recipes.modeling.loading import attach_trained_head, load_classifier
 from reward_recipes.modeling.mixers import unpacked_mixers
 from reward_recipes.modeling.packing import refuse_if_required, why_not_packed
 from reward_recipes.modeling.source import ModelSource
-from reward_recipes.outputs import check_apart
 from reward_recipes.recipe.distributed import Sharding
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
+from reward_recipes.training.run_folder import RUN_FOLDER
 
 _LORA_KEYS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
@@ -32,7 +32,7 @@ def quantization(recipe: Recipe) -> dict[str, Any] | None:
 
 def check_start(recipe: Recipe, source: ModelSource, sharding: Sharding) -> None:
     """Refuse a start from `source` that would change the rewards that it gives."""
-    check_apart(Path(recipe.output_dir), source.folder, source.root.folder, Path(recipe.dataset))
+    RUN_FOLDER.check_inputs(Path(recipe.output_dir), [source.folder, source.root.folder, Path(recipe.dataset)])
     if recipe.trains_policy and any("lm_head" in name for name in recipe.lora_modules_to_save or ()):
         raise UserError("`lm_head` would not train: TRL reads past its wrapper. Take it out of `lora_modules_to_save`.")
     model = skeleton(source, policy=recipe.trains_policy)

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCardData
 from reward_recipes.data import read_manifest
 from reward_recipes.modeling.encoding import template_hash
 from reward_recipes.modeling.source import ModelSource
+from reward_recipes.outputs import as_code
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.settings import write_yaml
@@ -33,13 +34,13 @@ A higher reward means a better response. Rewards can be compared between respons
 ```python
 from reward_recipes import RewardModel
 
-model = RewardModel.load("{name}")
+model = RewardModel.load({name})
 model.score([[{{"role": "user", "content": "Is it far?"}}, {{"role": "assistant", "content": "Ten miles."}}]])
 ```
 
 `reward-recipes export` makes a folder that plain Transformers loads."""
 _POLICY_CARD = """A language model {origin}, by reward-recipes.
-`AutoModelForCausalLM.from_pretrained("{name}")` loads it."""
+`AutoModelForCausalLM.from_pretrained` loads it."""
 
 
 def identity(plan: Plan) -> dict[str, Any]:
@@ -96,16 +97,16 @@ def write_model_card(folder: Path, recipe: Recipe, source: ModelSource, run: dic
         tags=[recipe.method if recipe.trains_policy else "reward-model", "reward-recipes", "trl"],
     )
     name = folder.resolve().name
-    origin = f"trained from `{source.name}` on `{recipe.dataset}` with {recipe.description}"
-    text = (_POLICY_CARD if recipe.trains_policy else _REWARD_CARD).format(name=name, origin=origin)
-    facts = {"Data source": run["data"]["source"]}
+    origin = f"trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {recipe.description}"
+    text = (_POLICY_CARD if recipe.trains_policy else _REWARD_CARD).format(name=json.dumps(name), origin=origin)
+    facts = {"Data source": as_code(run["data"]["source"])}
     facts |= {f"Data, {name}": text for name, text in run["data"]["described"].items()}
     facts |= {"Data fingerprint": run["data"]["fingerprint"], "Step": run["step"], "Hardware": run["hardware"]}
-    facts |= {f"Validation {name.replace('_', ' ')}": f"{value:.4g}" for name, value in run["validation"].items()}
+    facts |= {f"Validation {as_code(name)}": f"{value:.4g}" for name, value in run["validation"].items()}
     facts |= run["versions"]
-    table = "\n".join(f"| {name} | {str(value).replace('|', '/')} |" for name, value in facts.items())
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     (folder / "README.md").write_text(
-        f"---\n{header.to_yaml()}\n---\n\n# {name}\n\n{text} `recipe.yaml` repeats the run.\n\n"
+        f"---\n{header.to_yaml()}\n---\n\n# {as_code(name)}\n\n{text} `recipe.yaml` repeats the run.\n\n"
         f"| | |\n|---|---|\n{table}\n",
         encoding="utf-8",
     )

@@ -1,7 +1,8 @@
 """A recipe to a finished model: check, start the ranks, train or resume, publish."""
 
-import shutil
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +12,59 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 
 from reward_recipes.errors import UserError
 from reward_recipes.hardware import use_all_cores
-from reward_recipes.modeling.source import ModelSource
-from reward_recipes.outputs import lock
-from reward_recipes.recipe.distributed import barrier, start_ranks
+from reward_recipes.modeling.source import ModelSource, find_model
+from reward_recipes.outputs import lock, remove
+from reward_recipes.recipe.distributed import start_ranks
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
-from reward_recipes.training import record, run_folder
+from reward_recipes.training import checkpoints, record, run_folder, stopping
 from reward_recipes.training.checkpointing import CheckpointingMixin, StopInTime
 from reward_recipes.training.checks import check_before_loading, is_finished, notices
 from reward_recipes.training.model import build_model
+from reward_recipes.training.ranks import barrier, check_folder_is_shared, on_first_rank
 
 
 def train(recipe: Recipe, subject: str) -> None:
     """Train or resume `recipe`. Errors name it as `subject`."""
+    stopping.listen()
     use_all_cores()
-    plan, finished = check_before_loading(recipe, subject), is_finished(recipe)
+    plan, folder = check_before_loading(recipe, subject), Path(recipe.output_dir)
     args = trainer_arguments(plan)
     barrier()  # every rank has looked at the folder before the first one changes it
-    if finished:
-        args.distributed_state.print(f"{recipe.output_dir} already holds this run, finished. --overwrite repeats it.")
-    else:
-        with lock(Path(recipe.output_dir)) if args.should_save else nullcontext():
-            _train(plan, args)
-    barrier()  # not a gather: gloo frees its tensors on another thread, which aborts a process that is already exiting
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    with lock(folder) if args.should_save else nullcontext():
+        check_folder_is_shared(folder)
+        publish = None
+        if on_first_rank(lambda: is_finished(recipe)):
+            on_first_rank(lambda: _check_model_is_there(recipe))
+            args.distributed_state.print(f"{folder} already holds this run, finished. --overwrite repeats it.")
+        else:
+            publish = _train(plan, args)
+        barrier()  # not a gather: gloo frees its tensors on another thread, which aborts a process that is exiting
+        is_first = args.should_save
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()  # so that no rank waits, or times out, while one publishes
+        if is_first:
+            stopping.forget(folder)
+        if is_first and publish:
+            publish()
+
+
+def _check_model_is_there(recipe: Recipe) -> None:
+    try:
+        find_model(recipe.output_dir, None, recipe.trust_remote_code).fetch_weights()
+    except UserError:
+        raise UserError(
+            f"{recipe.output_dir} holds this run, finished, but files of its model are gone. Restore them, use one "
+            "of its checkpoints as the model, or train again with --overwrite."
+        ) from None
 
 
 def trainer_arguments(plan: Plan) -> TrainingArguments:
     recipe = plan.recipe
     hidden_size = plan.shape.hidden
-    settings = {"ddp_find_unused_parameters": False} | recipe.passed_on | recipe.trainer_arguments(plan)
-    settings |= start_ranks(plan.sharding, plan.hardware, hidden_size, recipe.setting("ddp_timeout"))
+    settings = {"ddp_find_unused_parameters": False, "ddp_timeout": plan.timeout} | recipe.passed_on
+    settings |= recipe.trainer_arguments(plan)
+    settings |= start_ranks(plan.sharding, plan.hardware, hidden_size, plan.timeout)
     try:
         args = recipe.trl_config(
             output_dir=recipe.output_dir,
@@ -77,61 +99,75 @@ def build_trainer(plan: Plan, args: TrainingArguments) -> CheckpointingMixin:
     return plan.recipe.build_trainer(model, args, plan, budget)
 
 
-def _train(plan: Plan, args: TrainingArguments) -> None:
-    folder, say = Path(args.output_dir), args.distributed_state.print
-    stop, run = StopInTime(plan.recipe), record.describe_run(plan)
+def _train(plan: Plan, args: TrainingArguments) -> Callable[[], None] | None:
+    """Train until the end or a clean stop. At the end, return what is left for the first rank to do alone."""
+    folder, say, run = Path(args.output_dir), args.distributed_state.print, record.describe_run(plan)
     say(f"Data: {run['data']['source']}")
     for line in [*(f"{name}: {text}" for name, text in run["data"]["described"].items()), *notices(plan)]:
         say(line)
-    trainer = build_trainer(plan, args)
-    trainer.add_callback(stop)
-    if args.should_save:  # only now, so that a model that fails to load replaces nothing
+
+    def stop_is_requested() -> bool:
+        if requested := any(gather_object([stopping.is_requested(folder)])):
+            say("Stopped as asked, before any step. Nothing has changed.")
+        return requested
+
+    def prepare_folder() -> Path | None:
         if plan.recipe.overwrite:
             run_folder.clear(folder)
-        for checkpoint in run_folder.remove_incomplete_checkpoints(folder):
-            say(f"Removed {checkpoint}, which was incomplete.")
         run_folder.write_run(folder, run)
         record.write_recipe(folder, plan.recipe, plan.source)
-    barrier()
+        return checkpoints.find_resume_point(folder, say)
+
+    if stop_is_requested():
+        return None
+    trainer = build_trainer(plan, args)
+    trainer.add_callback(StopInTime(trainer))
+    if stop_is_requested():  # loading may have taken half an hour
+        return None
+    start = on_first_rank(prepare_folder)  # only now, so that a model that fails to load replaces nothing
 
     checkpointing = "on" if args.activation_checkpointing else "off"
     say(f"{run['hardware']}: {plan.steps} steps, {trainer.budget} tokens a micro-batch, checkpointing {checkpointing}.")
-    checkpoints = run_folder.complete_checkpoints(folder)
-    if checkpoints:
-        say(f"Resuming from {checkpoints[-1]}.")
+    if start:
+        say(f"Resuming from {start}.")
         args.eval_on_start = False
-    trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
-    if stop.stopped:
-        again = "Without --overwrite, the" if plan.recipe.overwrite else "The"
-        say(f"Saved and stopped at step {trainer.state.global_step} of {plan.steps}. {again} same command resumes.")
-    else:
-        _finish(trainer, plan.source, run)
+    trainer.train(resume_from_checkpoint=str(start) if start else None)
+    if not trainer.stopped:
+        return partial(_publish, trainer, plan.source, run, *_final_model(trainer))
+    again = "Without --overwrite, the" if plan.recipe.overwrite else "The"
+    say(f"Saved and stopped at step {trainer.state.global_step} of {plan.steps}. {again} same command resumes.")
+    return None
 
 
-def _finish(trainer: CheckpointingMixin, source: ModelSource, run: dict[str, Any]) -> None:
-    args = trainer.args
-    folder, say = Path(args.output_dir), args.distributed_state.print
-    step, best = trainer.state.global_step, trainer.state.best_global_step
-    saved = folder / f"checkpoint-{best if best and args.load_best_model_at_end else step}"
-    if is_checkpoint := gather_object([saved.exists()])[0]:
-        step = run_folder.step_of(saved)
-    else:
-        saved = folder / "checkpoint-final"  # not marked complete, so a rerun clears it away
-        trainer.save_model(str(saved))
-    if not args.should_save:
-        return
+def _final_model(trainer: CheckpointingMixin) -> tuple[Path, int]:
+    """Return the folder and step of the model to publish: the best checkpoint, the last, or one that is saved now."""
+    args, last, best = trainer.args, trainer.state.global_step, trainer.state.best_global_step
+    for step in (best, last) if best and args.load_best_model_at_end else (last,):
+        saved = Path(args.output_dir) / f"checkpoint-{step}"
+        if not (cause := on_first_rank(partial(checkpoints.damage, saved, weights_only=True))):
+            return saved, step
+        if step != last:
+            args.distributed_state.print(f"warning: {saved} was the best, but {cause}. The output is the last step.")
+    trainer.save_model(str(saved := saved.with_name("checkpoint-final")))  # not marked complete, so a rerun clears it
+    return saved, last
+
+
+def _publish(trainer: CheckpointingMixin, source: ModelSource, run: dict[str, Any], saved: Path, step: int) -> None:
+    folder = Path(trainer.args.output_dir)
     history = trainer.state.log_history
     run |= {"finished": True, "step": step, "packed": trainer.packed, "validation": _validation(history, step)}
     trainer.state.save_to_json(str(folder / "trainer_state.json"))
     run_folder.publish(saved, folder)
     record.write_model_card(folder, trainer.recipe, source, run)
     run_folder.write_run(folder, run)
-    if not is_checkpoint:
-        shutil.rmtree(saved)
+    remove(folder / "checkpoint-final")
+    if trainer.recipe.save_state_steps:
+        checkpoints.remove_optimizer_state(folder, keep_newest=False)
+        checkpoints.remove_old_checkpoints(folder, trainer.recipe.save_total_limit, step)
     for when, metrics in (("before training", _validation(history, 0)), (f"at step {step}", run["validation"])):
         if metrics:
-            say(f"Held-out {when}: {trainer.headline(metrics)}")
-    say(f"The model is in {folder}.")
+            print(f"Held-out {when}: {trainer.headline(metrics)}")
+    print(f"The model is in {folder}.")
 
 
 def _validation(history: list[dict[str, Any]], step: int) -> dict[str, float]:
