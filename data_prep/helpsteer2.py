@@ -10,7 +10,7 @@ from reward_recipes.errors import exit_on_user_error
 
 SOURCE = "nvidia/HelpSteer2@990b2711a36180dd19d9c94b8627844866f8982a"
 # The margin is the size of the strength, as in the paper. For another table: margins={1: 0.5, 2: 1, 3: 2}.
-PAIRS = Options(kind="pairs")
+PAIRS = Options(kind="pairs", skip_invalid=True)
 RATINGS = Options(kind="ratings", attributes=["helpfulness", "correctness", "coherence", "complexity", "verbosity"])
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from reward_recipes.data import Options
 from reward_recipes.data.script import run_script
 from reward_recipes.errors import exit_on_user_error
 
-SOURCE = "nvidia/HelpSteer3"  # The manifest records the commit that was read; append @COMMIT to pin it.
-OPTIONS = Options(kind="pairs", drop=["duplicates", "shared-prompts"])
+SOURCE = "nvidia/HelpSteer3@f6d145777bcbde96137596340fab89793acd1031"
+OPTIONS = Options(kind="pairs", skip_invalid=True, drop=["duplicates", "shared-prompts"])
 
 if __name__ == "__main__":
     with exit_on_user_error():

@@ -9,8 +9,8 @@ from reward_recipes.data import Options
 from reward_recipes.data.script import run_script
 from reward_recipes.errors import exit_on_user_error
 
-SOURCE = "Anthropic/hh-rlhf"  # The manifest records the commit that was read; append @COMMIT to pin it.
-OPTIONS = Options(kind="pairs", drop=["shared-prompts", "repeated-roles"])
+SOURCE = "Anthropic/hh-rlhf@09be8c5bbc57cb3887f3a9732ad6aa7ec602a1fa"
+OPTIONS = Options(kind="pairs", skip_invalid=True, drop=["shared-prompts", "repeated-roles"])
 
 if __name__ == "__main__":
     with exit_on_user_error():

@@ -8,8 +8,8 @@ from reward_recipes.data import Options
 from reward_recipes.data.script import run_script
 from reward_recipes.errors import exit_on_user_error
 
-SOURCE = "HuggingFaceH4/ultrafeedback_binarized"  # The manifest records the commit; append @COMMIT to pin it.
-OPTIONS = Options(kind="pairs", drop=["shared-prompts"])
+SOURCE = "HuggingFaceH4/ultrafeedback_binarized@3949bf5f8c17c394422ccfab0c31ea9c20bdeb85"
+OPTIONS = Options(kind="pairs", skip_invalid=True, drop=["shared-prompts"])
 
 if __name__ == "__main__":
     with exit_on_user_error():

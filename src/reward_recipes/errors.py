@@ -28,6 +28,10 @@ def check_is_utf8(names: Iterable[str]) -> None:
             raise UserError(f"The name {readable} is not UTF-8. Rename it.")
 
 
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 

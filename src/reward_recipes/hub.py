@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.errors import suggestion
+
 TIMEOUT_SECONDS = 15
+
+
+def is_local_name(name: str) -> bool:
+    """Whether `owner/name`, which does not exist, was meant as a path: it is in a folder of ours, or nearly exists."""
+    path = Path(name)
+    if not Path(path.parts[0]).exists():
+        return False
+    return path.parts[0] in ("data", "outputs") or bool(suggestion(path.name, (p.name for p in path.parent.glob("*"))))
 
 
 def download(repo_id: str, repo_type: str, revision: str | None, patterns: Sequence[str], **options: Any) -> Path:

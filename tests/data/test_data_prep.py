@@ -164,7 +164,7 @@ def test_mixed_sources_need_a_rule_for_strength(cli, out, tmp_path):
     assert [(row["strength"], row["margin"]) for row in everything(out)] == [(3, 2), (1, 0.5), (1, 0.5), (1, 0.5)]
     assert prompts(out, "train") == {"a", "c"}
     cli(*command, "--no-strength", "--overwrite")
-    assert all(row.keys() == {"prompt", "chosen", "rejected"} for row in everything(out))
+    assert all(row.keys() == {"prompt", "chosen", "rejected", "source"} for row in everything(out))
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_own_ratings_with_gaps(cli, out, tmp_path):
     cli("prep", tmp_path / "r.csv", "--out", out)
     manifest = read_manifest(out)
     assert (manifest["kind"], manifest["attributes"]) == ("ratings", ["tone", "label"])
-    assert (manifest["rows"]["dropped"], manifest["unused_columns"]) == ({"no rating": 1}, ["note", "row_id"])
+    assert (manifest["rows"]["dropped"], manifest["unused_columns"]) == ({"no rating": 1}, ["Note", "Row ID"])
     assert {(row["tone"], row["label"]) for row in everything(out)} == {(4.5, 1), (None, 2), (2, None), (1, 5), (3, 1)}
     (tmp_path / "r.csv").write_text(RATINGS.replace("4,5", "four"))
     assert "row 2, column `Tone`" in cli("prep", tmp_path / "r.csv", "--out", out, "--overwrite", status=2)

@@ -9,6 +9,7 @@ from reward_recipes.cli import options
 from reward_recipes.errors import UserError
 
 
+@options.with_reading_options
 @options.with_loading_options
 def evaluate(
     context: typer.Context,
@@ -21,6 +22,9 @@ def evaluate(
     benchmark: Annotated[
         str | None, typer.Option(help="The benchmark that a file holds, or `none`. Default: told by its subsets.")
     ] = None,
+    split: Annotated[
+        str | None, typer.Option(help="train, validation or all. Default: all of a file, validation of a folder.")
+    ] = None,
     prior_sets: Annotated[bool, typer.Option("--prior-sets", help="Add RewardBench's Prior Sets.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows, spread over the subsets.")] = None,
     dpo: Annotated[bool, typer.Option("--dpo", help="Score a language model by its mean log-probability.")] = False,
@@ -32,6 +36,7 @@ def evaluate(
     **loading: Any,
 ) -> None:
     """Measure a model on a benchmark, or on your own pairs, with intervals and a report."""
+    from reward_recipes.data import Options
     from reward_recipes.evaluation import evaluate, evaluate_scored
 
     if scored is not None:
@@ -42,7 +47,8 @@ def evaluate(
     elif model is None or data is None:
         raise UserError("Give both MODEL and --data, or a file of scores as --scored.")
     else:
-        rows: dict[str, Any] = {"benchmark": benchmark, "prior_sets": prior_sets, "limit": limit}
+        rows: dict[str, Any] = {"benchmark": benchmark, "prior_sets": prior_sets, "limit": limit, "split": split}
+        rows["reading"] = Options(**options.pop_reading(loading))
         evaluate(model, data, out, dpo=dpo, reference=reference, overwrite=overwrite, reuse=reuse, **rows, **loading)
 
 

@@ -6,6 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
+from reward_recipes.errors import UserError
+
+Command = Callable[..., None]
+
+
+def _option(kind: Any, text: str) -> Any:
+    return Annotated[kind, typer.Option(help=text)]
+
+
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a finished output.")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16, or auto: float32 on a CPU, else the model's.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda:N, or auto, which spreads a large model over the GPUs.")]
@@ -16,7 +25,8 @@ Packing = Annotated[str, typer.Option(help="auto, true or false: compute shared 
 LoadIn4bit = Annotated[bool, typer.Option("--load-in-4bit", help="Quantise the weights to NF4 while loading.")]
 LoadIn8bit = Annotated[bool, typer.Option("--load-in-8bit", help="Quantise the weights to int8 while loading.")]
 ChatTemplate = Annotated[
-    str | None, typer.Option(help="Instead of the model's own: a .jinja file, a model to borrow from, or `plain`.")
+    str | None,
+    typer.Option(help="In place of its own: a .jinja file, a model to borrow from, `plain` or `plain_full`."),
 ]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
 Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
@@ -33,18 +43,51 @@ _LOADING = {
     "chat_template": (ChatTemplate, None),
     "trust_remote_code": (TrustRemoteCode, False),
 }
+_READING = {
+    "column": (_option(list[str] | None, "OURS=YOURS, such as prompt=Frage or prompt=info.post. Repeatable."), None),
+    "ignore": (_option(list[str] | None, "A column to leave unread. Repeatable."), None),
+    "labels": (_option(str, "FIRST,SECOND[,TIE]: what the winner column's values mean."), ""),
+    "positive": (_option(str | None, "first or second: the response a positive number favours."), None),
+    "order": (_option(str | None, "best-first or worst-first, for responses without scores."), None),
+    "encoding": (_option(str | None, "Of text files that are not UTF-8, UTF-16 or Windows-1252."), None),
+    "skip_invalid": (Annotated[bool, typer.Option("--skip-invalid", help="Set bad rows aside, counted.")], False),
+}
 
 
-def with_loading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the options of `RewardModel.load` in place of the command's `**loading`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    for name, (hint, default) in _LOADING.items():
-        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
-    vars(command)["__signature__"] = inspect.Signature(own)
-    return command
+def _adding(options: dict[str, tuple[Any, Any]]) -> Callable[[Command], Command]:
+    """Return a decorator that shows Typer these options in place of the command's `**keywords`."""
+
+    def add(command: Command) -> Command:
+        own = [given for given in inspect.signature(command).parameters.values() if given.kind != given.VAR_KEYWORD]
+        for name, (hint, default) in options.items():
+            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+        vars(command)["__signature__"] = inspect.Signature(own)
+        return command
+
+    return add
+
+
+with_loading_options, with_reading_options = _adding(_LOADING), _adding(_READING)
+
+
+def pop_reading(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Take the flags for reading a file out of `keywords`, and return them as arguments for `Options`."""
+    given = {name: keywords.pop(name) for name in _READING}
+    parsed = {"columns": assignments(given.pop("column") or [], "--column"), "ignore": tuple(given["ignore"] or ())}
+    return given | parsed | {"labels": tuple(listed(given["labels"]))}
+
+
+def listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def assignments(items: list[str], flag: str) -> dict[str, str]:
+    if wrong := [item for item in items if "=" not in item]:
+        raise UserError(f"{flag} takes NAME=VALUE, not `{wrong[0]}`.")
+    return {name.strip(): value for name, _, value in (item.partition("=") for item in items)}
 
 
 def options_given(context: typer.Context) -> dict[str, Any]:
     """Return the arguments and options that differ from their defaults."""
     defaults = {parameter.name: parameter.default for parameter in context.command.params}
-    return {name: value for name, value in context.params.items() if value != defaults[name]}
+    return {name: value for name, value in context.params.items() if value not in (defaults[name], ())}

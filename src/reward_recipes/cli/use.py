@@ -11,6 +11,7 @@ Model = Annotated[str, typer.Argument(help="A run's output, a checkpoint, an exp
 OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write.")]
 
 
+@options.with_reading_options
 @options.with_loading_options
 def score(
     model: Model,
@@ -20,9 +21,11 @@ def score(
     **loading: Any,
 ) -> None:
     """Write a file's rows again, in order, each with its reward."""
+    from reward_recipes.data import Options
     from reward_recipes.evaluation.score_file import score_file
 
-    typer.echo(score_file(model, file, out, overwrite, **loading))
+    reading = Options(**options.pop_reading(loading))
+    typer.echo(score_file(model, file, out, overwrite, reading, **loading))
 
 
 def export(

@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.data.contamination import BenchmarkIndex
 from reward_recipes.data.examples import Example, Record
 from reward_recipes.data.messages import Message, digest, prompt_key, text_of
 from reward_recipes.data.prepared import SPLITS, stream_split
@@ -26,20 +27,22 @@ class Entry:
     source: int
     split: str | None
     prompt: bytes
-    opening: bytes  # the first user turn, which is all that most benchmarks have
+    overlap: tuple[str, ...] | None  # the beginnings of a user turn, and of the benchmark's prompt that it holds
     content: tuple[bytes, ...]  # the exact prompt, then each response
     lengths: tuple[int, ...]
     strength: float | None
     position: int | None
     repeats_a_role: bool
     dropped: str | None = None
+    copies: int = 1
 
 
-def entry_for(example: Example, source: int) -> Entry:
+def entry_for(example: Example, source: int, benchmark: BenchmarkIndex | None) -> Entry:
     record = example.record
     texts = [text_of(side, readable=True).strip() for side in _responses(record)]
     context = text_of(record["prompt"], readable=True).strip() + json.dumps(record.get("tools"), sort_keys=True)
-    keys = prompt_key(record["prompt"]), _opening_key(record["prompt"])
+    match = benchmark and benchmark.match(record["prompt"])
+    keys = prompt_key(record["prompt"]), tuple(map(beginning, match)) if match else None
     content, lengths = tuple(map(digest, [context, *texts])), tuple(map(len, texts))
     strength = None if "response" in record else record.get("strength")
     origin = example.rows, example.where, source, example.split
@@ -56,8 +59,9 @@ def _repeats_a_role(record: Record) -> bool:
     return any(first["role"] == second["role"] in ("user", "assistant") for first, second in turns)
 
 
-def _opening_key(prompt: list[Message]) -> bytes:
-    return prompt_key([turn for turn in prompt if turn["role"] == "user"][:1])
+def beginning(text: str) -> str:
+    text = " ".join(text[:400].split())
+    return text if len(text) <= 90 else f"{text[:89]}…"
 
 
 def benchmark_files(name: str) -> list[Path]:
@@ -66,11 +70,11 @@ def benchmark_files(name: str) -> list[Path]:
     return find_benchmark_files(name)[1]
 
 
-def benchmark_prompts(files: Iterable[Path]) -> set[bytes]:
-    return {_opening_key(prompt) for path in files for _, prompt in read_prompts(path)}
+def benchmark_index(files: Iterable[Path]) -> BenchmarkIndex:
+    return BenchmarkIndex(prompt for path in files for _, prompt in read_prompts(path))
 
 
-def findings(entries: list[Entry], benchmark: set[bytes] | None) -> dict[str, list[Entry]]:
+def findings(entries: list[Entry], has_benchmark: bool) -> dict[str, list[Entry]]:
     """Return the examples with each problem, under the name that `--drop` knows it by."""
     # Of two copies the validation one counts as the first, so that dropping duplicates never empties that split.
     first: dict[tuple[bytes, ...], Entry] = {}
@@ -84,8 +88,8 @@ def findings(entries: list[Entry], benchmark: set[bytes] | None) -> dict[str, li
         "repeated-roles": [entry for entry in entries if entry.repeats_a_role],
         "shared-prompts": [entry for entry in entries if entry.split == "train" and entry.prompt in held_out],
     }
-    if benchmark is not None:
-        by_problem["benchmark"] = [entry for entry in entries if entry.opening in benchmark]
+    if has_benchmark:
+        by_problem["benchmark"] = [entry for entry in entries if entry.overlap]
     return by_problem
 
 

@@ -12,8 +12,8 @@ from reward_recipes.errors import UserError
 ALIASES = {
     "prompt": ["instruction", "question", "query", "context", "conversations", "conversation", "messages", "input"],
     "system": ["system_prompt"],
-    "chosen": ["chosen_response", "response_chosen", "preferred"],
-    "rejected": ["rejected_response", "response_rejected", "dispreferred"],
+    "chosen": ["chosen_response", "response_chosen", "preferred", "preferred_output"],
+    "rejected": ["rejected_response", "response_rejected", "dispreferred", "non_preferred_output", "rejected_messages"],
     "score_chosen": ["chosen_score", "chosen_rating"],
     "score_rejected": ["rejected_score", "rejected_rating"],
     "preference_strength": ["overall_preference"],
@@ -25,7 +25,7 @@ ALIASES = {
     "justification": ["preference_statement"],
     "id": ["prompt_id"],
     **{name: [] for name in ("strength", "margin", "ranks", "votes", "all_preferences_unprocessed")},
-    **{name: [] for name in ("preference_elaboration", "tools", "split", "subset")},
+    **{name: [] for name in ("preference_elaboration", "history", "tools", "split", "subset")},
 }
 _STANDARD = {
     alias.replace("_", ""): (name, rank) for name, more in ALIASES.items() for rank, alias in enumerate([name, *more])

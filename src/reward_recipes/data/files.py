@@ -7,7 +7,7 @@ import json
 import re
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from reward_recipes.charsets import detect_encoding
-from reward_recipes.data import tables
+from reward_recipes.data import tables, workbooks
 from reward_recipes.data.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, drop_nulls, make_row, unreadable
-from reward_recipes.errors import UserError
+from reward_recipes.errors import UserError, warn
 
 _CHUNK = 1 << 20
 _WRAPPERS = ("data", "rows", "items", "records", "examples", "pairs")
@@ -30,15 +30,20 @@ def read_rows(path: Path) -> Iterator[Row]:
     yield from map(Row.readable, scan_rows(path))
 
 
-def scan_rows(path: Path, expected: Collection[str] = (), encoding: str | None = None) -> Iterator[Row]:
-    """Yield bad rows too, each with its `fault`. `expected` names help to find a table's header."""
+def scan_rows(
+    path: Path, expected: Collection[str] = (), encoding: str | None = None, note: Callable[[str], None] = warn
+) -> Iterator[Row]:
+    """Yield bad rows too, each with its `fault`. `expected` names help to find a table's header.
+
+    `note` is told of each sheet that is not read.
+    """
     with _open(Path(path)) as stream:
         magic = stream.read(4)
         stream.seek(0)
         if magic == b"PAR1":
             yield from _parquet_rows(stream, path)
         elif magic == b"PK\x03\x04":
-            yield from tables.workbook_rows(stream, path, expected)
+            yield from workbooks.workbook_rows(stream, path, expected, note)
         else:
             try:
                 with io.TextIOWrapper(stream, encoding or _encoding(stream, path), errors="surrogateescape") as text:
@@ -141,6 +146,12 @@ def _record_rows(record: Any, where: str, first: bool) -> Iterator[Row]:
     if first and isinstance(record, dict) and not tables.known_names(record):
         for key in _WRAPPERS:
             if isinstance(record.get(key), list):
+                lists = [name for name, value in record.items() if isinstance(value, list) and dict in map(type, value)]
+                if others := [name for name in lists if name != key]:
+                    raise UserError(
+                        f"{where} holds rows under `{others[0]}` as well as `{key}`. Save each list as a file of its "
+                        "own, such as train.json and validation.json, and name their folder."
+                    )
                 for number, item in enumerate(record[key], 1):
                     yield from _record_rows(item, f"{where.rpartition(' ')[0]} {number}", first=False)
                 return

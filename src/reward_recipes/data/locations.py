@@ -31,7 +31,7 @@ def locate(source: str | Path, kind: str | None = None) -> DataSource:
         name, path = "the bundled sample (synthetic, model-labelled)", SAMPLE
     elif not path.exists():
         hub_id = _HUB_ID.fullmatch(name)
-        if not hub_id or _DATA_FILE.fullmatch(name) or Path(path.parts[0]).exists():
+        if not hub_id or _DATA_FILE.fullmatch(name) or hub.is_local_name(name):
             siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
             raise UserError(f"{name} does not exist. Name a file, a folder or a hub id.{suggestion(name, siblings)}")
         path = hub_files(hub_id[1], lambda names: list(_choose(names, kind)), hub_id[2])

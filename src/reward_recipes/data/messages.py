@@ -9,7 +9,16 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from reward_recipes.data.rows import InvalidRow, Row, drop_nulls, parse_literal, shown
+from reward_recipes.data.rows import (
+    FormattedNumber,
+    InvalidRow,
+    NotAvailable,
+    Row,
+    Text,
+    drop_nulls,
+    parse_literal,
+    shown,
+)
 from reward_recipes.data.spellings import REASONING_KEYS, Message, normalize_messages, split_blocks
 
 TURN_MARKERS = "turn markers"  # how a response that fakes a turn is flagged
@@ -20,13 +29,17 @@ _ROLES = {
     **{"function_call": "assistant", "observation": "tool", "function": "tool"},
 }
 _STORED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|name|tool_calls)["']\s*:""")
-_NEMO_TURN = re.compile(r"<extra_id_[01]>(User|Assistant|System)(?=\s|$)")
+_NEMO_TURN = re.compile(r"(?m)^[^\S\n]*<extra_id_[01]>(User|Assistant|System)(?=\s|$)")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
 def as_messages(value: Any, role: str, where: str) -> list[Message]:
     """Return a cell as messages. Text becomes one message from `role`; a user's text is split at turn markers."""
-    if isinstance(value, str):
+    if isinstance(value, NotAvailable | FormattedNumber):
+        raise InvalidRow(f"{where}: the spreadsheet stores {value}, not text. Format it as text and type it again.")
+    if isinstance(value, Text):
+        value = str(value)
+    elif isinstance(value, str):
         value = _stored_messages(value, where) or value
     elif isinstance(value, int | float):
         value = json.dumps(value)
@@ -46,6 +59,10 @@ def as_cell(messages: list[Message], role: str) -> str | list[Message]:
         if not is_transcript(text) and as_messages(text, role, "") == messages:
             return text
     return messages
+
+
+def looks_like_messages(value: Any) -> bool:
+    return isinstance(value, list | dict) or (isinstance(value, str) and bool(_STORED_MESSAGES.match(value)))
 
 
 def _stored_messages(text: str, where: str) -> list[Any] | None:
@@ -118,7 +135,21 @@ def prompt_of(row: Row) -> list[Message]:
     prompt = as_messages(row.values.get("prompt"), "user", row.at("prompt"))
     if is_alpaca(row) and row.has("input"):
         prompt[-1] = {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{row.text('input')}"}
+    if row.has("history"):
+        system = [turn for turn in prompt[:1] if turn["role"] == "system"]
+        prompt = [*system, *_history(row), *prompt[len(system) :]]
     return with_system(row, prompt)
+
+
+def _history(row: Row) -> list[Message]:
+    """Return the earlier turns: messages, or LLaMA-Factory's pairs of a question and its answer."""
+    turns: list[Any] = []
+    for item in row.items("history"):
+        if isinstance(item, list) and len(item) == 2:
+            turns += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+        else:
+            turns.append(item)
+    return as_messages(turns, "user", row.at("history")) if turns else []
 
 
 def is_alpaca(row: Row) -> bool:
@@ -143,7 +174,8 @@ def exchange_of(row: Row) -> tuple[list[Message], list[Message]]:
         prompt, (response,) = separated(row, prompt_of(row), [response])
         return prompt, response
     column = "messages" if "messages" in row.values else "prompt"
-    turns = with_system(row, as_messages(row.values[column], "user", row.at(column)))
+    turns = as_messages(row.values[column], "user", row.at(column))
+    turns = with_system(row, _history(row) + turns if row.has("history") else turns)
     if len(turns) < 2 or turns[-1]["role"] != "assistant":
         raise row.invalid(column, "there is no response. Add a `response` column, or end with the assistant's message.")
     return turns[:-1], turns[-1:]
@@ -163,6 +195,8 @@ def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tu
         if prompt and text_of(prompt[-1:]).strip() not in [text_of([turn]).strip() for turn in opening]:
             raise row.invalid("prompt", "the responses hold a different prompt. Make the two agree.")
         system = [turn for turn in prompt[:1] if turn["role"] == "system" != opening[0]["role"]]
+        if row.has("history") and opening[len(opening) - len(prompt) :] != prompt:
+            raise row.invalid("history", "the responses hold the conversation too. Pass `--ignore history`.")
         prompt, sides = with_system(row, system + opening), [side[shared:] for side in sides]
     if not prompt:
         raise no_such_columns(row, "a `prompt`")
@@ -175,7 +209,7 @@ def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tu
 
 def no_such_columns(row: Row, expected: str) -> InvalidRow:
     present = ", ".join(map(shown, list(row.original)[:20]))
-    fix = "Name them so in a header, or for `prep` use --column prompt=NAME."
+    fix = "Name them so in a header, or use --column prompt=NAME."
     return InvalidRow(f"{row.where}: expected {expected}; found {present}. {fix}")
 
 

@@ -1,8 +1,9 @@
 """The choices that `prep` takes. Each field is the flag of the same name."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from reward_recipes.data.columns import ALIASES, standard_name
 from reward_recipes.data.rows import normalize_column_name
@@ -14,7 +15,9 @@ DROPS = ("duplicates", "contradictions", "empty", "repeated-roles", "shared-prom
 @dataclass(frozen=True)
 class Options:
     kind: str | None = None  # "pairs" or "ratings"; by default, what the source holds
-    columns: Mapping[str, str] = field(default_factory=dict)  # our name -> the file's; "" leaves ours unread
+    columns: Mapping[str, str] = field(
+        default_factory=dict
+    )  # our name -> the file's, or a.b.0.c; "" leaves ours unread
     labels: Sequence[str] = ()  # the winner column's values for the first response, the second and a tie
     positive: str | None = None  # the response that a positive number favours: "first" or "second"
     order: str | None = None  # of a list of responses without scores: "best-first" or "worst-first"
@@ -32,6 +35,10 @@ class Options:
     tokenizer: str | None = None
     max_length: int | None = None
     encoding: str | None = None  # of the text files, where it is not UTF-8, UTF-16 or Windows-1252
+    ignore: Sequence[str] = ()  # columns to leave unread, however much they seem to matter
+    take: Mapping[str, int] = field(default_factory=dict)  # a source's name -> how many training rows it gives
+    transform: Callable[[dict[str, Any]], Any] | None = None
+    """Called on each row before anything else reads it. It returns a row, several, or None. It has no flag."""
 
     def __post_init__(self) -> None:
         choices = {
@@ -65,6 +72,7 @@ class Options:
             "--margins must not be negative.": any(not 0 <= margin < math.inf for margin in self.margins.values()),
             "--no-strength cannot go with --default-strength or --margins.": self.no_strength
             and (self.default_strength or self.margins),
+            "--take must not be negative.": any(count < 0 for count in self.take.values()),
             "--drop benchmark needs --benchmark.": "benchmark" in self.drop and not self.benchmarks,
             "--max-length needs --tokenizer.": self.max_length is not None and not self.tokenizer,
             "--pairs-from makes pairs, so it cannot go with --kind ratings or --attributes.": self.pairs_from

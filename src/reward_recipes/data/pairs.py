@@ -9,8 +9,10 @@ from typing import Any
 
 from reward_recipes.data import messages
 from reward_recipes.data.columns import numbered, standard_name
-from reward_recipes.data.examples import Example, Intake, Record, extras
-from reward_recipes.data.labels import Labels
+from reward_recipes.data.examples import Example, Record, extras
+from reward_recipes.data.formats import script_for
+from reward_recipes.data.intake import Intake
+from reward_recipes.data.labels import Labels, Size, is_label
 from reward_recipes.data.locations import DataSource
 from reward_recipes.data.messages import Message
 from reward_recipes.data.options import Options
@@ -23,6 +25,8 @@ MAX_RESPONSES = 256  # to one prompt: the pairs grow with the square
 
 _LAYOUTS = "`chosen` and `rejected`; `response_1` and `response_2` with a winner, scores or votes; or `responses`"
 _SINGLE_LABELS = {"winner", "preference_strength", "strength"}
+_BALLOTS = {"votes", "all_preferences_unprocessed"}
+_BESIDE_CHOSEN = ("chosen", "rejected", "strength", "margin", "preference_strength", "score_chosen", "score_rejected")
 
 Sides = list[list[Message]]
 
@@ -43,54 +47,72 @@ def holds_pairs(row: Row) -> bool:
 
 
 def pair_examples(source: DataSource, intake: Intake) -> Iterator[Example]:
-    labels = Labels(intake.options, intake.applied)
+    labels, options = Labels(intake.options, intake.applied), intake.options
     polls: dict[str, _Poll] = {}
     for number, row, split in intake.read(source):
         try:
             base = Example([number], extras(row.readable()), split=split, where=row.where)
-            examples = list(_row_examples(row, base, labels, polls))
-        except InvalidRow as error:
-            examples = [intake.reject(number, row, error)]
-        intake.unused.update(row.headers[name] for name in _unused(row))
+            examples = list(_row_examples(row, base, labels, polls, intake))
+        except UserError as error:
+            is_skippable = isinstance(error, InvalidRow)
+            if not (is_skippable and (options.columns or options.transform)) and (advice := script_for(row)):
+                raise UserError(f"{error}\n{advice}") from None
+            if not isinstance(error, InvalidRow):
+                raise
+            intake.reject(row, error)
+            examples = [Example([number], dropped="invalid")]
         yield from examples
     labels.finish()
     for poll in polls.values():
         yield _by_votes(replace(poll.first, rows=poll.rows), poll.sides, list(poll.votes.values()), poll.graded)
 
 
-def _unused(row: Row) -> list[str]:
-    used = {"input"} if messages.is_alpaca(row) else set()
-    return [name for name in row.values if standard_name(name) != name and name not in used]
-
-
-def _row_examples(row: Row, base: Example, labels: Labels, polls: dict[str, _Poll]) -> Iterator[Example]:
-    columns = numbered(row, "response")
-    if "chosen" in row.values and "rejected" in row.values:
+def _row_examples(
+    row: Row, base: Example, labels: Labels, polls: dict[str, _Poll], intake: Intake
+) -> Iterator[Example]:
+    """Read the row in the layout that its columns show. Each layout first says which columns it uses."""
+    columns, names = numbered(row, "response"), row.values.keys()
+    if "chosen" in names and "rejected" in names:
+        if columns and is_label(row.values["chosen"]) and is_label(row.values["rejected"]):
+            flags = f"--column winner={row.headers['chosen']} --ignore {row.headers['rejected']}"
+            raise UserError(f"{row.at('chosen')} names a response, and is not its text. Pass `{flags}`.")
+        intake.account(row, _BESIDE_CHOSEN)
         yield _chosen_and_rejected(row, base, labels.options)
-    elif "responses" in row.values:
-        yield from _listed(row, base, labels)
-    elif len(columns) == 2 and not _SINGLE_LABELS.isdisjoint(row.values):
+    elif "responses" in names:
+        marks = [name for name in ("scores", "ranks", "winner") if name in names][:1]
+        intake.account(row, ["responses", *marks])
+        yield from _listed(row, base, labels, has_winner=marks == ["winner"])
+    elif len(columns) == 2 and not _SINGLE_LABELS.isdisjoint(names):
+        intake.account(row, [*columns, *labels.columns_of(row), "annotator"])
         base, sides = _sides(row, base, {name: row.values[name] for name in columns}, labels.options)
         vote, graded = labels.vote(row)
-        if "annotator" in row.values and vote is not None and not base.dropped:
+        if "annotator" in names and vote is not None and not base.dropped:
             yield from _cast(row, base, sides, vote, graded, polls)
         else:
             yield _decided(base, sides, vote, graded)
-    elif len(columns) == 2 and (numbered(row, "vote") or row.values.keys() & {"votes", "all_preferences_unprocessed"}):
+    elif len(columns) == 2 and (numbered(row, "vote") or names & _BALLOTS):
+        intake.account(row, [*columns, *numbered(row, "vote"), *_BALLOTS])
         base, sides = _sides(row, base, {name: row.values[name] for name in columns}, labels.options)
         yield _by_votes(base, sides, *labels.ballot(row))
     elif len(columns) >= 2 and (numbered(row, "score") or numbered(row, "rank")):
-        stem = "score" if numbered(row, "score") else "rank"
-        marks = {name: name.replace("response", stem) for name in columns}
-        columns = [name for index, name in enumerate(columns) if index < 2 or row.has(name) or row.has(marks[name])]
-        if absent := [marks[name] for name in columns if marks[name] not in row.values]:
-            raise row.invalid(absent[0], "there is no such column. Give one for each response.")
-        base, sides = _sides(row, base, {name: row.values[name] for name in columns}, labels.options)
-        yield from all_pairs(base, sides, [row.number(marks[name]) for name in columns], ranks=stem == "rank")
-    elif "response" in row.values and not holds_pairs(row):
+        yield from _scored(row, base, columns, intake)
+    elif "response" in names and not holds_pairs(row):
         raise UserError(f"{row.where} rates one response. Make pairs of such rows with `prep --pairs-from ATTRIBUTE`.")
     else:
+        if len(columns) == 2:
+            intake.account(row, columns)  # which names the column that seems to hold the winner
         raise messages.no_such_columns(row, _LAYOUTS)
+
+
+def _scored(row: Row, base: Example, columns: list[str], intake: Intake) -> Iterator[Example]:
+    stem = "score" if numbered(row, "score") else "rank"
+    marks = {name: name.replace("response", stem) for name in columns}
+    intake.account(row, [*marks, *marks.values()])
+    columns = [name for index, name in enumerate(columns) if index < 2 or row.has(name) or row.has(marks[name])]
+    if absent := [marks[name] for name in columns if marks[name] not in row.values]:
+        raise row.invalid(absent[0], "there is no such column. Give one for each response.")
+    base, sides = _sides(row, base, {name: row.values[name] for name in columns}, intake.options)
+    yield from all_pairs(base, sides, [row.number(marks[name]) for name in columns], ranks=stem == "rank")
 
 
 def _sides(row: Row, base: Example, cells: dict[str, Any], options: Options) -> tuple[Example, Sides]:
@@ -111,12 +133,27 @@ def _sides(row: Row, base: Example, cells: dict[str, Any], options: Options) -> 
         if "chosen" in cells and all(isinstance(cell, str) for cell in cells.values()):
             prompt, sides = _implicit_text(row, list(cells.values()), options)
     prompt, sides = messages.separated(row, prompt, sides)
+    _check_one_response_each(row, sides)
     return replace(base, record={"prompt": prompt, **base.record}), sides
+
+
+def _check_one_response_each(row: Row, sides: Sides) -> None:
+    roles = [[turn["role"] for turn in side if not turn.get("tool_calls")] for side in sides]
+    are_lists = any(1 < len(side) == own.count("assistant") for side, own in zip(sides, roles, strict=True))
+    if are_lists and any(side[:-1] != sides[0][:-1] for side in sides):
+        raise InvalidRow(
+            f"{row.where}: a side holds several assistant messages, which may be one response or several. Join them, "
+            "or give each a row of its own, as a script can with `Options(transform=...)`."
+        )
+    if isinstance(turn := row.values.get("turn"), int) and "user" in roles[0] and turn <= roles[0].count("user"):
+        fix = "Cut them after that turn."
+        raise UserError(f"{row.at('turn')}: the vote seems to be on turn {turn}, and the conversations go on. {fix}")
 
 
 def _implicit_text(row: Row, texts: list[str], options: Options) -> tuple[list[Message], Sides]:
     """Split two texts that both begin with the prompt, as TRL allows, at the last white space that they share."""
-    if "prompt" not in options.columns and any(isinstance(row.values[name], str) for name in _unused(row)):
+    others = [value for name, value in row.values.items() if standard_name(name) != name]
+    if "prompt" not in options.columns and any(isinstance(value, str) for value in others):
         # Two answers often share their first words, so a prompt under an unknown name would go unnoticed.
         fix = "If both responses begin with the prompt, pass `--column prompt=`."
         raise InvalidRow(f"{messages.no_such_columns(row, 'a `prompt`')} {fix}")
@@ -146,7 +183,7 @@ def _chosen_and_rejected(row: Row, base: Example, options: Options) -> Example:
     return replace(pair, position=None)
 
 
-def _listed(row: Row, base: Example, labels: Labels) -> Iterator[Example]:
+def _listed(row: Row, base: Example, labels: Labels, has_winner: bool) -> Iterator[Example]:
     responses, options = row.items("responses"), labels.options
     if len(responses) > MAX_RESPONSES:
         raise row.invalid("responses", f"there are over {MAX_RESPONSES}. Spread them over several rows.")
@@ -157,12 +194,22 @@ def _listed(row: Row, base: Example, labels: Labels) -> Iterator[Example]:
     marks, ranks = row.labels(column), column != "scores"
     are_objects = all(isinstance(item, dict) for item in responses)
     if are_objects and (key := _first(responses, "score", "overall_score", "rating", "rank")):
+        if has_winner:
+            fix = f"To go by those, pass `--ignore {row.headers['winner']}`."
+            raise UserError(f"{row.at('winner')} decides the winner, and so does each response's `{key}`. {fix}")
         text = _first(responses, "response", "text", "content", "completion", "answer")
         marks, ranks = [item.get(key) for item in responses], key == "rank"
         responses = [item.get(text) for item in responses]
+    elif has_winner:
+        if len(responses) != 2:
+            fix = f"Give `scores` or `ranks`, and pass `--ignore {row.headers['winner']}`."
+            raise UserError(f"{row.at('winner')} can choose only between two responses. {fix}")
+        base, sides = _sides(row, base, {f"responses[{n}]": item for n, item in enumerate(responses)}, options)
+        yield _decided(base, sides, *labels.vote(row))
+        return
     elif column == "responses":
         if not options.order:
-            fix = "Add `scores` or `ranks` (1 is best), or pass `prep --order best-first` or `--order worst-first`."
+            fix = "Add `scores` or `ranks` (1 is best), or pass `--order best-first` or `--order worst-first`."
             raise UserError(f"{row.at('responses')}: nothing says which response is best. {fix}")
         labels.applied.add("order")
         marks = list(range(len(responses)))[:: 1 if options.order == "best-first" else -1]
@@ -195,7 +242,7 @@ def _decided(base: Example, sides: Sides, signed: float | None, graded: bool, vo
     """Return the pair in which the first side wins if `signed` is negative."""
     if base.dropped:
         return base
-    if not signed or (vote and signed == NEITHER):
+    if not signed or (vote and signed == NEITHER and not isinstance(signed, Size)):
         return replace(base, dropped="no label" if signed is None else "neither response is valid" if signed else "tie")
     chosen, rejected = sides if signed < 0 else sides[::-1]
     record = {"prompt": base.record["prompt"], "chosen": chosen, "rejected": rejected} | base.record

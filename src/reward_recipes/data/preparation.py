@@ -9,25 +9,30 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO
+from uuid import uuid4
 
-from reward_recipes.data import audit
+from reward_recipes.data import audit, mixes
 from reward_recipes.data.audit import Entry
-from reward_recipes.data.examples import Example, Intake, Record
+from reward_recipes.data.contamination import BenchmarkIndex
+from reward_recipes.data.examples import Example, Record
 from reward_recipes.data.files import file_fingerprint
+from reward_recipes.data.intake import Intake
 from reward_recipes.data.locations import DataSource, locate
+from reward_recipes.data.messages import text_of
 from reward_recipes.data.options import Options
 from reward_recipes.data.pairs import holds_pairs, pair_examples
 from reward_recipes.data.prepared import MANIFEST, SPLITS, describe_folder, read_manifest
 from reward_recipes.data.ratings import find_attributes, pairs_from_ratings, rating_examples
 from reward_recipes.data.report import report
-from reward_recipes.data.rows import InvalidRow, normalize_column_name
+from reward_recipes.data.rows import InvalidRow
 from reward_recipes.data.spellings import normalize_messages, normalize_tools
 from reward_recipes.data.splits import assign_splits
 from reward_recipes.data.votes import agreement
-from reward_recipes.errors import UserError, suggestion
+from reward_recipes.errors import UserError
 from reward_recipes.outputs import OutputFolder
 
 REJECTS = "rejects.jsonl"
+_MESSAGE_PARTS = ("prompt", "chosen", "rejected", "response")
 _ONLY_FOR_PAIRS = ("margins", "default_strength", "no_strength")
 PREPARED = OutputFolder(MANIFEST, r"(train|validation|rejects)\.jsonl|README\.md")
 
@@ -38,6 +43,7 @@ class _Ledger:
     dropped: list[tuple[Sequence[int], str]] = field(default_factory=list)  # rows and reason
     ballots: list[Sequence[float]] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
+    first: dict[str, str] = field(default_factory=dict)  # the beginning of each part of the first example
 
 
 def prepare(
@@ -63,10 +69,13 @@ def prepare(
         kind = _kind(located, options)
         attributes = find_attributes(located, options) if kind == "ratings" or options.pairs_from else []
         intake = Intake(options)
-        ledger = _read(located, intake, attributes, spool)
+        names = mixes.source_names(sources)
+        ledger = _read(located, names, intake, attributes, audit.benchmark_index(benchmarks), spool)
         kept = [entry for entry in ledger.entries if not entry.dropped]
         how = assign_splits(kept, options) if kept else ""
-        checks = _audit(kept, audit.benchmark_prompts(benchmarks) if benchmarks else None, options)
+        findings = audit.findings(kept, bool(benchmarks))
+        checks = _audit(findings, options)
+        mixes.take([entry for entry in kept if not entry.dropped], options.take, sources, options.seed)
         kept = [entry for entry in kept if not entry.dropped]
         accounts = _accounts(ledger, intake, kept, located)
         if kind == "pairs":
@@ -83,12 +92,16 @@ def prepare(
             "kind": kind,
             "source": " + ".join(source.name for source in located),
             **({"attributes": attributes} if kind == "ratings" else {}),
-            "splits": {split: sum(entry.split == split for entry in kept) for split in SPLITS},
+            "splits": {split: sum(entry.copies for entry in kept if entry.split == split) for split in SPLITS},
             "validation": how,
             **accounts,
             "by_strength": audit.by_strength(kept),
             "audit": checks,
+            **({"by_source": mixes.by_source(kept, findings, names)} if len(names) > 1 else {}),
+            "read_as": intake.read_as,
+            "first_example": ledger.first,
             "unused_columns": sorted(intake.unused),
+            "notes": sorted(intake.notes),
             "unread_files": [name for source in located for name in source.unread],
             "inputs": inputs,
         }
@@ -98,8 +111,12 @@ def prepare(
 
 def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options) -> Record:
     """Return everything that the result depends on, as the manifest will give it back."""
-    # Left out unless it is set, so that folders which were prepared before the option existed stay up to date.
-    given = {name: value for name, value in asdict(options).items() if value or name != "encoding"}
+    # These are left out unless they are set, so that folders prepared before they existed stay up to date.
+    newer = ("encoding", "ignore", "take", "transform")
+    given = {name: value for name, value in asdict(options).items() if value or name not in newer}
+    if options.transform:  # by all of its file, since it may call others. One without a file is never up to date.
+        file = Path(getattr(getattr(options.transform, "__code__", None), "co_filename", ""))
+        given["transform"] = file_fingerprint(file) if file.is_file() else uuid4().hex
     inputs = {
         "files": [
             {"name": path.relative_to(source.root).as_posix(), "sha256": file_fingerprint(path)}
@@ -116,9 +133,12 @@ def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options)
 
 def _is_current(out: Path, inputs: Record) -> bool:
     try:
-        return read_manifest(out).get("inputs") == inputs
+        manifest = read_manifest(out)
     except UserError:
         return False
+    if "invalid" not in manifest["rows"]["dropped"]:  # then skipping makes no difference
+        manifest["inputs"]["options"]["skip_invalid"] = inputs["options"]["skip_invalid"]
+    return bool(manifest["inputs"] == inputs)
 
 
 def _kind(sources: list[DataSource], options: Options) -> str:
@@ -142,7 +162,14 @@ def _examples(source: DataSource, intake: Intake, attributes: list[str]) -> Iter
     return pairs_from_ratings(ratings, attributes[0]) if intake.options.pairs_from else ratings
 
 
-def _read(sources: list[DataSource], intake: Intake, attributes: list[str], spool: IO[bytes]) -> _Ledger:
+def _read(
+    sources: list[DataSource],
+    names: list[str],
+    intake: Intake,
+    attributes: list[str],
+    benchmark: BenchmarkIndex,
+    spool: IO[bytes],
+) -> _Ledger:
     ledger = _Ledger()
     try:
         for index, source in enumerate(sources):
@@ -154,7 +181,10 @@ def _read(sources: list[DataSource], intake: Intake, attributes: list[str], spoo
                     continue
                 _set_margin(example.record, intake.options)
                 _normalize(example.record)
-                entry = audit.entry_for(example, index)
+                example.record.update({"source": names[index]} if len(names) > 1 else {})
+                parts = [part for part in _MESSAGE_PARTS if part in example.record and len(ledger.entries) == 0]
+                ledger.first |= {part: audit.beginning(text_of(example.record[part][-1:], True)) for part in parts}
+                entry = audit.entry_for(example, index, benchmark if benchmark.texts else None)
                 if len(entry.content) == 3 and entry.content[1] == entry.content[2]:
                     entry.dropped = "identical responses"
                 ledger.entries.append(entry)
@@ -162,18 +192,14 @@ def _read(sources: list[DataSource], intake: Intake, attributes: list[str], spoo
                 spool.write(json.dumps(example.record, ensure_ascii=False).encode() + b"\n")
     except InvalidRow as error:
         raise UserError(f"{error}\nTo set such rows aside in {REJECTS} and go on, pass --skip-invalid.") from None
-    for ours, theirs in intake.options.columns.items():
-        if theirs and (name := normalize_column_name(theirs)) not in intake.columns:
-            raise UserError(f"--column {ours}={theirs}: there is no such column.{suggestion(name, intake.columns)}")
-    for name in ("labels", "positive", "order"):
-        if getattr(intake.options, name) and name not in intake.applied and not intake.rejects:
-            raise UserError(f"--{name} has no effect: no column of this data calls for it. Leave it out.")
+    intake.finish()
+    ledger.dropped += [([number], "left out by the transform") for number in intake.left_out]
     return ledger
 
 
 def _normalize(record: Record) -> None:
     """Write the form that templates expect, so that any trainer can read the folder."""
-    for key in record.keys() & {"prompt", "chosen", "rejected", "response"}:
+    for key in record.keys() & _MESSAGE_PARTS:
         record[key] = normalize_messages(record[key])
     if "tools" in record:
         record["tools"] = normalize_tools(record["tools"])
@@ -200,15 +226,17 @@ def _check_strengths(pairs: list[Entry], options: Options) -> None:
         )
 
 
-def _audit(entries: list[Entry], benchmark: set[bytes] | None, options: Options) -> Record:
+def _audit(findings: dict[str, list[Entry]], options: Options) -> Record:
     checks: Record = {}
-    for name, flagged in audit.findings(entries, benchmark).items():
+    for name, flagged in findings.items():
         checks[name] = {
             "examples": len(flagged),
             "prompts": len({entry.prompt for entry in flagged}),
             "first": [entry.where for entry in flagged[:5]],
             "dropped": name in options.drop,
         }
+        if name == "benchmark":
+            checks[name]["matches"] = list(dict.fromkeys(entry.overlap for entry in flagged))[:3]
         for entry in flagged if name in options.drop else ():
             entry.dropped = entry.dropped or name
     return checks
@@ -241,4 +269,4 @@ def _write(stage: Path, spool: IO[bytes], entries: list[Entry]) -> None:
         files = {split: stack.enter_context((stage / f"{split}.jsonl").open("wb")) for split in SPLITS}
         for entry, line in zip(entries, spool, strict=True):
             if entry.split and not entry.dropped:
-                files[entry.split].write(line)
+                files[entry.split].write(line * entry.copies)

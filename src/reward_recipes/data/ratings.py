@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import combinations
 
 from reward_recipes.data import messages
-from reward_recipes.data.examples import Example, Intake, extras
+from reward_recipes.data.examples import Example, extras
+from reward_recipes.data.intake import Intake
 from reward_recipes.data.locations import DataSource
 from reward_recipes.data.options import Options
 from reward_recipes.data.pairs import MAX_RESPONSES, all_pairs
@@ -15,7 +16,7 @@ from reward_recipes.data.rows import InvalidRow, Row, as_number, normalize_colum
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.hashing import json_hash
 
-_RESERVED = {"prompt", "response", "system", "tools", "id", "subset", "split", "justification", "annotator"}
+_RESERVED = {"prompt", "response", "system", "tools", "id", "subset", "split", "justification", "annotator", "history"}
 _NOT_A_RATING = re.compile(r"(.*_)?(id|idx|index|timestamp|time|date|year)|unnamed.*|__.*|#|no\.?|row")
 
 
@@ -25,7 +26,7 @@ def find_attributes(sources: Sequence[DataSource], options: Options) -> list[str
     words: Counter[str] = Counter()
     for source in sources:
         for _, row, _ in Intake(options).read(source):
-            for name, value in _candidates(row).items():
+            for name, value in _candidates(row, options).items():
                 try:
                     numbers[name] += as_number(value, row.where, decimal_comma=True) is not None
                 except InvalidRow:
@@ -41,10 +42,12 @@ def find_attributes(sources: Sequence[DataSource], options: Options) -> list[str
     return requested or numeric
 
 
-def _candidates(row: Row) -> dict[str, object]:
+def _candidates(row: Row, options: Options) -> dict[str, object]:
     """Return the cells that may be ratings, under the file's own names: `label` means something else in pairs."""
-    taken = {row.headers[name] for name in _RESERVED & row.values.keys()}
-    cells = {normalize_column_name(name): value for name, value in row.original.items() if name not in taken}
+    cells = {normalize_column_name(row.headers[name]): row.values[name] for name in row.values if name not in _RESERVED}
+    # Yes or no is a rating only in TRL's `label`, or where it is asked for. Elsewhere it is mostly a flag.
+    for name in cells.keys() & map(normalize_column_name, ("label", options.pairs_from or "", *options.attributes)):
+        cells[name] = {"true": 1, "false": 0}.get(str(cells[name]).strip().casefold(), cells[name])
     return {name: value for name, value in cells.items() if name not in _RESERVED}
 
 
@@ -52,13 +55,15 @@ def rating_examples(source: DataSource, intake: Intake, attributes: list[str]) -
     for number, row, split in intake.read(source):
         try:
             prompt, response = messages.exchange_of(row.readable())
-            cells = _candidates(row)
+            cells = _candidates(row, intake.options)
             ratings = {name: as_number(cells.get(name), row.at(name), row.decimal_comma) for name in attributes}
             record = {"prompt": prompt, "response": response, **ratings, **extras(row)}
         except InvalidRow as error:
-            yield intake.reject(number, row, error)
+            intake.reject(row, error)
+            yield Example([number], dropped="invalid")
             continue
-        intake.unused.update(cells.keys() - {*attributes, *(["input"] if messages.is_alpaca(row) else [])})
+        rated = [name for name, header in row.headers.items() if normalize_column_name(header) in attributes]
+        intake.account(row, ["response", "messages"], decides_winner=False, ratings=rated)
         dropped = "no rating" if all(rating is None for rating in ratings.values()) else None
         dropped = dropped if messages.text_of(prompt).strip() else "empty prompt"
         yield Example([number], record, dropped, split, where=row.where)

@@ -1,8 +1,12 @@
 """A manifest in words. Plain text, so that nothing in a user's names is taken for markup."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.data.mixes import scale_warnings
+
+LOPSIDED = 0.95
 _FINDINGS = {
     "duplicates": "Duplicates",
     "contradictions": "Pairs that contradict each other",
@@ -19,6 +23,9 @@ def report(manifest: dict[str, Any], out: Path) -> str:
         "Source": manifest["source"],
         "Files": ", ".join(f"{file['name']} (sha256 {file['sha256'][:12]})" for file in manifest["inputs"]["files"]),
         "Files not read": ", ".join(manifest["unread_files"]),
+        "Parts not read": " ".join(manifest["notes"]),
+        "Read as": ", ".join(f"{theirs!r} → {ours}" for theirs, ours in manifest["read_as"].items()),
+        **{f"First {part}": repr(text) for part, text in manifest["first_example"].items()},
         "Columns not used": ", ".join(map(repr, manifest["unused_columns"])),
         "Rows": f"{rows['read']:,} read = {rows['kept']:,} kept + {rows['read'] - rows['kept']:,} dropped",
         "Rows dropped": _counts(rows["dropped"]),
@@ -41,12 +48,33 @@ def report(manifest: dict[str, Any], out: Path) -> str:
             fate = "dropped" if finding["dropped"] else f"kept; --drop {name} removes them"
             examples = finding["examples"]
             lines[title] = f"{examples:,} ({fate}), first at {finding['first'][0]}" if examples else "0"
+    for number, (ours, theirs) in enumerate(audit.get("benchmark", {}).get("matches", ()), 1):
+        lines |= {f"  Match {number}, here": repr(ours), f"  Match {number}, in the benchmark": repr(theirs)}
+    for name, own in manifest.get("by_source", {}).items():
+        longer = [] if own["longer_wins"] is None else [f"the longer wins {own['longer_wins']:.1%}"]
+        strengths = [f"strengths up to {own['greatest_strength']:g}"] if own["greatest_strength"] else []
+        found = _counts({finding: count for finding, count in own["findings"].items() if count})
+        lines[f"From {name}"] = "; ".join(filter(None, [_counts(own["splits"]), *strengths, *longer, found]))
     for split, tokens in audit.get("tokens", {}).items():
         lost = f"; --max-length loses {tokens['share_lost']:.1%}" if "share_lost" in tokens else ""
         lines[f"Tokens in {split}"] = _counts({name: n for name, n in tokens.items() if name != "share_lost"}) + lost
     width = max(len(title) for title, text in lines.items() if text)
     body = [f"  {title:<{width}}  {text}" for title, text in lines.items() if text]
-    return "\n".join([f"Prepared {sum(manifest['splits'].values()):,} {kind} in {out}", *body])
+    return "\n".join([f"Prepared {sum(manifest['splits'].values()):,} {kind} in {out}", *body, *_warnings(manifest)])
+
+
+def _warnings(manifest: dict[str, Any]) -> Iterator[str]:
+    options, by_source = manifest["inputs"]["options"], manifest.get("by_source", {})
+    for name, audit in (by_source or {"the source": manifest["audit"]}).items():
+        positions = audit.get("winner_position", {})
+        total, position = sum(positions.values()), max(positions, key=positions.get, default=None)
+        if total >= 6 and positions[position] >= LOPSIDED * total and not options["order"]:
+            yield (
+                f"WARNING: response {position} wins {positions[position]:,} of {total:,} pairs in {name}. Unless it is "
+                "sorted so, the labels are being misread. Check the first pair above against the file."
+            )
+    if not options["margins"]:
+        yield from (f"WARNING: {text}" for text in scale_warnings(by_source))
 
 
 def _counts(counts: dict[str, int]) -> str:

@@ -28,6 +28,18 @@ class InvalidRow(UserError):
     """An error in one row, which `--skip-invalid` may set aside. Any other UserError stops the run."""
 
 
+class Text(str):
+    """A cell of a column that holds text, which is therefore never read as messages."""
+
+
+class NotAvailable(str):
+    """A spreadsheet's #N/A: a missing number, but no text."""
+
+
+class FormattedNumber(float):
+    """A number that a spreadsheet shows otherwise, such as 0.5 as 50%: a number, but no text."""
+
+
 @dataclass(frozen=True)
 class Row:
     values: dict[str, Any]  # under tidied names: "Response 1 " is `response_1`
@@ -119,7 +131,7 @@ def as_number(value: Any, where: str, decimal_comma: bool = False) -> float | No
             number = float(text.replace(",", "."))
     elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
         number = float(value)
-    if not math.isfinite(number):
+    if not abs(number) < 1e300:  # so that a difference is finite too
         raise InvalidRow(f"{where}: {shown(value)} is not a number. Write one such as 2 or -1.5.")
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 

@@ -7,34 +7,44 @@ from typing import Any
 
 from reward_recipes.data import messages
 from reward_recipes.data.columns import numbered, standardised
-from reward_recipes.data.examples import Intake, Record
+from reward_recipes.data.examples import Record
 from reward_recipes.data.files import read_rows
-from reward_recipes.data.locations import locate
+from reward_recipes.data.intake import Intake
+from reward_recipes.data.locations import DataSource, locate
 from reward_recipes.data.messages import Message
 from reward_recipes.data.options import Options
 from reward_recipes.data.pairs import pair_examples
 from reward_recipes.data.prepared import SPLITS, is_prepared, load_split, read_manifest
-from reward_recipes.data.rows import Row
-from reward_recipes.errors import UserError
+from reward_recipes.data.rows import InvalidRow, Row
+from reward_recipes.errors import UserError, warn
 
 
-def read_pairs(source: str | Path, split: str | None = None) -> tuple[list[Record], dict[str, int]]:
+def read_pairs(
+    source: str | Path, split: str | None = None, options: Options | None = None
+) -> tuple[list[Record], dict[str, int]]:
     """Return the pairs in order, and how many were dropped for each reason, such as ties.
 
     Without `split`, a file gives all its pairs, and a folder, a hub id or `sample` its validation pairs if it has any.
+    `split` may be `all` too. Of `options`, those apply that say how to read the rows.
     """
-    if split is not None and split not in SPLITS:
-        raise UserError(f"There is no split `{split}`. Choose train or validation.")
+    if split is not None and split not in (*SPLITS, "all"):
+        raise UserError(f"There is no split `{split}`. Choose train, validation or all.")
     located = locate(source, "pairs")
     is_file = Path(source).is_file()
     if not is_file and is_prepared(located.root):
         if read_manifest(located.root)["kind"] != "pairs":
             raise UserError(f"{source} holds ratings. Name prepared pairs, or make some with `prep --pairs-from`.")
-        return load_split(located.root, split or "validation"), {}
-    examples = list(pair_examples(located, Intake(Options())))
+        if options not in (None, Options()):
+            raise UserError(f"{source} is prepared already, so flags for reading a file have no effect. Remove them.")
+        splits = SPLITS if split == "all" else [split or "validation"]
+        return [pair for name in splits for pair in load_split(located.root, name)], {}
+    examples = list(pair_examples(located, intake := Intake(options or Options())))
+    _finish(intake)
+    if intake.unused:
+        warn(f"Columns of {source} that are not used: {', '.join(map(repr, sorted(intake.unused)))}.")
     if split is None and not is_file and any(example.split == "validation" for example in examples):
         split = "validation"
-    examples = [example for example in examples if split in (None, example.split or "train")]
+    examples = [example for example in examples if split in (None, "all", example.split or "train")]
     dropped = dict(Counter(example.dropped for example in examples if example.dropped))
     if not (pairs := [example.record for example in examples if not example.dropped]):
         reasons = "".join(f" Dropped as {reason}: {count}." for reason, count in dropped.items())
@@ -42,12 +52,29 @@ def read_pairs(source: str | Path, split: str | None = None) -> tuple[list[Recor
     return pairs, dropped
 
 
-def read_responses(path: Path) -> Iterator[tuple[Record, list[Message], list[Any] | None]]:
+def read_responses(
+    path: Path, options: Options | None = None
+) -> Iterator[tuple[Record, list[Message], list[Any] | None]]:
     """Yield each row as it was read, its conversation, and its tools."""
-    for row in read_rows(path):
-        row = standardised(row, {})
-        prompt, response = messages.exchange_of(row)
-        yield row.original, prompt + response, messages.tools_of(row)
+    intake = Intake(options or Options())
+    for _, row, _ in intake.read(DataSource(str(path), {Path(path): None}, Path(path).parent)):
+        try:
+            prompt, response = messages.exchange_of(row.readable())
+            tools = messages.tools_of(row)
+        except InvalidRow as error:
+            intake.reject(row, error)
+            continue
+        intake.account(row, ["response"] if "response" in row.values else ["messages"], decides_winner=False)
+        yield row.original, prompt + response, tools
+    _finish(intake)
+
+
+def _finish(intake: Intake) -> None:
+    intake.finish()
+    for note in sorted(intake.notes):
+        warn(note)
+    if intake.rejects:
+        warn(f"Skipped {len(intake.rejects):,} invalid rows. The first: {intake.rejects[0]['reason']}")
 
 
 def read_prompts(path: Path) -> Iterator[tuple[Record, list[Message]]]:

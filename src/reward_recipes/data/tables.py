@@ -1,15 +1,12 @@
-"""CSV, TSV and xlsx: find the delimiter and the header, and leave every cell as it was typed."""
+"""Tables: find the delimiter and the header, and leave every cell as it was typed."""
 
 import csv
 import io
 import re
-import zipfile
-import zlib
 from collections.abc import Collection, Iterable, Iterator
-from datetime import date, time, timedelta
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from reward_recipes.data.columns import standard_name
 from reward_recipes.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, is_blank, make_row, normalize_column_name, unreadable
@@ -49,13 +46,20 @@ def delimited_rows(lines: Iterator[str], head: str, path: Path, expected: Collec
                 number += 1
                 if sum(map(len, row)) > MAX_ROW_SIZE:
                     raise UserError(f"{path}, row {number}: {TOO_LARGE}")
+                # Written without quoting, a stray quote would run on into the next line and swallow a row.
+                lines_of_row = delimiter.join(row).split("\n") if delimiter == "\t" else []
+                if len(lines_of_row) > 1 and {line.count("\t") + 1 for line in lines_of_row} == {len(row)} != {1}:
+                    raise UserError(
+                        f"{path}, row {number}: a quote joins lines that each look like a row. If it is part of the "
+                        'text, put the cell in quotes and write it as "". Otherwise save it as xlsx or JSON Lines.'
+                    )
                 yield row
         except csv.Error as error:
             # Past a stray quote there is no telling where rows begin, so this row cannot just be skipped.
             cause = TOO_LARGE if "limit" in str(error) else 'a quote is not closed. Write a " inside a cell as "".'
             raise UserError(f"{path}, row {number + 1}: {cause}") from None
 
-    yield from _table_rows(cells(), str(path), expected, decimal_comma=delimiter == ";", ragged=False)
+    yield from table_rows(cells(), str(path), expected, decimal_comma=delimiter == ";", ragged=False)
 
 
 def _fit(head: str, delimiter: str, expected: Collection[str]) -> tuple[int, int]:
@@ -69,13 +73,15 @@ def _header_index(rows: list[Cells], expected: Collection[str]) -> int:
     """Find the first row with the most familiar names, or else the first that is about as full as the rest."""
     known = [min(known_names(row, expected), 2) for row in rows]
     filled = [sum(not is_blank(cell) for cell in row) for row in rows]
+    if known[first_full := filled.index(max(filled))] and max(known[:first_full], default=0) < 2:
+        return first_full  # a later row may happen to hold more familiar words
     if max(known) == 2 or (max(known) == 1 and known[0]):
         return known.index(max(known))
     enough = max(min(2, max(filled)), max(filled) - 1)  # An index column has no name.
     return next(index for index, count in enumerate(filled) if known[index] or count >= enough)
 
 
-def _table_rows(
+def table_rows(
     rows: Iterator[Cells], place: str, expected: Collection[str], decimal_comma: bool, ragged: bool
 ) -> Iterator[Row]:
     numbered = ((number, row) for number, row in enumerate(rows, 1) if not all(map(is_blank, row)))
@@ -88,6 +94,12 @@ def _table_rows(
     names = [normalize_column_name(name) for name in header if name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"{place}, row {top[index][0]}: two columns are named `{repeated[0]}`. Rename one.")
+    full = max(len(names), 2)
+    if above := [number for number, row in top[:index] if sum(not is_blank(cell) for cell in row) >= full]:
+        raise UserError(
+            f"{place}, row {above[0]}: it is as wide as the table, but lies above the header in row {top[index][0]}. "
+            "Move the header to the top, or remove what is above it."
+        )
     for number, row in chain(top[index + 1 :], numbered):
         where = f"{place}, row {number}"
         if row == top[index][1]:  # Joined exports repeat their header.
@@ -99,8 +111,10 @@ def _table_rows(
         if _is_total(row):
             yield unreadable(where, "this is a row of totals, not an example. Remove it.", list(map(str, row)))
             continue
-        record = {name: cell for name, cell in zip(header, chain(row, [""] * width), strict=False) if name}
-        spoilt = [name for name, cell in record.items() if isinstance(cell, _Spoilt) and known_names([name], expected)]
+        cells = enumerate(zip(header, chain(row, [""] * width), strict=False))
+        # A first column without a name is an index. Any other is kept, so that it can be listed as unused.
+        record = {name or f"unnamed {n + 1}": cell for n, (name, cell) in cells if name or (n and not is_blank(cell))}
+        spoilt = [name for name, cell in record.items() if isinstance(cell, Spoilt) and known_names([name], expected)]
         if spoilt:
             cause = f"the spreadsheet turned this cell into {record[spoilt[0]]}. Format it as text and type it again."
             yield unreadable(f"{where}, column `{spoilt[0]}`", cause, list(map(str, row)))
@@ -114,49 +128,5 @@ def _is_total(row: Cells) -> bool:
     return bool(named) and len(rest) + 1 < len(row) and all(re.fullmatch(r"[-+−\d., ]+|=.*", cell) for cell in rest)
 
 
-class _Spoilt(str):
+class Spoilt(str):
     """A cell that a spreadsheet made into a date or an error, so that what was typed is lost."""
-
-
-def workbook_rows(stream: IO[bytes], path: Path, expected: Collection[str]) -> Iterator[Row]:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(stream) as archive:
-            parts = archive.infolist()
-        check_expansion(sum(part.file_size for part in parts), sum(part.compress_size for part in parts), path)
-        # Text that begins with "=" is often stored as a formula without a result: only the second view has it.
-        results, typed = (openpyxl.load_workbook(stream, read_only=True, data_only=flag) for flag in (True, False))
-        sheets = [sheet.title for sheet in results.worksheets if sheet.sheet_state == "visible"]
-        familiar = {
-            name: max((known_names(row, expected) for row in islice(_sheet(results[name], typed[name]), 99)), default=0)
-            for name in sheets
-        }
-        best = [name for name in sheets if min(familiar[name], 2) == min(max(familiar.values()), 2)]
-        if len(best) > 1 and familiar[best[0]]:
-            raise UserError(f"{path} has data on several sheets ({', '.join(best)}). Save each as a file of its own.")
-        place = f"{path}, sheet {best[0]}" if len(sheets) > 1 else str(path)
-        yield from _table_rows(_sheet(results[best[0]], typed[best[0]]), place, expected, False, ragged=True)
-    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OSError, RuntimeError, SyntaxError, ValueError):
-        raise UserError(f"{path} is damaged, or is a zip file but not xlsx. Unpack it, or save it as xlsx.") from None
-
-
-def _sheet(results: Any, typed: Any) -> Iterator[Cells]:
-    results.reset_dimensions()  # Some writers state a wrong size, which would hide rows.
-    typed.reset_dimensions()
-    for number, (cells, formulas) in enumerate(zip(results.rows, typed.values, strict=True), 1):
-        row = [_cell(cell, formula) for cell, formula in zip(cells, formulas, strict=True)]
-        if sum(len(cell) for cell in row if isinstance(cell, str)) > MAX_ROW_SIZE:
-            raise UserError(f"Sheet {results.title}, row {number}: {TOO_LARGE}")
-        yield row
-
-
-def _cell(cell: Any, formula: Any) -> Any:
-    value = formula if cell.value is None and cell.data_type != "str" else cell.value
-    if isinstance(value, date | time | timedelta) or (cell.data_type == "e" and value != "#N/A"):
-        return _Spoilt(value)
-    if isinstance(value, str):
-        return re.sub(r"(_x000D_|\r)\n?", "\n", value)
-    if isinstance(value, bool):
-        return str(value).upper()
-    return "" if value is None else value

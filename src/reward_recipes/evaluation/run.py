@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from reward_recipes.data import Options
 from reward_recipes.data.prepared import is_prepared, read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import metrics, report, terminal
@@ -40,17 +41,19 @@ def evaluate(
     overwrite: bool = False,
     reuse: bool = False,
     benchmark: str | None = None,
+    split: str | None = None,
+    reading: Options | None = None,
     **loading: Any,
 ) -> Json:
     """Score `data`, fill `out`, print the table, and return the content of `results.json`. Every rank calls it.
 
-    `loading` goes to `RewardModel.load`. With `reuse`, a finished evaluation of the same model, settings and rows is
-    returned as it is; one that differs is an error, or is replaced with `overwrite`.
+    `reading` says how to read a file, and `loading` goes to `RewardModel.load`. With `reuse`, a finished evaluation
+    of the same model, settings and rows is returned as it is. One that differs needs `overwrite`.
     """
     out, ranks = Path(out), launched_ranks()
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(EVALUATION.claimed(out, overwrite or reuse, [Path(data)])))
-        rules, all_items, dropped = ranks.each(lambda: load_items(str(data), benchmark))
+        rules, all_items, dropped = ranks.each(lambda: load_items(str(data), benchmark, split, reading))
         if prior_sets:
             all_items += ranks.each(lambda: rules.prior_sets(all_items))
         items = all_items if limit is None else sample(rules, all_items, limit)

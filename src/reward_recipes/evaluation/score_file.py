@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.data import read_responses
+from reward_recipes.data import Options, read_responses
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.chunks import Task, make_chunks, score_chunks
 from reward_recipes.modeling.coverage import describe_losses
@@ -13,11 +13,13 @@ from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.outputs import check_apart, staged_file
 
 
-def score_file(model: str, file: Path, out: Path, overwrite: bool = False, **loading: Any) -> str:
+def score_file(
+    model: str, file: Path, out: Path, overwrite: bool = False, reading: Options | None = None, **loading: Any
+) -> str:
     """Write JSON Lines, and return lines that sum them up. `loading` goes to `RewardModel.load`."""
     check_apart(out, file)
     with staged_file(out, overwrite) as stage, stage.open("w", encoding="utf-8") as lines:
-        rows = list(read_responses(file))  # a bad row is found before the model loads
+        rows = list(read_responses(file, reading))  # a bad row is found before the model loads
         if not rows:
             raise UserError(f"{file} has no rows. Give it rows of `prompt` and `response`.")
         tasks = [Task(n, [messages], tools, f"{file}, response {n + 1}") for n, (_, messages, tools) in enumerate(rows)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from reward_recipes.data import read_pairs, read_rows
+from reward_recipes.data import Options, read_pairs, read_rows
 from reward_recipes.data.prepared import is_prepared
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.benchmarks import BENCHMARKS, OWN_PAIRS, find_benchmark_files, named_benchmark, recognise
@@ -12,9 +12,16 @@ from reward_recipes.evaluation.benchmarks.base import Benchmark
 from reward_recipes.evaluation.rows import Item, label
 
 
-def load_items(data: str, name: str | None = None) -> tuple[Benchmark, list[Item], dict[str, int]]:
+def load_items(
+    data: str, name: str | None = None, split: str | None = None, reading: Options | None = None
+) -> tuple[Benchmark, list[Item], dict[str, int]]:
     """Return the benchmark, the rows, and how many were left out for each reason. `name` is that of `--benchmark`."""
     benchmark, files = find_benchmark_files(data)
+    if split or reading not in (None, Options()):  # these are for pairs of one's own; a benchmark is read exactly
+        if benchmark or named_benchmark(name or "none") is not OWN_PAIRS:
+            raise UserError("A benchmark is read as it is published. Leave out --split and the reading flags.")
+        pairs, dropped = read_pairs(data, split, reading)
+        return OWN_PAIRS, [_item(pair, position, data) for position, pair in enumerate(pairs)], dropped
     if name:
         benchmark = named_benchmark(name)
     elif benchmark is None:

@@ -161,7 +161,7 @@ def is_decoder(config: Any) -> bool:
 
 def _download_small_files(name: str, revision: str | None) -> Path:
     parts = Path(name).parts
-    if not parts or len(parts) > 2 or name.startswith((".", "/", "~")) or Path(parts[0]).exists():
+    if not parts or len(parts) > 2 or name.startswith((".", "/", "~")) or hub.is_local_name(name):
         raise UserError(f"There is no model folder at {name}.")
     try:
         with disable_progress_bars():

@@ -13,6 +13,7 @@ from reward_recipes.recipe.schema import Recipe
 from reward_recipes.settings import parse_value, read_yaml
 
 REQUIRED = ("model_name_or_path", "dataset", "output_dir")
+TEXT_KEYS = ("pad_token", "run_name", "model_revision")  # whose values are never lists or numbers
 PATH_KEYS = (*REQUIRED, "accelerate_config", "chat_template_path")
 _LAX = ConfigDict(coerce_numbers_to_str=True)
 
@@ -93,7 +94,7 @@ def parse_overrides(arguments: Sequence[str], path_keys: Collection[str]) -> Ite
         key = ALIASES.get(key, key)
         if len(words) != 1:
             yield key, words or True
-        elif key in path_keys and words[0] != "null":
+        elif key in (*path_keys, *TEXT_KEYS) and words[0] != "null":
             yield key, words[0]
         else:
             yield key, parse_value(words[0])

@@ -18,7 +18,7 @@ AnyRow = TypeVar("AnyRow", Item, Scored)
 class Benchmark:
     name = "pairs"  # what `--data`, `--benchmark` and `results.json` call it
     title = "Preference pairs"
-    repo_id = split = ""  # its data set on the hub
+    repo_id = revision = split = ""  # its data set on the hub
     subsets: ClassVar[dict[str, int]] = {}
     """Each subset's number of rows. Rows that use these names are recognised as this benchmark's."""
     common_names: ClassVar[set[str]] = set()
@@ -32,7 +32,7 @@ class Benchmark:
     published_note = ""
 
     def download(self) -> list[Path]:
-        return download_split(self.repo_id, self.split)
+        return download_split(self.repo_id, self.split, self.revision or None)
 
     def prior_sets(self, items: Sequence[Item]) -> list[Item]:
         """Return the rows that `--prior-sets` adds to `items`."""
@@ -111,9 +111,9 @@ class Benchmark:
         return 0.5
 
 
-def download_split(repo_id: str, split: str) -> list[Path]:
+def download_split(repo_id: str, split: str, revision: str | None = None) -> list[Path]:
     pattern = f"data/{split}-*"
-    return sorted(hub_files(repo_id, [pattern]).glob(pattern))
+    return sorted(hub_files(repo_id, [pattern], revision).glob(pattern))
 
 
 def exact_messages(row: Row, column: str, value: Any, role: str) -> Messages:

@@ -42,6 +42,7 @@ PRIOR_SETS_ID = "allenai/preference-test-sets"  # the name on its card; the offi
 class RewardBench(Benchmark):
     name, title = "rewardbench", "RewardBench"
     repo_id, split = "allenai/reward-bench", "filtered"
+    revision = "168d848cdbbea9764fae4a544dc9ca1e6cca4931"
     subsets, common_names = CORE_SUBSETS | PRIOR_SETS, {"shp", "summarize"}
     sections = {section: list(names) for section, names in (SECTIONS | {"Prior Sets": PRIOR_SETS}).items()}
     published = {

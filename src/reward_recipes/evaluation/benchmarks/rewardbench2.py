@@ -13,6 +13,7 @@ from reward_recipes.evaluation.rows import Item, Messages, Scored
 class RewardBench2(Benchmark):
     name, title = "rewardbench2", "RewardBench 2"
     repo_id, split = "allenai/reward-bench-2", "test"
+    revision = "7ff08853b0d5686e79b13fda8677024f566a104a"
     subsets = {"Factuality": 475, "Precise IF": 160, "Math": 183, "Safety": 450, "Focus": 495, "Ties": 102}
     common_names = {"Factuality", "Math", "Safety", "Focus"}
     tie_rule = "In a best of four, responses that share the top score share the credit."
