@@ -59,6 +59,7 @@ def contents(*paths):
     return {file: file.read_bytes() for path in paths for file in [path, *path.rglob("*")] if file.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_overwrite_spares_a_users_file_a_repository_and_the_input(tmp_path, cli, command, monkeypatch, name):
     """The folder is the working directory, which like a mount point must stay the folder that it is."""
@@ -156,6 +157,7 @@ def test_a_damaged_database_is_one_message(tmp_path, cli, command, damage):
     assert "restore it from a copy" in cli(*words(source, tmp_path / "out"), status=2)
 
 
+@pytest.mark.slow
 def test_reuse_sees_an_edited_lora_alpha(tmp_path, cli, train, prepared):
     run, out = train(**LORA), tmp_path / "out"
     words = "eval", run, "--data", prepared / "pairs", "--out", out, "--reuse", "--overwrite"
@@ -180,6 +182,7 @@ def test_cached_rewards_follow_an_edited_template(tmp_path, cli):
     assert before != rewards("out") == rewards("fresh")
 
 
+@pytest.mark.slow
 def test_a_file_name_with_markup_stays_text_in_the_cards(tmp_path, cli, train, prepared):
     name = "a`<img src=x>|[b](c)"
     cli(

@@ -1,6 +1,7 @@
 """A user's mistake: one message, no traceback, exit status 2."""
 
 import difflib
+import io
 import os
 import sys
 import time
@@ -53,6 +54,8 @@ def describe_validation_error(error: Mapping[str, Any]) -> str:
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     """Turn a UserError into one message and exit status 2. It wraps every entry point."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # reports quote users' text, whatever the terminal's encoding
     try:
         yield
     except UserError as error:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import runpy
 import shlex
@@ -14,7 +15,7 @@ import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import ROOT, read_lines, write_rows
+from runs import ROOT, read_lines, run_command, write_rows
 
 from reward_recipes import UserError
 from reward_recipes.cli import main
@@ -338,3 +339,11 @@ def test_the_report_shows_a_match(tmp_path, cli, out):
     rows = [two(0, "chosen", "rejected") | {"prompt": text} for text in (f"Hi! {asked.upper()}", "Snow?", "Rain?")]
     printed = cli("prep", write_rows(tmp_path / "rows.jsonl", rows), "--out", out, "--benchmark", benchmark)
     assert read_manifest(out)["audit"]["benchmark"]["examples"] == 1 and asked in printed
+
+
+def test_the_report_prints_on_a_terminal_that_takes_only_ascii(tmp_path, out):
+    file = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": f"Café {n}", "chosen": "a", "rejected": "b"} for n in (1, 2)]
+    )
+    command = sys.executable, "-m", "reward_recipes", "prep", file, "--out", out
+    assert r"Caf\xe9 1" in run_command(*command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

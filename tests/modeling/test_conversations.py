@@ -144,6 +144,7 @@ def test_pairs_that_differ_only_in_reasoning_are_prepared(data, spelling):
     assert (pair["chosen"], pair["rejected"]) == (thought("Clouds."), thought("A guess."))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["gemma3", "smollm2"])
 def test_lost_tool_calls_stop_plan_and_train_until_the_advice_is_followed(tmp_path, cli, recipe, model, data, template):
     keys = {"model_name_or_path": model(template), "dataset": data([(call("Oslo"), call("Lima"))] * 2, tools=TOOLS)}
@@ -175,6 +176,7 @@ def test_pairs_with_equal_tokens_are_dropped_and_the_lost_text_is_named(cli, rec
     assert "leaves out reasoning in 1 rows" in cli("train", recipe("other", **keys), status=2)
 
 
+@pytest.mark.slow
 def test_a_released_run_that_trained_on_equal_pairs_resumes_with_them(tmp_path, cli, recipe, model, data, monkeypatch):
     sides = [(thought("Clouds.", "inline"), thought("A guess.", "inline")), ("Yes.", "No."), ("Yes!", "Never.")]
     keys = ADAM | {"model_name_or_path": model("deepseek_r1_distill"), "dataset": data(sides), "global_batch_size": 1}
@@ -211,6 +213,7 @@ def test_a_faked_turn_is_counted_and_never_wins_best_of_n(tmp_path, cli, recipe,
     assert read_lines(tmp_path / "out/winners.jsonl")[0]["response"] in honest
 
 
+@pytest.mark.slow
 def test_chat_template_kwargs_stay_with_the_run_and_its_export(tmp_path, cli, recipe, train, model):
     base, kwargs = model("llama3_1"), {"date_string": "1 May 2031"}
     cli("export", train(model_name_or_path=base, chat_template_kwargs=kwargs, **LORA), "--out", tmp_path / "export")

@@ -66,11 +66,13 @@ def advised(printed):
     return [[f"--{key}={value}" for key, value in re.findall(r"`(\w+): (\S+)`", line)] for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama70b_bt", "llama70b_regression", "llama70b_bt_from_regression", "llama70b_dpo"])
 def test_the_full_70b_recipes_fit_the_node_that_the_readme_names(plan, name):
     assert "It fits 8 × 79 GiB GPUs. Not checked: the data; the driver" in plan(name, *NODE, "--disk", 2400)
 
 
+@pytest.mark.slow
 def test_the_70b_stages_fit_3_tb_and_a_pipeline_is_checked_before_its_first_stage(
     tmp_path, cli, shapes, prepared, monkeypatch
 ):
@@ -84,6 +86,7 @@ def test_the_70b_stages_fit_3_tb_and_a_pipeline_is_checked_before_its_first_stag
     assert "are needed at the peak" in cli("stages", first, second, "--data", prepared, "--out", "out", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "disk", "count"), [("llama8b_bt", 300, 3), ("llama70b_bt", 500, 1)])
 def test_each_advised_change_makes_the_disk_fit(plan, name, disk, count):
     changes = advised(plan(name, *NODE, "--disk", disk, status=1))
@@ -91,6 +94,7 @@ def test_each_advised_change_makes_the_disk_fit(plan, name, disk, count):
     assert all("It fits" in plan(name, *NODE, "--disk", disk, *overrides) for overrides in changes)
 
 
+@pytest.mark.slow
 def test_the_advised_hardware_and_recipes_fit(plan):
     printed = plan("llama70b_bt", "--gpu", "RTX 4090", "--host-memory", 64, status=1)
     assert not advised(printed) and "recipes/llama8b_bt_lora.yaml" in printed
@@ -105,6 +109,7 @@ def test_the_advised_hardware_and_recipes_fit(plan):
         assert "It fits" in plan("llama70b_bt", *sizes, *([f"--{key}={value}"] if key else []))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "needs"), SHIPPED_NEEDS)
 def test_the_table_of_shipped_recipes_is_true(plan, name, needs):
     gpus, memory, host = needs
@@ -133,6 +138,7 @@ def test_the_cost_is_the_hours_of_all_gpus_at_the_price(plan, prepared):
     torch.testing.assert_close((total, cost), (sum(terms), 8 * 2.5 * total), atol=0.11, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "lora", "checkpointing", "pairs_a_second"),
     [("1B", False, True, 54.8), ("1B", False, False, 70.0), ("8B", True, True, 12.5), ("8B", True, False, 16.9)],

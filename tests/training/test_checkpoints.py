@@ -49,6 +49,7 @@ def unfinish(folder):
     run_folder.write_run(folder, run_folder.read_run(folder) | {"finished": False})
 
 
+@pytest.mark.slow
 def test_state_is_saved_less_often_and_only_the_newest_is_kept(tmp_path, cli, recipe, train, monkeypatch):
     keys = EIGHT_STEPS | {"model_name_or_path": tiny_model(tmp_path / "base", hidden_size=128, intermediate_size=512)}
     plain, path, folder = train("plain", **keys), recipe(**keys, save_state_steps=3), tmp_path / "run"
@@ -92,6 +93,7 @@ def test_a_crash_between_two_states_resumes_from_the_earlier_with_the_best_of_th
     assert_same_weights(tmp_path / "run", train("straight", **keys), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "how"),
     [
@@ -119,6 +121,7 @@ def test_a_damaged_checkpoint_is_kept_aside_and_the_one_before_is_used(tmp_path,
     assert_same_weights(folder, straight, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_missing_best_checkpoint_and_missing_final_weights_are_said(cli, recipe, train):
     unfinish(folder := train(**EIGHT_STEPS))
     shutil.rmtree(best := folder / f"checkpoint-{run_folder.read_run(folder)['step']}")
