@@ -38,13 +38,17 @@ sample: $(READY) ## prepare that sample into data/sample
 prep: $(READY) ## prepare HelpSteer2 into data/helpsteer2 [SOURCE=a file, or a copy of the repository]
 	$(BIN)/python data_prep/helpsteer2.py $(if $(SOURCE),"$(SOURCE)") $(ARGS)
 
-stages: $(if $(filter demo,$(SIZE)),sample,$(READY)) ## regression, Bradley-Terry, ExPO [SIZE=demo|llama8b|llama70b]
+stages: $(if $(filter demo,$(SIZE)),sample,$(READY)) ## regression, Bradley-Terry, ExPO [SIZE=demo|oasst1|llama8b|llama70b]
 	$(STAGES)
 
 head-to-head: $(if $(filter demo,$(SIZE)),sample,$(READY)) ## the nine published variants [SIZE= MODEL= DATA= SEED= EVAL=]
 	$(STAGES) --head-to-head
 
-test: $(READY) ## run every test
+$(VENV)/transformers4: tests/transformers4.txt | $(READY)
+	$(BIN)/python -m pip install --no-deps --upgrade --target $@ -r $<
+	touch $@
+
+test: $(READY) $(VENV)/transformers4 ## run every test
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-quick: $(READY) ## run those that are not marked slow

@@ -1,19 +1,31 @@
 """Train, evaluate and use reward models."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from reward_recipes.errors import UserError
 
 if TYPE_CHECKING:
+    from reward_recipes.clients.reward_function import reward_function
+    from reward_recipes.data import prepare
+    from reward_recipes.evaluation import compare, evaluate
+    from reward_recipes.launch import train
     from reward_recipes.modeling.reward_model import RewardModel
 
-__all__ = ["RewardModel", "UserError"]
+__all__ = ["RewardModel", "UserError", "compare", "evaluate", "prepare", "reward_function", "train"]
+
+# Imported on first use, so that `--help` and `prep` do not wait for torch.
+_MODULES = {
+    "RewardModel": "modeling.reward_model",
+    "compare": "evaluation",
+    "evaluate": "evaluation",
+    "prepare": "data",
+    "reward_function": "clients.reward_function",
+    "train": "launch",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` and `prep` do not wait for torch.
-    if name == "RewardModel":
-        from reward_recipes.modeling.reward_model import RewardModel
-
-        return RewardModel
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

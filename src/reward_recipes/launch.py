@@ -1,10 +1,15 @@
-"""What a recipe's first line calls: `accelerate launch` hands the recipe to Python as a program."""
+"""Training from a recipe's first line, since `accelerate launch` hands it to Python as a program, and from Python."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from reward_recipes.errors import exit_on_user_error
 from reward_recipes.training import stopping
+
+if TYPE_CHECKING:
+    from reward_recipes.training.run import Result
 
 
 def main(name: str) -> None:
@@ -13,7 +18,22 @@ def main(name: str) -> None:
         return
     stopping.listen()  # before the slow imports, during which the signal would kill the process
     from reward_recipes.methods import read_recipe
-    from reward_recipes.training.run import train
+    from reward_recipes.training import run
 
     with exit_on_user_error():
-        train(read_recipe(Path(sys.argv[0]), sys.argv[1:]), sys.argv[0])
+        run.train(read_recipe(Path(sys.argv[0]), sys.argv[1:]), sys.argv[0])
+
+
+def train(recipe: str | Path | Mapping[str, Any], callbacks: Sequence[Any] | None = None, **keys: Any) -> "Result":
+    """Train or resume a recipe, given as a file or as a dict. `keys` override it, and `callbacks` are Transformers'."""
+    from reward_recipes.methods import METHODS
+    from reward_recipes.recipe.reading import recipe_from
+    from reward_recipes.settings import read_yaml
+    from reward_recipes.training import run
+
+    stopping.start_clock()  # a notebook may have been open for days
+    if isinstance(recipe, Mapping):
+        settings, subject = dict(recipe), "The recipe"
+    else:
+        settings, subject = read_yaml(Path(recipe).expanduser()), str(recipe)
+    return run.train(recipe_from(METHODS, settings, keys, subject), subject, callbacks or ())

@@ -9,8 +9,10 @@ from pyarrow import Table
 from pyarrow.parquet import write_table
 
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation import evaluate, report, scoring, sources
+from reward_recipes.evaluation import evaluate, report, sources
 from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID
+from reward_recipes.evaluation.progress import own_chunks
+from reward_recipes.evaluation.ranks import Ranks
 from reward_recipes.modeling import chunks
 from reward_recipes.modeling.scores import Score
 
@@ -162,9 +164,9 @@ def test_the_row_at_fault_is_named(tmp_path, reply, words):
 
 def test_ranks_get_every_row_once_and_even_work():
     tasks = [chunks.Task(n, [[{"role": "user", "content": "x" * (40_000 // (1 + n // 4))}]]) for n in range(600)]
-    shares = scoring.share_out(tasks, 3)
+    shares = [list(own_chunks(tasks, Ranks(index, 3))) for index in range(3)]
     keys = [[task.key for task in chunk] for share in shares for chunk in share]
-    assert sorted(keys) == sorted([task.key for task in chunk] for chunk in scoring.share_out(tasks, 1)[0])
+    assert sorted(keys) == sorted([task.key for task in chunk] for chunk in own_chunks(tasks, Ranks()))
     assert sorted(key for chunk in keys for key in chunk) == list(range(600))
     loads = [sum(task.characters for chunk in share for task in chunk) for share in shares]
     assert max(loads) < 1.01 * min(loads)

@@ -6,11 +6,13 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 from statistics import fmean, pstdev
 
 import httpx2
 import pytest
 import torch
+from families import VOCABULARY, real_template, tokenizer_for
 from runs import CONVERSATIONS, read_lines, write_rows
 from servers import in_process, in_thread, wait_until
 from tiny import TEMPLATE, chat, plain_rewards, tiny_model
@@ -78,7 +80,7 @@ def test_32_clients_get_scores_rewards_with_none_lost_or_swapped(tmp_path, cli, 
     assert service.batcher.rounds < 192 == service.counts["scored"] / 2
 
 
-def test_get_reward_takes_text_as_it_is_and_warns_of_another_template(serve, reward_model, caplog):
+def test_get_reward_flags_a_query_that_it_cannot_score_as_trained(serve, reward_model, caplog):
     client, _ = serve(max_length=64)
     tokenizer, model = (
         AutoTokenizer.from_pretrained(reward_model),
@@ -94,17 +96,57 @@ def test_get_reward_takes_text_as_it_is_and_warns_of_another_template(serve, rew
     }
     for query, fault in cases.items():
         reply = client.post("/get_reward", json={"query": [query], "prompts": [query[:5]], "labels": [None]}).json()
-        ids = torch.tensor([tokenizer(query, add_special_tokens=False)["input_ids"][-64:]])
+        finished = own if fault == "other_ending" else query
+        ids = torch.tensor([tokenizer(finished, add_special_tokens=False)["input_ids"][-64:]])
         assert reply.keys() == {"rewards", "scores", "extra_logs"}
         assert reply["rewards"] == reply["scores"] == pytest.approx([model(ids).logits.item()], abs=1e-4)
         assert reply["extra_logs"] == {
-            name: float(name == fault) for name in ("other_template", "other_ending", "truncated")
+            name: float(name == fault) for name in ("other_template", "other_ending", "other_rendering", "truncated")
         }
     assert [
         caplog.text.count(words)
         for words in ("not in this model's chat template", "does not end in", "cut from the left")
     ] == [1] * 3
     assert client.post("/get_reward", json={"query": [], "prompts": [], "labels": []}).json()["rewards"] == []
+
+
+def openrlhf_query(tokenizer, prompt, generated):
+    """The policy's prompt and its generated ids, decoded together with their special tokens."""
+    ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    return tokenizer.decode(ids + tokenizer(generated, add_special_tokens=False)["input_ids"])
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("template", "stop"),
+    [("llama3_1", "<|eot_id|>"), (SMOLLM2, "<|im_end|>"), ("qwen3", "<|im_end|>"), ("gemma3", "<end_of_turn>")],
+)
+def test_get_reward_gives_the_conversations_reward_for_openrlhfs_queries(tmp_path, serve, template, stop):
+    text = AutoTokenizer.from_pretrained(SMOLLM2).chat_template if template == SMOLLM2 else real_template(template)
+    folder = tiny_model(tmp_path, head=True, vocab_size=VOCABULARY)
+    tokenizer_for(text).save_pretrained(folder)
+    client, service = serve(folder)
+    tokenizer, question = service.model.tokenizer, [{"role": "user", "content": "Is it good?"}]
+    prompts = [question, [{"role": "system", "content": "Be brief."}, *chat("Hello", "Hi"), *question]]
+    responses = [
+        "It is good.",
+        "It is not \n",
+        "",
+        *["<think>\nWhat is good?\n</think>\n\nIt is."] * (template == "qwen3"),
+    ]
+    cases = list(product(prompts, responses))
+    expected = plain_rewards(folder, [[*prompt, {"role": "assistant", "content": text}] for prompt, text in cases])
+    assert pstdev(expected) > 0.01
+    for ending, cut_off in ((stop, 0.0), ("", 1.0)):
+        queries = [openrlhf_query(tokenizer, prompt, text + ending) for prompt, text in cases]
+        reply = client.post("/get_reward", json={"query": queries}).json()
+        assert reply["rewards"] == pytest.approx(expected, abs=1e-4)
+        assert reply["extra_logs"] == dict.fromkeys(reply["extra_logs"], 0.0) | {"other_ending": cut_off}
+    if template == "qwen3":
+        unfinished = openrlhf_query(tokenizer, question, "<think>\nWhat is")
+        assert client.post("/get_reward", json={"query": [unfinished]}).json()["extra_logs"]["other_rendering"] == 1
 
 
 def test_a_malformed_request_is_told_its_field(tmp_path, serve):

@@ -26,9 +26,12 @@ LoadIn4bit = Annotated[bool, typer.Option("--load-in-4bit", help="Quantise the w
 LoadIn8bit = Annotated[bool, typer.Option("--load-in-8bit", help="Quantise the weights to int8 while loading.")]
 ChatTemplate = Annotated[
     str | None,
-    typer.Option(help="In place of its own: a .jinja file, a model to borrow from, `plain` or `plain_full`."),
+    typer.Option(help="In place of its own: a .jinja file, a model to borrow from, `plain`, `plain_full` or `pair`."),
 ]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
+RewardLogit = Annotated[
+    int | None, typer.Option(help="The token whose logit is a language model's reward: 0 for Nemotron's Reward-HF.")
+]
 Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
 MaxCalls = Annotated[int | None, typer.Option(min=0, help="Stop after this many new model calls.")]
@@ -42,6 +45,7 @@ _LOADING = {
     "load_in_8bit": (LoadIn8bit, False),
     "chat_template": (ChatTemplate, None),
     "trust_remote_code": (TrustRemoteCode, False),
+    "reward_logit": (RewardLogit, None),
 }
 _READING = {
     "column": (_option(list[str] | None, "OURS=YOURS, such as prompt=Frage or prompt=info.post. Repeatable."), None),

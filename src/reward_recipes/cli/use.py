@@ -15,17 +15,21 @@ OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write.")]
 @options.with_loading_options
 def score(
     model: Model,
-    file: Annotated[Path, typer.Argument(help="Rows of `prompt` and `response`, in any format that prep reads.")],
+    file: Annotated[Path, typer.Argument(help="Responses or pairs, in any format that prep reads, or prepared.")],
     out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
+    split: Annotated[str, typer.Option(help="train, validation or all.")] = "all",
+    pairs: Annotated[
+        bool, typer.Option("--pairs", help="Score the pairs of rows that hold a conversation too.")
+    ] = False,
     overwrite: options.Overwrite = False,
     **loading: Any,
 ) -> None:
-    """Write a file's rows again, in order, each with its reward."""
+    """Write a file's rows again, in order, each with its reward. It resumes."""
     from reward_recipes.data import Options
     from reward_recipes.evaluation.score_file import score_file
 
     reading = Options(**options.pop_reading(loading))
-    typer.echo(score_file(model, file, out, overwrite, reading, **loading))
+    score_file(model, file, out, overwrite, reading, split, pairs, **loading)
 
 
 def export(
@@ -35,12 +39,16 @@ def export(
     check: Annotated[
         bool | None, typer.Option(help="Load both models and measure the drift. Default: for QLoRA, if they fit.")
     ] = None,
+    results: Annotated[
+        list[Path] | None, typer.Option(help="A folder that eval wrote, for the card. Repeatable.")
+    ] = None,
+    reward_logit: options.RewardLogit = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Write a merged, one-output folder for Transformers, TRL, vLLM and the RewardBench tools."""
+    """Write a merged folder for Transformers, TRL, vLLM and the RewardBench tools, from a reward model or a policy."""
     from reward_recipes.modeling.export import export
 
-    typer.echo("\n".join(export(model, out, dtype, check, overwrite)))
+    typer.echo("\n".join(export(model, out, dtype, check, overwrite, results or (), reward_logit)))
 
 
 def expo(

@@ -55,12 +55,10 @@ class Rewards:
         if self.remote:
             self.identity = cache_key(self.remote.describe())
             return
-        from reward_recipes.modeling.loading import random_head
-        from reward_recipes.modeling.source import find_model
+        from reward_recipes.modeling.foreign import find_reward_model
 
-        self.source = source = find_model(name, None, self.options.get("trust_remote_code", False))
-        if not source.has_head:
-            raise random_head(source)
+        trusted, logit = self.options.get("trust_remote_code", False), self.options.get("reward_logit")
+        self.source = source = find_reward_model(name, trusted, logit)
         changes = {key: value for key, value in self.options.items() if key not in ("device", "trust_remote_code")}
         self.identity = cache_key(source.fingerprint(), changes)
 
@@ -71,7 +69,7 @@ class Rewards:
         from reward_recipes.modeling.coverage import turn_markers
         from reward_recipes.modeling.encoding import load_tokenizer
 
-        return turn_markers(load_tokenizer(self.source))
+        return turn_markers(load_tokenizer(self.source, self.options.get("chat_template")))
 
     def load(self) -> Scorer:
         if self.remote:
@@ -94,7 +92,8 @@ class Rewards:
         cached = cache.get(keys)
         missing = {key: Task(key, [conversations[n]]) for n, key in enumerate(keys) if key not in cached}
         if missing and not cache.dry:
-            for scores in score_chunks(self.load(), make_chunks(missing.values())):
+            total = sum(task.characters for task in missing.values())
+            for scores in score_chunks(self.load(), make_chunks(missing.values()), total):
                 cache.put({key: asdict(score) for key, (score,) in scores.items()})
             cached |= cache.get(missing)
         return [Score(**cached[key]) if key in cached else None for key in keys]

@@ -30,12 +30,11 @@ def locate(source: str | Path, kind: str | None = None) -> DataSource:
     if source == "sample":
         name, path = "the bundled sample (synthetic, model-labelled)", SAMPLE
     elif not path.exists():
-        hub_id = _HUB_ID.fullmatch(name)
-        if not hub_id or _DATA_FILE.fullmatch(name) or hub.is_local_name(name):
+        if not (hub_id := parse_hub_id(name)):
             siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
             raise UserError(f"{name} does not exist. Name a file, a folder or a hub id.{suggestion(name, siblings)}")
-        path = hub_files(hub_id[1], lambda names: list(_choose(names, kind)), hub_id[2])
-        name = f"{hub_id[1]}@{path.name}"  # The cache names each copy after its commit.
+        path = hub_files(hub_id[0], lambda names: list(_choose(names, kind)), hub_id[1])
+        name = f"{hub_id[0]}@{path.name}"  # The cache names each copy after its commit.
     if not path.is_dir():
         return DataSource(name, {path: None}, path.parent)
     if not (path / "manifest.json").exists() and (path / "pairs" / "manifest.json").exists():
@@ -46,6 +45,12 @@ def locate(source: str | Path, kind: str | None = None) -> DataSource:
         raise UserError(f"{name} holds no data files (.jsonl, .json, .csv, .tsv, .parquet, .xlsx). Name one directly.")
     unread = [file for file in _data_files(names) if file not in chosen]
     return DataSource(name, {path / file: split for file, split in chosen.items()}, path, unread)
+
+
+def parse_hub_id(name: str) -> tuple[str, str | None] | None:
+    """Return the id and the revision in `owner/name@revision`, or None if `name` is rather a path."""
+    match = _HUB_ID.fullmatch(name)
+    return (match[1], match[2]) if match and not (_DATA_FILE.fullmatch(name) or hub.is_local_name(name)) else None
 
 
 def _data_files(names: list[str]) -> list[str]:

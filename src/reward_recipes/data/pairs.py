@@ -77,7 +77,7 @@ def _row_examples(
             flags = f"--column winner={row.headers['chosen']} --ignore {row.headers['rejected']}"
             raise UserError(f"{row.at('chosen')} names a response, and is not its text. Pass `{flags}`.")
         intake.account(row, _BESIDE_CHOSEN)
-        yield _chosen_and_rejected(row, base, labels.options)
+        yield _chosen_and_rejected(row, replace(base, original=row.original), labels.options)
     elif "responses" in names:
         marks = [name for name in ("scores", "ranks", "winner") if name in names][:1]
         intake.account(row, ["responses", *marks])

@@ -47,14 +47,19 @@ class _Ledger:
 
 
 def prepare(
-    sources: Sequence[str | Path],
-    out: Path,
+    sources: Sequence[str | Path] | str | Path,
+    out: str | Path,
     options: Options | None = None,
     overwrite: bool = False,
     reuse: bool = False,
+    name: str | None = None,
 ) -> str:
-    """Prepare `sources` into `out`, and return the report. With `reuse`, a result that is up to date is left alone."""
-    options = options or Options()
+    """Prepare `sources` into `out`, and return the report. With `reuse`, a result that is up to date is left alone.
+
+    `name` is what reports and model cards call the data, in place of its paths.
+    """
+    options, out = options or Options(), Path(out)
+    sources = [sources] if isinstance(sources, str | Path) else sources
     if not reuse:
         PREPARED.check_is_free(out, overwrite)
     source_kind = "ratings" if options.pairs_from or options.attributes else options.kind
@@ -90,7 +95,7 @@ def prepare(
             checks["tokens"] = audit.token_lengths(stage, tokenizer, options.max_length)
         manifest = {
             "kind": kind,
-            "source": " + ".join(source.name for source in located),
+            "source": name or " + ".join(source.name for source in located),
             **({"attributes": attributes} if kind == "ratings" else {}),
             "splits": {split: sum(entry.copies for entry in kept if entry.split == split) for split in SPLITS},
             "validation": how,

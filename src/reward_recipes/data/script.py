@@ -1,14 +1,19 @@
 """What the scripts in data_prep/ share."""
 
 import argparse
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reward_recipes.data.locations import locate
+from reward_recipes.data.examples import Record
+from reward_recipes.data.locations import hub_files, locate, parse_hub_id
 from reward_recipes.data.options import Options
 from reward_recipes.data.preparation import PREPARED, prepare
 from reward_recipes.data.prepared import is_prepared
+from reward_recipes.errors import UserError
+from reward_recipes.hashing import json_hash
+from reward_recipes.outputs import write_lines
 
 
 @dataclass(frozen=True)
@@ -54,3 +59,40 @@ def run_pairs_and_ratings_script(
         with suppress(OSError):  # it stays if the user keeps files there
             ratings_out.rmdir()
         print(f"Removed {ratings_out}: it came from another source, and may train on these validation prompts.")
+
+
+def run_held_out_script(
+    description: str | None, source: str, out: str, name: str, convert: Callable[[str], Mapping[str, Iterable[Record]]]
+) -> None:
+    """Prepare a set that keeps test pairs apart from validation, which is for tuning.
+
+    `convert(source)` returns `pairs`, and perhaps `ratings`, whose `split` is train, validation or test. They become
+    OUT/pairs, OUT/ratings and OUT/test.jsonl. OUT/converted keeps the rows that the report points to.
+    """
+    given = _parse(description, source, out, Options(drop=["duplicates", "contradictions"]))
+    converted = {kind: list(rows) for kind, rows in convert(given.source).items()}
+    for kind, rows in converted.items():
+        write_lines(file := given.out / "converted" / f"{kind}.jsonl", (row for row in rows if row["split"] != "test"))
+        options = replace(given.options, kind=kind)
+        print(prepare([file], given.out / kind, options, given.overwrite, reuse=True, name=name))
+    test = [row for row in converted["pairs"] if row["split"] == "test"]
+    write_lines(given.out / "test.jsonl", test)
+    print(f"Test: {len(test):,} pairs in {given.out / 'test.jsonl'}. Evaluate on them once, when tuning is done.")
+
+
+def split_by(group: str, validation: float, test: float = 0.0) -> str:
+    """Return the split of all rows of one `group`, such as a prompt, by a hash of it and the two shares."""
+    draw = int(json_hash(group, 8), 16) / 16**8
+    return "test" if draw < test else "validation" if draw < test + validation else "train"
+
+
+def find_file(source: str, *patterns: str) -> Path:
+    """Return `source` if it is a file, or else the first match in that folder or hub data set."""
+    folder = Path(source).expanduser()
+    if folder.is_file():
+        return folder
+    if not folder.exists() and (hub_id := parse_hub_id(source)):
+        folder = hub_files(hub_id[0], patterns, hub_id[1])
+    if not (matches := [path for pattern in patterns for path in sorted(folder.glob(pattern))]):
+        raise UserError(f"There is no {' or '.join(patterns)} in {source}. Name the folder that holds it.")
+    return matches[0]

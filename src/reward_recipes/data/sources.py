@@ -27,19 +27,17 @@ def read_pairs(
     Without `split`, a file gives all its pairs, and a folder, a hub id or `sample` its validation pairs if it has any.
     `split` may be `all` too. Of `options`, those apply that say how to read the rows.
     """
-    if split is not None and split not in (*SPLITS, "all"):
-        raise UserError(f"There is no split `{split}`. Choose train, validation or all.")
+    check_split(split)
     located = locate(source, "pairs")
     is_file = Path(source).is_file()
     if not is_file and is_prepared(located.root):
         if read_manifest(located.root)["kind"] != "pairs":
             raise UserError(f"{source} holds ratings. Name prepared pairs, or make some with `prep --pairs-from`.")
-        if options not in (None, Options()):
-            raise UserError(f"{source} is prepared already, so flags for reading a file have no effect. Remove them.")
+        check_no_reading_flags(source, options)
         splits = SPLITS if split == "all" else [split or "validation"]
         return [pair for name in splits for pair in load_split(located.root, name)], {}
     examples = list(pair_examples(located, intake := Intake(options or Options())))
-    _finish(intake)
+    finish_reading(intake)
     if intake.unused:
         warn(f"Columns of {source} that are not used: {', '.join(map(repr, sorted(intake.unused)))}.")
     if split is None and not is_file and any(example.split == "validation" for example in examples):
@@ -52,12 +50,33 @@ def read_pairs(
     return pairs, dropped
 
 
+def check_split(split: str | None) -> None:
+    if split not in (None, *SPLITS, "all"):
+        raise UserError(f"There is no split `{split}`. Choose train, validation or all.")
+
+
+def check_no_reading_flags(prepared: str | Path, options: Options | None) -> None:
+    if options not in (None, Options()):
+        raise UserError(f"{prepared} is prepared already, so flags for reading a file have no effect. Remove them.")
+
+
 def read_responses(
     path: Path, options: Options | None = None
 ) -> Iterator[tuple[Record, list[Message], list[Any] | None]]:
     """Yield each row as it was read, its conversation, and its tools."""
     intake = Intake(options or Options())
-    for _, row, _ in intake.read(DataSource(str(path), {Path(path): None}, Path(path).parent)):
+    for row, conversation, tools, _ in response_rows(
+        DataSource(str(path), {Path(path): None}, Path(path).parent), intake
+    ):
+        yield row.original, conversation, tools
+    finish_reading(intake)
+
+
+def response_rows(
+    source: DataSource, intake: Intake
+) -> Iterator[tuple[Row, list[Message], list[Any] | None, str | None]]:
+    """Yield each row, its conversation, its tools and its split."""
+    for _, row, split in intake.read(source):
         try:
             prompt, response = messages.exchange_of(row.readable())
             tools = messages.tools_of(row)
@@ -65,11 +84,10 @@ def read_responses(
             intake.reject(row, error)
             continue
         intake.account(row, ["response"] if "response" in row.values else ["messages"], decides_winner=False)
-        yield row.original, prompt + response, tools
-    _finish(intake)
+        yield row, prompt + response, tools, split
 
 
-def _finish(intake: Intake) -> None:
+def finish_reading(intake: Intake) -> None:
     intake.finish()
     for note in sorted(intake.notes):
         warn(note)

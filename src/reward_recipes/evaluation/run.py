@@ -15,9 +15,10 @@ from reward_recipes.evaluation import metrics, report, terminal
 from reward_recipes.evaluation.benchmarks import named_benchmark, recognise
 from reward_recipes.evaluation.comparison import line_up
 from reward_recipes.evaluation.metrics import FORMAT_VERSION, REPORT, RESULTS, SCORES, Summary
+from reward_recipes.evaluation.progress import differences
 from reward_recipes.evaluation.ranks import launched_ranks
 from reward_recipes.evaluation.rows import read_scores, write_scores
-from reward_recipes.evaluation.scoring import differences, progress_folder, score_items
+from reward_recipes.evaluation.scoring import progress_folder, score_items
 from reward_recipes.evaluation.sources import load_items, sample
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.scores import Scorer

@@ -1,42 +1,128 @@
-"""`score`: rows of a file to the same rows, in order, with their rewards."""
+"""`score`: rows of a file to the same rows, in order, with their rewards. It reads them three times, and holds none."""
 
+import hashlib
 import json
+import shutil
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from reward_recipes.data import Options, read_responses
+from reward_recipes.data import Options
+from reward_recipes.data.scorable import ScorableRow, ScorableRows
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.chunks import Task, make_chunks, score_chunks
+from reward_recipes.evaluation.progress import Json, resume, saved_chunks, score_and_save
+from reward_recipes.evaluation.ranks import launched_ranks
+from reward_recipes.modeling.chunks import Task, lost_kinds
 from reward_recipes.modeling.coverage import describe_losses
 from reward_recipes.modeling.reward_model import RewardModel
+from reward_recipes.modeling.scores import Score
 from reward_recipes.outputs import check_apart, staged_file
 
 
+class Survey(NamedTuple):
+    rows: int
+    characters: int
+    fingerprint: str
+
+
 def score_file(
-    model: str, file: Path, out: Path, overwrite: bool = False, reading: Options | None = None, **loading: Any
-) -> str:
-    """Write JSON Lines, and return lines that sum them up. `loading` goes to `RewardModel.load`."""
-    check_apart(out, file)
-    with staged_file(out, overwrite) as stage, stage.open("w", encoding="utf-8") as lines:
-        rows = list(read_responses(file, reading))  # a bad row is found before the model loads
-        if not rows:
-            raise UserError(f"{file} has no rows. Give it rows of `prompt` and `response`.")
-        tasks = [Task(n, [messages], tools, f"{file}, response {n + 1}") for n, (_, messages, tools) in enumerate(rows)]
-        scorer, truncated, losses = RewardModel.load(model, **loading), 0, Counter[str]()
-        for scores in score_chunks(scorer, make_chunks(tasks)):
-            for index, (score,) in scores.items():
-                added: dict[str, Any] = {"reward": score.reward, "truncated": score.truncated}
-                added |= {"attributes": score.attributes} if score.attributes else {}
-                added |= {"losses": score.losses} if score.losses else {}
-                losses.update(score.losses)
-                lines.write(json.dumps(with_columns(rows[index][0], added), ensure_ascii=False, default=str) + "\n")
-                truncated += score.truncated
-    note = f" {truncated} were cut from the left to {scorer.setup.max_length} tokens." if truncated else ""
-    return "\n".join([f"Scored {len(rows)} rows into {out}.{note}", *describe_losses(losses, "rows")])
+    model: str,
+    file: Path,
+    out: Path,
+    overwrite: bool = False,
+    reading: Options | None = None,
+    split: str | None = None,
+    pairs: bool = False,
+    **loading: Any,
+) -> None:
+    """Write JSON Lines, or resume, and print a summary. Every rank calls it. `loading` goes to `RewardModel.load`."""
+    ranks, progress = launched_ranks(), out.with_name(f".{out.name}.unfinished")
+    rows = ranks.each(lambda: ScorableRows(file, split, reading, pairs))
+    rows.has_warned = ranks.index > 0
+    check_apart(out, *rows.located.files, *(rows.located.root.iterdir() if rows.is_prepared else ()))
+    with ExitStack() as stack:
+        stage = ranks.first(lambda: stack.enter_context(staged_file(out, overwrite)))
+        survey = ranks.first(lambda: _survey(rows))  # a bad row is found before the model loads
+        if not survey.rows:
+            raise UserError(f"{file} has no rows to score. Give it rows of `prompt` and `response`, or pairs.")
+        scorer = ranks.each(lambda: RewardModel.load(model, **loading))
+        identity = scorer.describe() | {"data": survey.fingerprint}
+        is_done = ranks.first(lambda: _done(resume(progress, identity, overwrite), survey.rows))
+        tasks = (_task(number, row) for number, row in enumerate(rows) if is_done[number : number + 1] == b"\0")
+        characters = survey.characters * is_done.count(0) // survey.rows
+        chunks = score_and_save(scorer, tasks, characters, progress, ranks, _reward_columns)
+        ranks.gather(lambda: sum(map(len, chunks)))
+        summary = ranks.first(lambda: _write(rows, survey, progress, stage, scorer.setup.max_length))
+    if ranks.index == 0:
+        shutil.rmtree(progress)
+        print(f"Scored {survey.rows} rows into {out}.", *summary, sep="\n")
 
 
 def with_columns(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     """Return the row with the `added` columns. One that it already has is kept, as `previous_NAME`."""
     displaced = {f"previous_{name}": row[name] for name in added if name in row}
     return (with_columns(row, displaced) if displaced else row) | added
+
+
+def _task(number: int, row: ScorableRow) -> Task:
+    return Task(number, row.conversations, row.tools, row.where)
+
+
+def _shown(row: ScorableRow) -> bytes:
+    return json.dumps([row.conversations, row.tools], default=str).encode()
+
+
+def _survey(rows: ScorableRows) -> Survey:
+    count, characters, digest = 0, 0, hashlib.sha256()
+    for row in rows:
+        count, characters = count + 1, characters + _task(count, row).characters
+        digest.update(_shown(row))
+    return Survey(count, characters, digest.hexdigest())
+
+
+def _done(chunks: Iterator[dict[int, Json]], rows: int) -> bytearray:
+    is_done = bytearray(rows)
+    for chunk in chunks:
+        for number in chunk:
+            is_done[number] = 1
+    if any(is_done):
+        print(f"Resuming: {sum(is_done):,} of {rows:,} rows are already scored.", file=sys.stderr)
+    return is_done
+
+
+def _reward_columns(_: int, scores: list[Score]) -> Json:
+    sides = dict(zip(("chosen_", "rejected_") if len(scores) == 2 else ("",), scores, strict=True))
+    columns: Json = {f"{side}reward": score.reward for side, score in sides.items()}
+    columns["truncated"] = any(score.truncated for score in scores)
+    columns |= {f"{side}attributes": score.attributes for side, score in sides.items() if score.attributes}
+    return columns | ({"losses": sorted(lost)} if (lost := lost_kinds(scores)) else {})
+
+
+def _write(rows: ScorableRows, survey: Survey, progress: Path, stage: Path, max_length: int) -> list[str]:
+    """Join the rows with their saved rewards, and return lines that sum them up."""
+    chunks, waiting = saved_chunks(progress), dict[int, Json]()
+    digest, truncated, losses, agreed = hashlib.sha256(), 0, Counter[str](), Counter[bool]()
+    with stage.open("w", encoding="utf-8") as lines:
+        for number, row in enumerate(rows):
+            digest.update(_shown(row))
+            while number not in waiting and (chunk := next(chunks, None)):
+                waiting |= chunk
+            if number < survey.rows and number not in waiting:
+                raise UserError(f"{progress} lacks the reward of {row.where}. Every rank must see that folder. Rerun.")
+            added = waiting.pop(number, {})
+            lines.write(json.dumps(with_columns(row.columns, added), ensure_ascii=False, default=str) + "\n")
+            truncated += added.get("truncated", 0)
+            losses.update(added.get("losses", ()))
+            if "chosen_reward" in added:
+                agreed[added["chosen_reward"] > added["rejected_reward"]] += 1
+    if digest.hexdigest() != survey.fingerprint:
+        shutil.rmtree(progress)
+        raise UserError(f"{rows.located.name} changed while it was being scored. Run this again once it is complete.")
+    notes = (
+        [f"The chosen response has the higher reward in {agreed[True] / survey.rows:.1%} of them."] if agreed else []
+    )
+    notes += [f"{truncated} were cut from the left to {max_length} tokens."] if truncated else []
+    return [*notes, *describe_losses(losses, "rows")]

@@ -31,13 +31,14 @@ class Task:
         return sum(len(text_of(conversation, readable=True)) for conversation in self.conversations)
 
 
-def make_chunks(tasks: Iterable[Task]) -> list[list[Task]]:
+def make_chunks(tasks: Iterable[Task]) -> Iterator[list[Task]]:
     return fill_batches(tasks, lambda task: task.characters, CHUNK_CHARACTERS, CHUNK_ROWS)
 
 
-def score_chunks(scorer: Scorer, chunks: Sequence[list[Task]], quiet: bool = False) -> Iterator[dict[Any, list[Score]]]:
-    """Yield each chunk's scores by key, with a progress bar, and a warning at the first loss of each kind."""
-    total = sum(task.characters for chunk in chunks for task in chunk)
+def score_chunks(
+    scorer: Scorer, chunks: Iterable[list[Task]], total: int, quiet: bool = False
+) -> Iterator[dict[Any, list[Score]]]:
+    """Yield each chunk's scores by key, with a bar up to `total` characters, and warn of each kind's first loss."""
     seen: set[str] = set()
     layout = "Scoring {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
     with tqdm(total=total, bar_format=layout, leave=False, disable=quiet or None) as bar:

@@ -10,12 +10,11 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPIN
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.source import ModelSource, is_decoder
+from reward_recipes.modeling.source import OUR_MODULE, ModelSource, is_decoder
 
 TEXT_PREFIX = r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?(?!lm_head)"
 """How the language model's tensors begin in the files of a model that has a vision or audio tower too."""
 
-_MODULE = "modeling_reward"
 _CODE = '''"""Transformers has no sequence-classification class for this model, so this is its generic one."""
 
 from transformers.modeling_layers import GenericForSequenceClassification
@@ -73,15 +72,15 @@ def write_model_code(model: Any, config: Any, folder: Path) -> None:
     if generic.__module__ != __name__:
         return
     parts = {"config": generic.config_class, "base": generic.__bases__[1], "prefix": generic.base_model_prefix}
-    (folder / f"{_MODULE}.py").write_text(_CODE.format(name=generic.__name__, **parts), encoding="utf-8")
-    config.auto_map = {"AutoModelForSequenceClassification": f"{_MODULE}.{generic.__name__}"}
+    (folder / f"{OUR_MODULE}.py").write_text(_CODE.format(name=generic.__name__, **parts), encoding="utf-8")
+    config.auto_map = {"AutoModelForSequenceClassification": f"{OUR_MODULE}.{generic.__name__}"}
 
 
 def _has_own_class(config: Any) -> bool:
-    remote = (getattr(config, "auto_map", None) or {}).get("AutoModelForSequenceClassification", _MODULE)
+    remote = (getattr(config, "auto_map", None) or {}).get("AutoModelForSequenceClassification", OUR_MODULE)
     # Loading an export with `trust_remote_code` registers its class, which is still not the family's own.
     known = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
-    return bool(known and not known.__module__.endswith(_MODULE)) or not remote.startswith(_MODULE)
+    return bool(known and not known.__module__.endswith(OUR_MODULE)) or not remote.startswith(OUR_MODULE)
 
 
 @cache

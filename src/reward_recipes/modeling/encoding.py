@@ -14,8 +14,17 @@ from reward_recipes.errors import UserError, first_line, suggestion
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.batches import Ids, common_prefix
 from reward_recipes.modeling.scores import Conversation, Tools, ToolsList
-from reward_recipes.modeling.source import ModelSource, find_model, is_decoder
-from reward_recipes.modeling.templates import BUILT_IN, PLAIN_TEMPLATE, RENDER_ERRORS, bind_kwargs, dialect_of, fix_date
+from reward_recipes.modeling.segments import pair_template
+from reward_recipes.modeling.source import OPENRLHF, ModelSource, find_model, is_decoder
+from reward_recipes.modeling.templates import (
+    BUILT_IN,
+    PLAIN_TEMPLATE,
+    RENDER_ERRORS,
+    bind_kwargs,
+    dialect_of,
+    ending_as_openrlhf,
+    fix_date,
+)
 
 PROBE = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
 ENCODE_AT_ONCE = 512
@@ -41,7 +50,8 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs
     elif not tokenizer.chat_template:
         raise UserError(
             f"{source.name} has no chat template. Give `chat_template_path` in a recipe, or --chat-template: "
-            "a .jinja file, a model to borrow the template from, or `plain`."
+            "a .jinja file, a model to borrow the template from, `plain`, or for an encoder that was trained on "
+            "`tokenizer(question, answer)`, as OpenAssistant's were, `pair`."
         )
     template = tokenizer.chat_template
     if unknown := [
@@ -53,7 +63,8 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs
         )
 
     def fixed(text: str) -> str:
-        return bind_kwargs(fix_date(text), kwargs) if kwargs else fix_date(text)
+        text = fix_date(ending_as_openrlhf(text) if source.foreign_head == OPENRLHF else text)
+        return bind_kwargs(text, kwargs) if kwargs else text
 
     tokenizer.chat_template = (
         {name: fixed(template[name]) for name in template} if isinstance(template, dict) else fixed(template)
@@ -172,6 +183,8 @@ def position_limit(config: Any, tokenizer: Any) -> int | None:
 def _read_template(name: str, tokenizer: Any) -> str:
     if name in BUILT_IN:
         return BUILT_IN[name]
+    if name == "pair":
+        return pair_template(tokenizer)
     if Path(name).is_file():
         return Path(name).read_text(encoding="utf-8-sig")
     if name.endswith((".jinja", ".j2")):

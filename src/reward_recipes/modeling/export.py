@@ -1,14 +1,19 @@
-"""A run's output to a merged, one-output folder that plain Transformers loads."""
+"""A run's output to a merged folder that plain Transformers loads."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import transformers
 
+from reward_recipes.errors import UserError
 from reward_recipes.hardware import host_memory
+from reward_recipes.modeling.cards import evaluation_rows, write_export_card
+from reward_recipes.modeling.foreign import find_reward_model, read_foreign_head
 from reward_recipes.modeling.loading import dtype_name, parse_dtype
 from reward_recipes.modeling.reward_model import RewardModel
+from reward_recipes.modeling.segments import encodes_pairs
 from reward_recipes.modeling.source import ModelSource, find_model
 from reward_recipes.modeling.weights import Rounding, Weights
 from reward_recipes.outputs import MODEL_FILES, OutputFolder, as_code, write_versioned
@@ -21,16 +26,36 @@ PROBES = [
 ]
 
 
-def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None, overwrite: bool = False) -> list[str]:
+TEXT_ONLY = ("gemma3",)
+"""Families whose classifier has a vision tower, which vLLM does not load, though their language model has one too."""
+
+
+def export(
+    model: str,
+    out: Path,
+    dtype: str = "auto",
+    check: bool | None = None,
+    overwrite: bool = False,
+    results: Sequence[Path] = (),
+    reward_logit: int | None = None,
+) -> list[str]:
     """Write the folder, and return lines that say what was measured.
 
     `dtype="auto"` keeps a full model's dtype, and saves merged layers in float32: bf16 would round an adapter away.
     """
     source = find_model(model)
+    is_policy = bool(source.adapter) and not (source.has_head or source.head_tensors) and reward_logit is None
+    if source.has_own_forward and not hasattr(transformers, source.config.architectures[0]):
+        raise UserError(
+            f"{source.name} computes its rewards in its own code, which an export would lose. Use it as it is."
+        )
+    if not is_policy:
+        source = find_reward_model(model, reward_logit=reward_logit)
+    evaluations = evaluation_rows(source, results)
     target_dtype = None if dtype == "auto" else parse_dtype(dtype)
     saved_as = target_dtype or (torch.float32 if source.adapter else source.config.dtype or torch.float32)
     with OutputFolder(RECORD, MODEL_FILES).writing(out, overwrite, [source.folder, source.root.folder]) as stage:
-        weights, rounding = Weights(source), Rounding()
+        weights, rounding = Weights(source, is_policy), Rounding()
 
         def tensor_for(name: str) -> torch.Tensor:
             base = weights.unadapted(name)
@@ -41,14 +66,20 @@ def export(model: str, out: Path, dtype: str = "auto", check: bool | None = None
                 rounding.add(base.float(), exact, exact.to(target_dtype))
             return exact.to(target_dtype)
 
-        weights.write(stage, tensor_for, saved_as)
+        weights.write(stage, tensor_for, saved_as, drop_tower=source.config.model_type in TEXT_ONLY and not is_policy)
+        _copy_records(source, stage, is_policy)
         lines = []
+        if bias := float(read_foreign_head(source).get("bias", 0)):
+            lines.append(f"Transformers' head has no bias, so add {bias:.6g} to each reward to get the original's.")
         if any(stage.glob("*.py")):
             lines.append("Transformers has no such class, so it needs `trust_remote_code=True` for the folder's own.")
+        if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
+            lines.append('In Transformers 4, pass `attn_implementation="eager"`: its default leaves out soft-capping.')
         if rounding.share:
             lines.append(f"Rounding is {rounding.share:.1%} of the adapter's change. --dtype float32 avoids it.")
-        lines += _drift(weights, stage, check)
-        _write_card(source, stage, [f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.", *lines])
+        lines += () if is_policy else _drift(weights, stage, check)
+        facts = [f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.", *lines]
+        write_export_card(source, stage, out.resolve().name, facts, evaluations, encodes_pairs(weights.tokenizer))
         write_versioned(stage / RECORD, VERSION, {"model": source.name, "fingerprint": source.fingerprint()})
     return [f"Exported {source.name} to {out}, in {dtype_name(saved_as)}.", *lines]
 
@@ -61,19 +92,15 @@ def _drift(weights: Weights, exported: Path, check: bool | None) -> Iterator[str
         if not check:
             yield "Drift in rewards was not measured, since that loads the whole model. --check measures it."
     if check:
-        trained, merged = (torch.tensor(RewardModel.load(path).score(PROBES)) for path in (source.name, exported))
+        trained = torch.tensor(RewardModel.load(source.name, reward_logit=source.reward_logit).score(PROBES))
+        merged = torch.tensor(RewardModel.load(exported).score(PROBES))
         yield (
             f"Drift in rewards from the trained model: at most {(trained - merged).abs().max():.2g} on "
             f"{len(PROBES)} probes, whose rewards span {trained.max() - trained.min():.2g}."
         )
 
 
-def _write_card(source: ModelSource, folder: Path, lines: list[str]) -> None:
-    for name in ("recipe.yaml", "trainer_state.json"):
-        if (source.folder / name).exists():
-            shutil.copyfile(source.folder / name, folder / name)
-    original = source.folder / "README.md"
-    card = original.read_text(encoding="utf-8") if original.exists() else "# Reward model\n"
-    card = card.replace("library_name: peft", "library_name: transformers")
-    use = "It has one output: load it with `AutoModelForSequenceClassification`, and encode with `apply_chat_template`."
-    (folder / "README.md").write_text(f"{card}\n## This export\n\n{' '.join([*lines, use])}\n", encoding="utf-8")
+def _copy_records(source: ModelSource, folder: Path, is_policy: bool) -> None:
+    files = [source.folder / "recipe.yaml", source.folder / "trainer_state.json"]
+    for file in filter(Path.exists, files + ([source.root.folder / "generation_config.json"] if is_policy else [])):
+        shutil.copyfile(file, folder / file.name)

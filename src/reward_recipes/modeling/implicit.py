@@ -65,6 +65,8 @@ class ImplicitReward:
         A model that was trained here with `method: dpo` knows its reference.
         """
         packing = scoring.parse_packing(options.pop("packing", "auto"))
+        if options.pop("reward_logit", None) is not None:
+            raise UserError("--reward-logit and an implicit reward exclude each other. Choose one.")
         trust_remote_code = options.pop("trust_remote_code", False)
         setup = scoring.set_up(find_model(path, trust_remote_code=trust_remote_code), **options)
         source = find_model(reference, None, trust_remote_code) if reference else _recorded_reference(setup.source)

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 
 from reward_recipes.errors import UserError, first_line
 from reward_recipes.modeling.classifiers import TEXT_PREFIX, classifier_class, classifier_config, is_text_only
+from reward_recipes.modeling.foreign import SCORED, random_head, read_foreign_head
 from reward_recipes.modeling.head import fold, head_modules, head_name, install_head, read_head
 from reward_recipes.modeling.source import ModelSource, is_decoder
 
@@ -102,11 +104,13 @@ def load_classifier(
     if quantization:
         quantization = {**quantization, "llm_int8_skip_modules": head_modules(skeleton(source))}
     config = options.setdefault("config", classifier_config(source))
-    if not source.root.has_head:
+    if source.foreign_head or source.root.foreign_head or not source.root.has_head:
         config.num_labels = 1
     if is_text_only(source):
         options["key_mapping"] = {TEXT_PREFIX: f"{skeleton(source).base_model_prefix}."}
     model, missing = load_pretrained(classifier_class(source), source, dtype, quantization, **options)
+    if source.foreign_head:  # or a model that is trained from this one would be taken for one of that program's
+        vars(model.config).pop("value_head_prefix", None)
     if is_text_only(source):
         model._weight_conversions = None  # or it would be saved under the names that it was loaded from
     return model, missing
@@ -131,9 +135,13 @@ def load_policy(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
 def attach_trained_head(
     model: Any, missing: set[str], source: ModelSource, dtype: torch.dtype = torch.float32, fold_outputs: bool = False
 ) -> Any:
-    """Finish loading a reward model: its head, and its adapter if it has one."""
+    """Finish loading a reward model: its head, without another program's bias, and its adapter if it has one."""
     prefix = f"{head_name(model)}."
     saved = load_adapter_weights(source) if source.adapter else {}
+    if source.foreign_head:
+        saved[f"{prefix}weight"] = read_foreign_head(source)["weight"]
+    if rows := resized_vocabulary(source, saved):
+        model.resize_token_embeddings(rows, mean_resizing=False)
     if absent := sorted(missing - saved.keys()):
         raise random_head(source, absent[0])
     head = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
@@ -171,24 +179,19 @@ def load_adapter_weights(source: ModelSource) -> dict[str, torch.Tensor]:
     return {name.removeprefix(ADAPTER_PREFIX): value for name, value in state.items()}
 
 
+def resized_vocabulary(source: ModelSource, saved: dict[str, torch.Tensor]) -> int | None:
+    """Return the number of embeddings that an adapter brings, if its base has another number."""
+    tables = [name for name in saved if re.search(r"(embed_tokens|wte|word_embeddings)\.(?!.*lora).*weight$", name)]
+    rows = len(saved[tables[0]]) if tables else None
+    return None if rows == source.config.get_text_config().vocab_size else rows
+
+
 def check_outputs(source: ModelSource, outputs: int) -> None:
     if outputs != max(len(source.metadata.weights), 1):
         raise UserError(
             f"{source.name} has {outputs} outputs and no weights that make one reward of them. "
-            "Use a one-output model, or one trained here with `method: regression`."
+            f"Use a one-output model, or one trained here with `method: regression`. {SCORED}"
         )
-
-
-def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError:
-    if source.metadata.method and not source.has_head:
-        return UserError(
-            f"{source.name} is a policy, trained with `method: {source.metadata.method}`, and not a reward model. "
-            "Load it with Transformers' AutoModelForCausalLM, or give it to `best-of-n --generator`."
-        )
-    return UserError(
-        f"{source.name} is not a trained reward model: it lacks {tensor}, which would be random. "
-        "Train one from it with a recipe; to evaluate a DPO model by its implicit reward, use `eval --dpo`."
-    )
 
 
 @contextmanager

@@ -30,6 +30,9 @@ def why_not_packed(model: Any, max_length: int) -> str | None:
     """Return why the packed path would not be exact for up to `max_length` tokens. `model` needs no weights."""
     if not is_decoder(model.config):
         return "it is an encoder, whose prompt tokens see the response"
+    outer = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if type(outer).__module__.startswith("transformers_modules") and not outer.can_generate():
+        return "its own code computes the reward"
     if depends_on_length(model.config, max_length):
         return "its RoPE changes with the longest sequence in a batch"
     if not text_backbone(model)._can_set_attn_implementation():

@@ -11,14 +11,15 @@ import torch
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling import scoring
-from reward_recipes.modeling.batches import Ids, head_outputs
+from reward_recipes.modeling.batches import Ids, head_outputs, pad
 from reward_recipes.modeling.coverage import describe_losses
 from reward_recipes.modeling.encoding import TemplateRefusal, encode
-from reward_recipes.modeling.loading import attach_trained_head, load_classifier, random_head
+from reward_recipes.modeling.foreign import SCORED, find_reward_model, random_head, read_foreign_head
+from reward_recipes.modeling.loading import attach_trained_head, load_classifier
 from reward_recipes.modeling.mixers import unpacked_mixers
 from reward_recipes.modeling.packing import last_token_states
 from reward_recipes.modeling.scores import Conversation, Score, ToolsList
-from reward_recipes.modeling.source import find_model
+from reward_recipes.modeling.segments import mark_second_segment
 
 
 class RewardModel:
@@ -29,6 +30,7 @@ class RewardModel:
         self.device = model.get_input_embeddings().weight.device
         self.pad_id = model.config.get_text_config().pad_token_id
         self.unpacks = bool(unpacked_mixers(model))
+        self.bias = float(read_foreign_head(setup.source).get("bias", 0))
         self.packed = setup.try_packing(model, packing, partial(last_token_states, model, self.pad_id, self.device))
 
     @classmethod
@@ -44,19 +46,24 @@ class RewardModel:
         load_in_8bit: bool = False,
         chat_template: str | None = None,
         trust_remote_code: bool = False,
+        reward_logit: int | None = None,
     ) -> "RewardModel":
         """Load a run's output, a checkpoint, an adapter, an export, or a sequence classifier from the hub.
 
         `dtype="auto"` is float32 on a CPU and the model's own on a GPU. `device="auto"` spreads a large model over
-        the GPUs. Conversations of more than `max_length` tokens are cut from the left.
+        the GPUs. Conversations of more than `max_length` tokens are cut from the left. With `reward_logit`, the model
+        is a language model, and its logit of that token after the conversation is the reward.
         """
         packing = scoring.parse_packing(packing)
-        source = find_model(path, trust_remote_code=trust_remote_code)
-        if not source.has_head:
-            raise random_head(source)
+        source = find_reward_model(path, trust_remote_code, reward_logit)
         setup = scoring.set_up(source, dtype, device, max_length, load_in_4bit, load_in_8bit, chat_template)
         model, missing = load_classifier(source, setup.dtype, setup.quantization, device_map=setup.device_map)
         model.config.get_text_config().pad_token_id = scoring.pad_id(source, setup.tokenizer)
+        if setup.runs_own_forward:
+            if missing:
+                raise random_head(source, min(missing))
+            return cls(model, setup, packing)
+        mark_second_segment(model, setup.tokenizer)
         model = attach_trained_head(model, missing, source)
         if source.adapter and setup.dtype == torch.float32 and not setup.quantization:
             model = model.merge_and_unload()  # quicker, and only in fp32 does merging round nothing away
@@ -96,9 +103,9 @@ class RewardModel:
         budget = self.setup.token_budget(self.device)
         for batch in scoring.batches(sequences, prompts, budget, self.packed, self.unpacks):
             members = [sequences[index] for index in batch]
-            parts.append(head_outputs(self.model, members, packed=self.packed, pad_id=self.pad_id, device=self.device))
+            parts.append(self._outputs(members))
             order += batch
-        outputs = torch.cat(parts).cpu()[torch.tensor(order).argsort()]
+        outputs = torch.cat(parts).cpu()[torch.tensor(order).argsort()] + self.bias
         if not outputs.isfinite().all():
             raise UserError(f"{self.setup.source.name} gave a reward that is not a number. Try --dtype float32.")
         metadata = self.setup.source.metadata
@@ -108,3 +115,11 @@ class RewardModel:
             Score(reward, len(ids), len(ids) > self.setup.max_length, dict(zip(metadata.attributes, row, strict=False)))
             for reward, ids, row in zip(rewards, whole, ratings, strict=True)
         ]
+
+    def _outputs(self, sequences: list[Ids]) -> torch.Tensor:
+        if not self.setup.runs_own_forward:
+            return head_outputs(self.model, sequences, packed=self.packed, pad_id=self.pad_id, device=self.device)
+        logits = getattr(self.model(**pad(sequences, self.pad_id, self.device)), "logits", None)
+        if logits is None or logits.numel() != len(sequences):
+            raise UserError(f"The code of {self.setup.source.name} does not give one reward as `logits`. {SCORED}")
+        return logits.float().view(-1, 1)

@@ -18,7 +18,14 @@ from reward_recipes.data.messages import has_content
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.batches import Ids, packed_length
 from reward_recipes.modeling.coverage import losses, turn_markers
-from reward_recipes.modeling.encoding import PROBE, encode, load_tokenizer, position_limit, template_hash
+from reward_recipes.modeling.encoding import (
+    PROBE,
+    choose_pad_token,
+    encode,
+    load_tokenizer,
+    position_limit,
+    template_hash,
+)
 from reward_recipes.modeling.loading import dtype_name, parse_dtype
 from reward_recipes.modeling.packing import Run, depends_on_length, try_enable_packing
 from reward_recipes.modeling.scores import Conversation, Score, ToolsList
@@ -45,6 +52,12 @@ class Setup:
     def markers(self) -> list[str]:
         return turn_markers(self.tokenizer)
 
+    @property
+    def runs_own_forward(self) -> bool:
+        """Whether the rewards come from someone else's code, which then runs untouched."""
+        source = self.source
+        return source.has_own_forward and source.trust_remote_code and not (source.adapter or source.metadata.method)
+
     def with_losses(self, scores: list[Score], conversations: Sequence[Conversation], tools: ToolsList) -> list[Score]:
         rows = zip(scores, conversations, tools or repeat(None), strict=False)
         return [
@@ -59,8 +72,8 @@ class Setup:
         return np.concatenate([ids[:kept], ids[len(ids) - self.max_length + kept :]])
 
     def token_budget(self, device: torch.device) -> int:
-        if depends_on_length(self.source.config, self.max_length):
-            return 0  # one sequence at a time, or a long neighbour would change its reward
+        if self.runs_own_forward or depends_on_length(self.source.config, self.max_length):
+            return 0  # one sequence at a time, or a long neighbour might change its reward
         return CPU_TOKENS if device.type == "cpu" else GPU_TOKENS
 
     def try_packing(self, model: Any, packing: bool | str, run: Run) -> bool:
@@ -121,6 +134,9 @@ def set_up(
 def pad_id(source: ModelSource, tokenizer: Any) -> int:
     """Return the id that Transformers skips when it looks for the token to read. Others' models keep theirs."""
     configured = getattr(source.config.get_text_config(), "pad_token_id", None)
+    if source.foreign_head:  # those programs read the very last token, whichever it is
+        vocabulary = source.config.get_text_config().vocab_size
+        return tokenizer.convert_tokens_to_ids(choose_pad_token(tokenizer, vocabulary))
     if source.adapter and source.owns_tokenizer and tokenizer.pad_token_id is not None:
         return tokenizer.pad_token_id  # an adapter has no config of its own, and trainers pad with this
     if configured is not None and configured >= 0:

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import re
 import struct
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig
@@ -20,6 +23,10 @@ METADATA_FILE = "reward_model.json"
 METADATA_VERSION = 1
 ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+INDEX, VALUE_HEAD = "model.safetensors.index.json", "value_head.safetensors"
+OUR_MODULE = "modeling_reward"  # the file of an export's own class
+OPENRLHF, LLAMA_FACTORY, LOGIT = "OpenRLHF", "LLaMA-Factory", "a logit"
+_HEAD = re.compile(r"(base_model\.model\.)?(score|v_head|value_head|\w*reward\w*|regression\w*|gating)\.")
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class ModelSource:
     adapter: dict[str, Any] | None = None
     base: "ModelSource | None" = None
     trust_remote_code: bool = False
+    reward_logit: int | None = None  # for a language model whose logit of this token is the reward
 
     @property
     def root(self) -> "ModelSource":
@@ -62,9 +70,52 @@ class ModelSource:
     @property
     def has_head(self) -> bool:
         """Whether it claims to be a reward model. Loading checks that the weights bear this out."""
+        return self._is_classifier or self.foreign_head is not None or self.has_own_forward
+
+    @property
+    def _is_classifier(self) -> bool:
         if self.adapter and self.adapter.get("task_type") == "SEQ_CLS":
             return True
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def has_own_forward(self) -> bool:
+        """Whether it was saved from a classifier whose code comes with it, and is not ours."""
+        code = (getattr(self.config, "auto_map", None) or {}).get("AutoModelForSequenceClassification", "")
+        return code.rpartition(".")[2] in (self.config.architectures or ()) and not code.startswith(OUR_MODULE)
+
+    @cached_property
+    def head_tensors(self) -> list[str]:
+        """The names of stored tensors that look like a reward head, in a model that is not a sequence classifier."""
+        if self._is_classifier or self.has_own_forward or self.metadata.method:
+            return []
+        is_usual = all(hasattr(transformers, name) for name in self.config.architectures or ())
+        prefix = getattr(self.config, "value_head_prefix", None)
+        if self.revision and self.adapter is None and not (self.folder / INDEX).exists() and (prefix or not is_usual):
+            self.fetch_weights()  # a model in one file, whose names are nowhere else
+        own = set(self.tensor_files()) - set(self.base.tensor_files() if self.base else ())
+        return sorted(name for name in own if _HEAD.match(name) or name.partition(".")[0] == prefix)
+
+    @property
+    def foreign_head(self) -> str | None:
+        """The program whose way of storing a linear head this model follows, if that is not Transformers' way."""
+        if self.reward_logit is not None:
+            return LOGIT
+        if set(self.head_tensors) == {"v_head.summary.weight", "v_head.summary.bias"}:
+            return LLAMA_FACTORY
+        return (
+            OPENRLHF if self.head_tensors == [f"{getattr(self.config, 'value_head_prefix', 'score')}.weight"] else None
+        )
+
+    def tensor_files(self) -> dict[str, Path]:
+        """Return the file of each tensor whose name is known without a download."""
+        files = {}
+        if (self.folder / INDEX).exists():
+            files = {name: self.folder / file for name, file in _read_json(self.folder / INDEX)["weight_map"].items()}
+        for path in (self.folder / name for name in ("model.safetensors", "adapter_model.safetensors", VALUE_HEAD)):
+            if path.exists():
+                files |= dict.fromkeys(_header(path)[1], path)
+        return files
 
     @property
     def lasting_name(self) -> str:
@@ -84,7 +135,7 @@ class ModelSource:
         if self.revision:
             pattern = "adapter_model.*" if self.adapter else "model*.safetensors"
             hub.download(self.name, "model", self.revision, [pattern])
-        index = self.folder / "model.safetensors.index.json"
+        index = self.folder / INDEX
         if self.adapter or not index.exists():
             files = [self.folder / ("adapter_model.safetensors" if self.adapter else "model.safetensors")]
         else:
@@ -102,6 +153,7 @@ class ModelSource:
             for path in sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*model*.bin")]):
                 digest.update(_sample(path))
         digest.update(json.dumps(self.metadata.weights).encode())
+        digest.update(b"" if self.reward_logit is None else f"logit {self.reward_logit}".encode())
         return digest.hexdigest()[:16]
 
     def settings_hash(self) -> str:
@@ -165,7 +217,7 @@ def _download_small_files(name: str, revision: str | None) -> Path:
         raise UserError(f"There is no model folder at {name}.")
     try:
         with disable_progress_bars():
-            return hub.download(name, "model", revision, SMALL_FILES, ignore_patterns=["*/*"])
+            return hub.download(name, "model", revision, [*SMALL_FILES, VALUE_HEAD], ignore_patterns=["*/*"])
     except GatedRepoError:
         message = f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
     except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError):
@@ -189,18 +241,25 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
 
 
+def _header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Return the length of a safetensors file's header, and its entry for each tensor."""
+    with path.open("rb") as file:
+        try:
+            (length,) = struct.unpack("<Q", file.read(8))
+            header = json.loads(file.read(min(length, path.stat().st_size)))
+        except (struct.error, ValueError):
+            raise UserError(f"{path} is not a complete safetensors file. Copy it again.") from None
+    return length, {name: entry for name, entry in header.items() if name != "__metadata__"}
+
+
 def _sample(path: Path) -> bytes:
     """Hash 4 KiB from the start and the middle of each tensor, or for other formats from 256 places."""
     size = path.stat().st_size
     with path.open("rb") as file:
         starts = list(range(0, size, size // 256 + 1))
         if path.suffix == ".safetensors":
-            try:
-                (length,) = struct.unpack("<Q", file.read(8))
-                header = json.loads(file.read(min(length, size)))
-                spans = [entry["data_offsets"] for name, entry in sorted(header.items()) if name != "__metadata__"]
-            except (struct.error, ValueError):
-                raise UserError(f"{path} is not a complete safetensors file. Copy it again.") from None
+            length, header = _header(path)
+            spans = [entry["data_offsets"] for _, entry in sorted(header.items())]
             starts = [8 + length + at for start, end in spans for at in (start, (start + end) // 2)]
         digest = hashlib.sha256(str(size).encode())
         for start in starts:

@@ -42,6 +42,15 @@ def fix_date(template: str) -> str:
     return fixed
 
 
+def ending_as_openrlhf(template: str) -> str:
+    """Return a template that ends a conversation as OpenRLHF does when it trains a reward model: on the EOS."""
+    return (
+        "{% set rendered %}" + template.removesuffix("\n") + "{% endset %}"
+        "{% set text = rendered.rstrip('\\n') %}"
+        "{{ rendered if add_generation_prompt else text if text.endswith(eos_token) else text ~ ' ' ~ eos_token }}"
+    )
+
+
 def bind_kwargs(template: str, kwargs: dict[str, Any]) -> str:
     """Write `kwargs` into the template, in place of any earlier ones, so that every program that loads it has them."""
     settings = "".join(f"{{%- set {name} = {value!r} %}}" for name, value in kwargs.items())

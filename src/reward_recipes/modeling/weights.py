@@ -1,8 +1,9 @@
-"""A reward model's tensors, read and written a shard at a time: adapter merged, outputs folded into one."""
+"""A model's tensors, read and written a shard at a time: adapter merged, outputs folded into one."""
 
+import copy
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,18 +13,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.adapters import expert_change, expert_lora_layers, lora_factors
 from reward_recipes.modeling.classifiers import classifier_config, is_text_only, text_name, write_model_code
+from reward_recipes.modeling.compatibility import write_older_spellings
 from reward_recipes.modeling.encoding import load_tokenizer
+from reward_recipes.modeling.foreign import random_head, read_foreign_head
 from reward_recipes.modeling.head import fold, head_name
 from reward_recipes.modeling.loading import (
     DEQUANTIZED,
     check_outputs,
     load_adapter_weights,
-    random_head,
+    resized_vocabulary,
     skeleton,
     stored_quantization,
 )
@@ -53,29 +57,33 @@ class Rounding:
 class Weights:
     """Tensors go by their names on disk, which Transformers may change as it loads them."""
 
-    def __init__(self, source: ModelSource) -> None:
-        if not source.has_head:
+    def __init__(self, source: ModelSource, is_policy: bool = False) -> None:
+        self.is_policy = is_policy
+        if not source.has_head and not is_policy:
             raise random_head(source)
         if source.adapter and (method := stored_quantization(source.root)) in DEQUANTIZED:
             raise UserError(
                 f"{source.root.name} is stored in {method}, which an adapter cannot be merged into. Use {source.name} "
                 "as it is, with `score`, `eval` or `serve`, or train on a bf16 copy of the base."
             )
-        self.source, self.model = source, skeleton(source)
+        self.source, self.model = source, skeleton(source, is_policy)
         self.tokenizer = load_tokenizer(source)
         self.files: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.shapes: dict[str, list[int]] = {}
-        text_only = is_text_only(source)
+        text_only = is_text_only(source) and not is_policy
+        foreign = source.head_tensors
         for path in source.root.fetch_weights():
             with _open(path) as file:
-                for stored in filter(lambda name: "lm_head" not in name, file.keys()):
+                for stored in filter(
+                    lambda name: (is_policy or "lm_head" not in name) and name not in foreign, file.keys()
+                ):
                     if name := text_name(stored, self.model.base_model_prefix) if text_only else stored:
                         self.files[name], self.shapes[name] = (path, stored), file.get_slice(stored).get_shape()
         self._on_disk = {self.key(name): name for name in self.files}
 
         saved = load_adapter_weights(source) if source.adapter else {}
         factors = lora_factors(source, saved) if source.adapter else {}
-        self.expert_layers = expert_lora_layers(skeleton(source), source, saved)
+        self.expert_layers = expert_lora_layers(skeleton(source, is_policy), source, saved)
         self.factors = {self._find(f"{layer}.weight"): factors[layer] for layer in factors if self._is_linear(layer)}
         self._expert_changes = lru_cache(2)(self._changes_on_disk)  # a layer's two fused tensors alternate on disk
         self.experts = {
@@ -90,12 +98,15 @@ class Weights:
         backbone = self.model.base_model.named_modules()
         linear = [f"{name}.weight" for name, module in backbone if isinstance(module, torch.nn.Linear)]
         self.quantized = {self._find(name) for name in linear} if source.metadata.quantization else set()
-        self.head = self._fold_head()
+        self.head = set() if is_policy else self._fold_head()
+        self.vocabulary = resized_vocabulary(source, saved)
+        if self.vocabulary and any(".base_layer." in name and "embed" in name for name in saved):
+            raise UserError(f"{source.name} adapts added embeddings. Use PEFT's `merge_and_unload`.")
         self.shapes |= {name: list(value.shape) for name, value in self.replaced.items()}
 
     def key(self, name: str) -> str:
         """Return a name that is the same for a tensor on disk, in a language model and in a classifier."""
-        prefixes = ("model", "backbone", self.model.base_model_prefix)
+        prefixes = ("model", "backbone", "language_model", self.model.base_model_prefix)
         return ".".join(part for part in name.split(".") if part not in prefixes)
 
     def unadapted(self, name: str) -> torch.Tensor:
@@ -128,35 +139,55 @@ class Weights:
                 "Free some, or name another --out."
             )
 
-    def write(self, folder: Path, tensor_for: Callable[[str], torch.Tensor], dtype: torch.dtype) -> None:
-        """Save a one-output model of this shape, with the values that `tensor_for` gives for each name."""
-        shards, size = self._shards(), 0
+    def write(
+        self, folder: Path, tensor_for: Callable[[str], torch.Tensor], dtype: torch.dtype, drop_tower: bool = False
+    ) -> None:
+        """Save a model of this shape, with the values that `tensor_for` gives for each name."""
+        saved_as = {name: name for name in self.shapes}
+        if drop_tower:
+            renamed = {name: name if name in self.head else text_name(name, "model") for name in self.shapes}
+            saved_as = {name: new for name, new in renamed.items() if new}
+        shards, size = self._shards(saved_as), 0
         weight_map: dict[str, str] = {}
         for number, names in enumerate(tqdm(shards, desc="Writing shards", leave=False, disable=len(shards) < 3), 1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-            size += _save({name: tensor_for(name).contiguous() for name in names}, folder / file)
-            weight_map |= dict.fromkeys(names, file)
+            size += _save({saved_as[name]: tensor_for(name).contiguous() for name in names}, folder / file)
+            weight_map |= {saved_as[name]: file for name in names}
         if len(shards) > 1:
             index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-        config = classifier_config(self.source)
-        config.id2label, config.label2id = {0: "LABEL_0"}, {"LABEL_0": 0}
-        config.architectures = [type(self.model).__name__]
+        source = self.source
+        config = copy.deepcopy(source.config) if self.is_policy else self._classifier_config(folder, drop_tower)
         config.get_text_config().dtype = config.dtype = dtype
-        if self.source.adapter:
-            config.get_text_config().pad_token_id = config.pad_token_id = pad_id(self.source, self.tokenizer)
-        write_model_code(self.model, config, folder)
+        config.get_text_config().vocab_size = self.vocabulary or config.get_text_config().vocab_size
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        RewardModelMetadata(self.source.metadata.method, self.source.metadata.max_length).save(folder)
+        write_older_spellings(folder)
+        kept = ("method", "max_length", "reference", "reference_revision", "reference_fingerprint")
+        RewardModelMetadata(**{key: getattr(source.metadata, key) for key in kept}).save(folder)
 
-    def _shards(self) -> list[list[str]]:
+    def _classifier_config(self, folder: Path, drop_tower: bool) -> Any:
+        config, name = classifier_config(self.source), type(self.model).__name__
+        if drop_tower:
+            config = config.get_text_config()
+            name = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__
+        config.architectures, config.id2label, config.label2id = [name], {0: "LABEL_0"}, {"LABEL_0": 0}
+        config.problem_type = "regression"  # or pipelines and vLLM would give the reward's sigmoid
+        vars(config).pop("value_head_prefix", None)
+        # Programs pad with the tokenizer's pad token, and the model skips the config's, so the two must agree.
+        config.get_text_config().pad_token_id = config.pad_token_id = pad_id(self.source, self.tokenizer)
+        if (pad := self.tokenizer.convert_ids_to_tokens(config.pad_token_id)) in self.tokenizer.get_added_vocab():
+            self.tokenizer.pad_token = pad
+        write_model_code(self.model, config, folder)
+        return config
+
+    def _shards(self, names: Iterable[str]) -> list[list[str]]:
         """Group the tensors into shards no larger than their files. Those that the base lacks join the last."""
         shards: list[list[str]] = []
         previous, used = None, 0
-        for name, shape in self.shapes.items():
-            file, count = self.files.get(name, [previous])[0], torch.Size(shape).numel()
+        for name in names:
+            file, count = self.files.get(name, [previous])[0], torch.Size(self.shapes[name]).numel()
             if file != previous or used + count > SHARD_PARAMETERS:
                 shards.append([])
                 used = 0
@@ -166,6 +197,8 @@ class Weights:
 
     def _fold_head(self) -> set[str]:
         names = [f"{head_name(self.model)}.{part}" for part in ("weight", "bias")]
+        if self.source.foreign_head:
+            self.replaced[names[0]] = read_foreign_head(self.source)["weight"]
         present = [name for name in names if name in self.replaced or name in self.files]
         if names[0] not in present:
             raise random_head(self.source, names[0])

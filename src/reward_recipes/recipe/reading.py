@@ -19,10 +19,23 @@ _LAX = ConfigDict(coerce_numbers_to_str=True)
 
 
 def read_recipe(methods: Mapping[str, type[Recipe]], path: Path, arguments: Sequence[str] = ()) -> Recipe:
+    return recipe_from(methods, read_yaml(path), dict(parse_overrides(arguments, _path_keys(methods))), str(path))
+
+
+def _path_keys(methods: Mapping[str, type[Recipe]]) -> set[str]:
+    return {*PATH_KEYS, *(key for method in methods.values() for key in method.path_keys)}
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    renamed = {ALIASES.get(key, key): value for key, value in settings.items() if key != "launch"}
+    return {key: str(value) if isinstance(value, Path) else value for key, value in renamed.items()}
+
+
+def recipe_from(
+    methods: Mapping[str, type[Recipe]], written: dict[str, Any], overrides: dict[str, Any], subject: str
+) -> Recipe:
     """Return an instance of the class that the `method` key names. The first of `methods` is the default."""
-    path_keys = {*PATH_KEYS, *(key for method in methods.values() for key in method.path_keys)}
-    written = {ALIASES.get(key, key): value for key, value in read_yaml(path).items() if key != "launch"}
-    overrides = dict(parse_overrides(arguments, path_keys))
+    written, overrides, path_keys = _plain(written), _plain(overrides), _path_keys(methods)
     method = methods.get(str((written | overrides).get("method")), next(iter(methods.values())))
     values, problems = _convert_all(written | overrides, methods, method)
     problems += [f"`{key}` is missing. Add it." for key in REQUIRED if not values.get(key)]
@@ -43,7 +56,7 @@ def read_recipe(methods: Mapping[str, type[Recipe]], path: Path, arguments: Sequ
     own: dict[str, Any] = dict.fromkeys(REQUIRED, "")
     own |= {key: values.pop(key) for key in method.own_keys() if key in values}
     recipe = method(**own, upstream=values)
-    raise_together([*problems, *_conflicts(recipe), *recipe.problems()], str(path))
+    raise_together([*problems, *_conflicts(recipe), *recipe.problems()], subject)
     return recipe
 
 

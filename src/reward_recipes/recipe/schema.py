@@ -45,6 +45,7 @@ class Recipe:
     chat_template_kwargs: dict[str, JsonValue] | None = None
     pad_token: str | None = None
     disable_dropout: bool = True
+    head_init_std: keys.NonNegative | None = None
 
     use_peft: bool = False
     lora_r: PositiveInt = 16

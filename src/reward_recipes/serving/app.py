@@ -22,7 +22,7 @@ from reward_recipes.modeling.reward_model import RewardModel
 from reward_recipes.modeling.scores import Score
 from reward_recipes.modeling.scoring import prompt_keys
 from reward_recipes.serving.batcher import Batcher
-from reward_recipes.serving.template import TemplateCheck
+from reward_recipes.serving.template import QueryFinisher
 
 logger = logging.getLogger(__name__)
 _LIST = Field(fail_fast=True)
@@ -63,7 +63,7 @@ class Service:
 
     def __init__(self, model: RewardModel, limits: Limits, mean: float, deviation: float) -> None:
         self.model, self.limits, self.mean, self.deviation = model, limits, mean, deviation
-        self.batcher, self.template = Batcher(model), TemplateCheck(model.tokenizer)
+        self.batcher, self.template = Batcher(model), QueryFinisher(model.tokenizer)
         self.encoder = ThreadPoolExecutor(1)  # a tokenizer is not to be shared among threads
         self.waiting, self.counts, self.markers = 0, Counter[str](), model.setup.markers
         described = {key: value for key, value in model.describe().items() if key != "model"}
@@ -110,8 +110,14 @@ class Service:
         _check_parallel(body, "query", "prompts", "labels")
         prompts = list(map(str, body.prompts or body.query))
         tokenizer, limit = self.model.tokenizer, self.model.setup.max_length
-        scores = await self._scores("query", lambda at: encode_end(tokenizer, body.query[at], limit), prompts)
-        problems = Counter(map(self.template.problem, body.query))
+        problems = Counter[str]()
+
+        def encode_one(index: int) -> Ids:
+            text, faults = self.template.finish(body.query[index])
+            problems.update(faults)
+            return encode_end(tokenizer, text, limit)
+
+        scores = await self._scores("query", encode_one, prompts)
         for name, advice in self.template.advice.items():
             self._note(name, problems[name], f"A query {advice}")
         counts = {name: problems[name] for name in self.template.advice}
@@ -129,6 +135,8 @@ class Service:
         if count > limit:
             raise HTTPException(413, f"`{field}` has {count:,} entries, over the limit of {limit:,}. Send fewer.")
         if self.waiting + count > limit:
+            advice = "OpenRLHF trains on without a reward after five tries. Raise --max-queue, or add a server."
+            self._note("refused", 1, f"A request was refused, because the queue of {limit:,} is full. {advice}")
             raise HTTPException(429, f"The queue of {limit:,} conversations is full. Try again.", {"Retry-After": "1"})
         self.waiting += count
         try:

@@ -1,34 +1,58 @@
-"""Whether text that arrives already rendered looks as the reward model's own template would have written it."""
+"""A query that arrives rendered, as the policy wrote it, to the text that `score` would give the reward model."""
 
 import os
+import re
 from typing import Any
 
 from reward_recipes.modeling.encoding import PROBE, render
+from reward_recipes.modeling.scores import with_response
+
+ADVICE = {
+    "other_template": (
+        "is not in this model's chat template, so its reward means little. It should begin with {start} and have "
+        "{turn!r} before the response. Send messages to /score, or use a reward model with the policy's template."
+    ),
+    "other_ending": "does not end in an end-of-turn token, so it was probably cut off. It is scored as if finished.",
+    "other_rendering": (
+        "has reasoning or channels that the template would write in another way, such as a thought that never ends. "
+        "It is scored as the policy wrote it, which may differ from the reward of /score."
+    ),
+}
+_ENDS_A_TURN = re.compile(r"eos|eot|eom|end|return|</s>", re.IGNORECASE)
 
 
-class TemplateCheck:
+class QueryFinisher:
+    """Keeps a query's prompt as it is, and has the template write its last turn again."""
+
     def __init__(self, tokenizer: Any) -> None:
-        question, answer = (message["content"] for message in PROBE)
+        self.tokenizer, (question, answer) = tokenizer, (message["content"] for message in PROBE)
         before, _, self.ending = render(tokenizer, PROBE).rpartition(answer)
         # Some templates write more before a finished response than before one to come, such as empty thoughts.
-        openings = [text.rpartition(question)[2] for text in (before, render(tokenizer, PROBE[:1], None, True))]
-        self.turn = os.path.commonprefix(openings).strip()  # noqa: RUF071
+        finished, coming = (text.rpartition(question)[2] for text in (before, render(tokenizer, PROBE[:1], None, True)))
+        self.turn = re.sub(r"<(?:think>\s*|[^<>]*)$", "", os.path.commonprefix([finished, coming]))  # noqa: RUF071
+        self.finished_only, self.probe_prompt = (
+            finished.removeprefix(self.turn),
+            before.removesuffix(finished) + self.turn,
+        )
         bos = tokenizer.bos_token or ""
         self.bos = bos if before.startswith(bos) else ""
-        self.advice = {
-            "other_template": (
-                "is not in this model's chat template, so its reward means little. It should begin with "
-                f"{f'one {self.bos!r}' if self.bos else 'the first turn'} and have {self.turn!r} before the response. "
-                "Send messages to /score, or use a reward model that shares the policy's template."
-            ),
-            "other_ending": (
-                f"does not end in {self.ending!r}, so its reward is read at another token than in training. "
-                "The response was cut off, or the client leaves out the end of the template."
-            ),
-        }
+        stops = [token for token in tokenizer.get_added_vocab() if _ENDS_A_TURN.search(token)]
+        self.stops = [stop for stop in (self.ending, self.ending.rstrip(), tokenizer.eos_token, *stops) if stop]
+        start = f"one {self.bos!r}" if self.bos else "the first turn"
+        self.advice = {name: text.format(start=start, turn=self.turn.strip()) for name, text in ADVICE.items()}
 
-    def problem(self, text: str) -> str | None:
-        """Return the key of `advice` that applies to `text`, if any does."""
-        if self.turn not in text or not text.startswith(self.bos) or (self.bos and text.startswith(2 * self.bos)):
-            return "other_template"
-        return None if text.endswith(self.ending) else "other_ending"
+    def finish(self, query: str) -> tuple[str, list[str]]:
+        """Return the text to score, and the keys of `advice` that apply to it."""
+        has_one_bos = query.startswith(self.bos) and not (self.bos and query.startswith(2 * self.bos))
+        if not self.turn.strip() or self.turn not in query or not has_one_bos:
+            return query, ["other_template"]
+        earlier, _, response = query.rpartition(self.turn)
+        stop = next((stop for stop in self.stops if stop.strip() and response.endswith(stop)), "")
+        response, problems = response.removesuffix(stop), [] if stop else ["other_ending"]
+        content = response.removeprefix(self.finished_only)
+        rendered = render(self.tokenizer, with_response(PROBE[:1], content))
+        last_turn = rendered.removeprefix(self.probe_prompt)
+        tags = re.findall(r"<[^<>]+>", self.finished_only)
+        if last_turn == rendered or any(last_turn.count(tag) > max(response.count(tag), 1) for tag in tags):
+            last_turn, problems = response + self.ending, [*problems, "other_rendering"]
+        return earlier + self.turn + last_turn, problems

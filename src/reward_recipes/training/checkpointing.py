@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from accelerate.utils import gather_object
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
@@ -144,7 +143,7 @@ class StopInTime(TrainerCallback):
     def __init__(self, trainer: CheckpointingMixin) -> None:
         self.trainer, limit = trainer, trainer.recipe.time_limit_seconds
         self.validates_first = trainer.recipe.validates_before_saving
-        self.deadline = psutil.Process().create_time() + (math.inf if limit is None else limit)
+        self.deadline = stopping.started + (math.inf if limit is None else limit)
         self.longest_step, self.last_step_end = 0.0, math.inf
         self.validated_step = self.saved_step = -1
 

@@ -9,6 +9,7 @@ from transformers.integrations import get_available_reporting_integrations
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.hardware import gpu_problems, this_hardware, wants_cpu
 from reward_recipes.modeling.coverage import TRAINING_FIX, describe_losses
+from reward_recipes.modeling.encoding import load_tokenizer
 from reward_recipes.modeling.scoring import skips_last_token
 from reward_recipes.modeling.source import find_model
 from reward_recipes.recipe.disk import disk_problems
@@ -20,7 +21,7 @@ from reward_recipes.recipe.plan_text import verdict
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training import record, run_folder
 from reward_recipes.training.checkpoints import complete_checkpoints
-from reward_recipes.training.model import check_start
+from reward_recipes.training.model import check_start, keeps_head
 
 
 def check_before_loading(recipe: Recipe, subject: str) -> Plan:
@@ -85,8 +86,12 @@ def notices(plan: Plan) -> Iterator[str]:
     for name, split in inputs.splits.items():
         yield from describe_losses(split.losses, f"rows of the {name} split", TRAINING_FIX)
     yield from recipe.notices(plan, inputs)
-    keeps_head = source.has_head and recipe.head_labels in ([], source.metadata.attributes)
-    if keeps_head and not source.adapter and skips_last_token(source, inputs.tokenizer):
+    if not keeps_head(recipe, source):
+        if not recipe.trains_policy:
+            yield f"The reward head is new{', and replaces the one that it had' if source.has_head else ''}."
+    elif source.foreign_head:
+        yield f"It starts from {source.foreign_head}'s head, without any bias, which adds the same to every reward."
+    elif skips_last_token(source, load_tokenizer(source, recipe.chat_template_path)):
         yield (
             f"{source.name} pads with the token that ends its template, and so is read before it. This run pads with "
             f"{inputs.tokenizer.pad_token} and reads the last token: it starts from other rewards."

@@ -10,10 +10,20 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.adapters import lora_targets, streamline_lora, text_backbone
+from reward_recipes.modeling.foreign import check_head_is_known
 from reward_recipes.modeling.head import head_modules, install_head, read_head
-from reward_recipes.modeling.loading import attach_trained_head, load_classifier, load_policy, parse_dtype, skeleton
+from reward_recipes.modeling.loading import (
+    attach_trained_head,
+    load_adapter_weights,
+    load_classifier,
+    load_policy,
+    parse_dtype,
+    resized_vocabulary,
+    skeleton,
+)
 from reward_recipes.modeling.mixers import unpacked_mixers
 from reward_recipes.modeling.packing import refuse_if_required, why_not_packed
+from reward_recipes.modeling.segments import mark_second_segment
 from reward_recipes.modeling.source import ModelSource
 from reward_recipes.recipe.distributed import Sharding
 from reward_recipes.recipe.plan import Plan
@@ -30,9 +40,14 @@ def quantization(recipe: Recipe) -> dict[str, Any] | None:
     return {"load_in_8bit": True} if recipe.load_in_8bit else None
 
 
+def keeps_head(recipe: Recipe, source: ModelSource) -> bool:
+    return source.has_head and recipe.head_labels in ([], source.metadata.attributes)
+
+
 def check_start(recipe: Recipe, source: ModelSource, sharding: Sharding) -> None:
     """Refuse a start from `source` that would change the rewards that it gives."""
     RUN_FOLDER.check_inputs(Path(recipe.output_dir), [source.folder, source.root.folder, Path(recipe.dataset)])
+    check_head_is_known(source)
     if recipe.trains_policy and any("lm_head" in name for name in recipe.lora_modules_to_save or ()):
         raise UserError("`lm_head` would not train: TRL reads past its wrapper. Take it out of `lora_modules_to_save`.")
     model = skeleton(source, policy=recipe.trains_policy)
@@ -46,7 +61,11 @@ def check_start(recipe: Recipe, source: ModelSource, sharding: Sharding) -> None
         return
     export = f"Run `reward-recipes export {source.name} --out DIR` and start from that"
     if not source.has_head:
-        raise UserError(f"{source.name} is a language model's adapter. Merge it into its base, and start from that.")
+        raise UserError(f"{source.name} is a language model's adapter. {export}.")
+    if source.foreign_head:
+        raise UserError(f"{source.name} keeps its head outside its adapter. {export}.")
+    if resized_vocabulary(source, load_adapter_weights(source)):
+        raise UserError(f"{source.name} has added tokens, which its base lacks. {export}.")
     if source.metadata.quantization != quantization(recipe):
         raise UserError(f"{source.name} was trained with other quantisation settings. {export}, or match them.")
     if not recipe.use_peft and sharding.stage == 3:
@@ -85,15 +104,17 @@ def build_model(plan: Plan, pad_token_id: int, device: torch.device) -> Any:
     if recipe.disable_dropout:
         _disable_dropout(model)
 
+    if plan.inputs:
+        mark_second_segment(model, plan.inputs.tokenizer)
     own_modules = head_modules(model)
     set_seed(recipe.setting("seed"))
     if recipe.trains_policy:
         own_modules = []  # LoRA leaves a language model's output layer as it is
-    elif source.has_head and recipe.head_labels in ([], source.metadata.attributes):
+    elif keeps_head(recipe, source):
         model = attach_trained_head(model, missing, source, trained_dtype, not recipe.head_labels)
     else:
         own_modules += _new_modules(model, missing, source)
-        install_head(model, _new_head(model, len(recipe.head_labels) or 1), trained_dtype)
+        install_head(model, _new_head(model, len(recipe.head_labels) or 1, recipe.head_init_std), trained_dtype)
 
     if source.adapter and not recipe.use_peft:
         model = model.merge_and_unload().requires_grad_(True)
@@ -108,10 +129,11 @@ def build_model(plan: Plan, pad_token_id: int, device: torch.device) -> Any:
     return model
 
 
-def _new_head(model: Any, outputs: int) -> dict[str, torch.Tensor]:
+def _new_head(model: Any, outputs: int, deviation: float | None) -> dict[str, torch.Tensor]:
     """Draw it as Transformers would, but here, so that it is the same however the model is sharded."""
     template = read_head(model)
-    deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    if deviation is None:
+        deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     head = {"weight": torch.empty(outputs, template["weight"].shape[1]).normal_(0, deviation)}
     return head | ({"bias": torch.zeros(outputs)} if "bias" in template else {})
 

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from reward_recipes.data import read_manifest
+from reward_recipes.modeling.cards import lineage
 from reward_recipes.modeling.encoding import template_hash
 from reward_recipes.modeling.source import ModelSource
 from reward_recipes.outputs import as_code
@@ -91,7 +92,7 @@ def write_recipe(folder: Path, recipe: Recipe, source: ModelSource) -> None:
 
 def write_model_card(folder: Path, recipe: Recipe, source: ModelSource, run: dict[str, Any]) -> None:
     header = ModelCardData(
-        base_model=source.root.name if source.root.revision else None,
+        **lineage(source),
         library_name="peft" if recipe.use_peft else "transformers",
         pipeline_tag="text-generation" if recipe.trains_policy else "text-classification",
         tags=[recipe.method if recipe.trains_policy else "reward-model", "reward-recipes", "trl"],

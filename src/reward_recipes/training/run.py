@@ -1,10 +1,10 @@
 """A recipe to a finished model: check, start the ranks, train or resume, publish."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
@@ -24,7 +24,13 @@ from reward_recipes.training.model import build_model
 from reward_recipes.training.ranks import barrier, check_folder_is_shared, on_first_rank
 
 
-def train(recipe: Recipe, subject: str) -> None:
+class Result(NamedTuple):
+    output_dir: Path
+    metrics: dict[str, float]  # of the validation of the model in `output_dir`; empty if there was none
+    finished: bool = True  # False after a clean stop, from which the same call resumes
+
+
+def train(recipe: Recipe, subject: str, callbacks: Sequence[Any] = ()) -> Result:
     """Train or resume `recipe`. Errors name it as `subject`."""
     stopping.listen()
     use_all_cores()
@@ -37,8 +43,9 @@ def train(recipe: Recipe, subject: str) -> None:
         if on_first_rank(lambda: is_finished(recipe)):
             on_first_rank(lambda: _check_model_is_there(recipe))
             args.distributed_state.print(f"{folder} already holds this run, finished. --overwrite repeats it.")
+            result = Result(folder, on_first_rank(lambda: (run_folder.read_run(folder) or {}).get("validation", {})))
         else:
-            publish = _train(plan, args)
+            result, publish = _train(plan, args, callbacks)
         barrier()  # not a gather: gloo frees its tensors on another thread, which aborts a process that is exiting
         is_first = args.should_save
         if torch.distributed.is_initialized():
@@ -47,6 +54,7 @@ def train(recipe: Recipe, subject: str) -> None:
             stopping.forget(folder)
         if is_first and publish:
             publish()
+    return result
 
 
 def _check_model_is_there(recipe: Recipe) -> None:
@@ -99,8 +107,8 @@ def build_trainer(plan: Plan, args: TrainingArguments) -> CheckpointingMixin:
     return plan.recipe.build_trainer(model, args, plan, budget)
 
 
-def _train(plan: Plan, args: TrainingArguments) -> Callable[[], None] | None:
-    """Train until the end or a clean stop. At the end, return what is left for the first rank to do alone."""
+def _train(plan: Plan, args: TrainingArguments, callbacks: Sequence[Any]) -> tuple[Result, Callable[[], None] | None]:
+    """Train until the end or a clean stop. At the end, also return what is left for the first rank to do alone."""
     folder, say, run = Path(args.output_dir), args.distributed_state.print, record.describe_run(plan)
     say(f"Data: {run['data']['source']}")
     for line in [*(f"{name}: {text}" for name, text in run["data"]["described"].items()), *notices(plan)]:
@@ -118,12 +126,14 @@ def _train(plan: Plan, args: TrainingArguments) -> Callable[[], None] | None:
         record.write_recipe(folder, plan.recipe, plan.source)
         return checkpoints.find_resume_point(folder, say)
 
+    stopped = Result(folder, {}, finished=False), None
     if stop_is_requested():
-        return None
+        return stopped
     trainer = build_trainer(plan, args)
-    trainer.add_callback(StopInTime(trainer))
+    for callback in (*callbacks, StopInTime(trainer)):
+        trainer.add_callback(callback)
     if stop_is_requested():  # loading may have taken half an hour
-        return None
+        return stopped
     start = on_first_rank(prepare_folder)  # only now, so that a model that fails to load replaces nothing
 
     checkpointing = "on" if args.activation_checkpointing else "off"
@@ -133,10 +143,12 @@ def _train(plan: Plan, args: TrainingArguments) -> Callable[[], None] | None:
         args.eval_on_start = False
     trainer.train(resume_from_checkpoint=str(start) if start else None)
     if not trainer.stopped:
-        return partial(_publish, trainer, plan.source, run, *_final_model(trainer))
+        saved, step = _final_model(trainer)
+        result = Result(folder, _validation(trainer.state.log_history, step))
+        return result, partial(_publish, trainer, plan.source, run, saved, step)
     again = "Without --overwrite, the" if plan.recipe.overwrite else "The"
     say(f"Saved and stopped at step {trainer.state.global_step} of {plan.steps}. {again} same command resumes.")
-    return None
+    return stopped
 
 
 def _final_model(trainer: CheckpointingMixin) -> tuple[Path, int]:

@@ -88,4 +88,5 @@ def _padded_batches(examples: Sequence[TokenizedExample], budget: int, ranks: in
 
     tokens = sum(width(example) * len(example.sequences) for example in examples)
     limit = budget if ranks == 1 else min(budget, tokens / ranks)
-    return fill_batches(sorted(examples, key=width, reverse=True), width, limit, rows=lambda row: len(row.sequences))
+    widest_first = sorted(examples, key=width, reverse=True)
+    return list(fill_batches(widest_first, width, limit, rows=lambda row: len(row.sequences)))

@@ -2,12 +2,20 @@
 
 import signal
 import threading
+import time
 from pathlib import Path
 
 import psutil
 
 STOP = "STOP"
 _signalled = threading.Event()
+started = psutil.Process().create_time()
+"""When this run began, for `time_limit` and STOP."""
+
+
+def start_clock() -> None:
+    global started
+    started = time.time()
 
 
 def listen() -> None:
@@ -16,9 +24,9 @@ def listen() -> None:
 
 
 def is_requested(folder: Path) -> bool:
-    """A STOP file that is older than this process was meant for an earlier one."""
+    """A STOP file that is older than this run was meant for an earlier one."""
     file = folder / STOP
-    return _signalled.is_set() or (file.exists() and file.stat().st_mtime >= psutil.Process().create_time() - 1)
+    return _signalled.is_set() or (file.exists() and file.stat().st_mtime >= started - 1)
 
 
 def forget(folder: Path) -> None:

@@ -1,0 +1,47 @@
+"""Transformers 4's spellings of a saved model's settings, beside 5's. The RewardBench tools pin 4.57.6."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+# Where version 4 looks for the RoPE base of full and of sliding attention, in families that have two.
+_THETA_KEYS = {"modernbert": ("global_rope_theta", "local_rope_theta")}
+_USUAL_THETA_KEYS = ("rope_theta", "rope_local_base_freq")
+
+
+def write_older_spellings(folder: Path) -> None:
+    for name, change in (("config.json", _with_older_config), ("tokenizer_config.json", _with_older_tokenizer)):
+        settings = change(json.loads((folder / name).read_text(encoding="utf-8")))
+        (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _with_older_config(config: Json) -> Json:
+    if "text_config" in config:
+        config = config | {"text_config": _with_older_config(config["text_config"])}
+    if config.get("model_type") == "qwen3_moe" and "num_local_experts" in config:
+        config = config | {"num_experts": config["num_local_experts"]}
+    return _with_older_rope(config)
+
+
+def _with_older_rope(config: Json) -> Json:
+    """Version 4 ignores `rope_parameters`, and would silently use its family's defaults."""
+    if not (rope := config.get("rope_parameters")):
+        return config
+    full_key, sliding_key = _THETA_KEYS.get(config.get("model_type", ""), _USUAL_THETA_KEYS)
+    full, sliding = rope.get("full_attention", rope), rope.get("sliding_attention")
+    if not full or "rope_theta" not in full:
+        return config  # a form that version 4 does not have
+    older = {full_key: full["rope_theta"]} | ({sliding_key: sliding["rope_theta"]} if sliding else {})
+    older |= {key: full[key] for key in full.keys() & {"partial_rotary_factor"}}
+    if full.get("rope_type", "default") != "default":
+        older["rope_scaling"] = {key: value for key, value in full.items() if key not in older}
+    return config | older
+
+
+def _with_older_tokenizer(config: Json) -> Json:
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):  # version 4 takes only a mapping under that name
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    return config
