@@ -25,7 +25,7 @@ MODULES = {
 LAYERS = [
     "errors hashing batching charsets settings outputs database hardware hub starter reports",
     "data",
-    "evaluation.rows evaluation.intervals evaluation.benchmarks",
+    "evaluation.rows evaluation.intervals evaluation.length evaluation.benchmarks",
     "modeling",
     "clients",
     "recipe web",
@@ -71,6 +71,7 @@ def test_only_its_home_knows_a_method_or_a_benchmark_by_name(home, names):
     for module, tree in MODULES.items():
         if not is_within(module, home):
             strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+            strings -= {"regression"} if module == "modeling.weights" else set()  # Transformers' `problem_type`
             assert not strings & names.keys(), module
             assert not {f"reward_recipes.{name}" for name in imports(tree)} & own_modules, module
     for template in PACKAGE.rglob("*.html"):

@@ -1,7 +1,7 @@
 """What the scripts in data_prep/ share."""
 
 import argparse
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,27 +18,37 @@ from reward_recipes.outputs import write_lines
 
 @dataclass(frozen=True)
 class Arguments:
-    source: str
+    sources: list[str]
     out: Path
     overwrite: bool
     options: Options
 
+    @property
+    def source(self) -> str:
+        return self.sources[0]
 
-def _parse(description: str | None, source: str, out: str, options: Options) -> Arguments:
+
+def _parse(description: str | None, source: str | Sequence[str], out: str, options: Options) -> Arguments:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", nargs="?", default=source, help=f"a file, a folder or `sample` (default: {source})")
+    defaults = [source] if isinstance(source, str) else list(source)
+    nargs = "?" if isinstance(source, str) else "*"
+    parser.add_argument("source", nargs=nargs, help=f"a file, a folder or `sample` (default: {' '.join(defaults)})")
+    if names := ", ".join(options.benchmarks):
+        parser.add_argument("--benchmark", action="append", help=f"in place of {names}; repeatable")
     parser.add_argument("--out", type=Path, default=Path(out), help=f"the folder to write (default: {out})")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     parser.add_argument("--skip-invalid", action="store_true", help="set bad rows aside in rejects.jsonl")
     given = parser.parse_args()
     options = replace(options, skip_invalid=options.skip_invalid or given.skip_invalid)
-    return Arguments(given.source or source, given.out, given.overwrite, options)
+    options = replace(options, benchmarks=getattr(given, "benchmark", None) or options.benchmarks)
+    named = [given.source] if isinstance(source, str) else given.source
+    return Arguments(list(filter(None, named)) or defaults, given.out, given.overwrite, options)
 
 
-def run_script(description: str | None, source: str, out: str, options: Options) -> None:
-    """Prepare `source` into `out`, unless the command line names others or the result is up to date."""
+def run_script(description: str | None, source: str | Sequence[str], out: str, options: Options) -> None:
+    """Prepare a source, or a mix, into `out`, unless the command line names others or the result is up to date."""
     given = _parse(description, source, out, options)
-    print(prepare([given.source], given.out, given.options, given.overwrite, reuse=True))
+    print(prepare(given.sources, given.out, given.options, given.overwrite, reuse=True))
 
 
 def run_pairs_and_ratings_script(

@@ -61,11 +61,13 @@ def lengths(rows: Sequence[Scored]) -> str:
 
 def training(history: Sequence[dict[str, Any]]) -> dict[str, str]:
     """Return charts by title, for whichever series the Trainer logged."""
-    names = sorted({name for entry in history for name in entry if name.startswith("eval_accuracy_strength_")})
-    by_strength = {name: f"strength {name.rpartition('_')[2]}" for name in names}
+    logged = sorted({name for entry in history for name in entry})
+    names = [name for name in logged if name.startswith("eval_accuracy_source_")][:4]
+    names = names or [name for name in logged if name.startswith("eval_accuracy_strength_")]
+    parts = {name: name.removeprefix("eval_accuracy_").replace("_", " ", 1).replace("$", r"\$") for name in names}
     panels = {
         "Loss": {"loss": "training", "eval_loss": "validation"},
-        "Validation accuracy": {"eval_accuracy": "all", **by_strength},
+        "Validation accuracy": {"eval_accuracy": "all", **parts},
         "Gradient norm": {"grad_norm": "before clipping"},
     }
     images = {}

@@ -9,7 +9,8 @@ from typing import Any
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.benchmarks import Benchmark, named_benchmark
 from reward_recipes.evaluation.intervals import Estimate, Strata, estimate, paired_difference
-from reward_recipes.evaluation.metrics import FORMAT_VERSION, RESULTS, SCORES, scores_of
+from reward_recipes.evaluation.length import AgainstLength
+from reward_recipes.evaluation.metrics import FORMAT_VERSION, RESULTS, SCORES, against_length, scores_of
 from reward_recipes.evaluation.rows import Key, Scored, read_scores
 from reward_recipes.outputs import read_versioned
 
@@ -21,6 +22,8 @@ class Entry:
     model: dict[str, Any]
     scores: dict[Key, Strata]
     figures: dict[Key, Estimate]
+    against_length: AgainstLength | None
+    training: dict[str, Any]  # its recipe, if it was trained here
 
     def minus(self, other: "Entry", key: Key) -> Estimate:
         return paired_difference(other.scores[key], self.scores[key])
@@ -43,8 +46,19 @@ class Comparison:
         """What fits a terminal: all but the length figures, and the subsets where there are many."""
         keys = list(self.entries[0].scores)
         few = sum(key[0] == "subsets" for key in keys) <= 6
-        tables = {"sections", "by_strength", "subsets" if few else ""}
+        tables = {"sections", "by_style", "by_source", "by_strength", "subsets" if few else ""}
         return [self.headline, *(key for key in keys if key[0] in tables)]
+
+    @property
+    def verdicts(self) -> list[str]:
+        return [entry.against_length.verdict(entry.letter) for entry in self.entries if entry.against_length]
+
+    @property
+    def differing_settings(self) -> dict[str, list[Any]]:
+        """Each entry's value, for the keys in which the recipes or the ways of scoring are not all alike."""
+        trained = _differing([entry.training for entry in self.entries], {"output_dir"})
+        scored = _differing([entry.model for entry in self.entries], {"model", "fingerprint", "settings"})
+        return trained | {f"{key} (scoring)": values for key, values in scored.items()}
 
     def as_results(self) -> dict[str, Any]:
         def against_first(entry: Entry, key: Key) -> dict[str, Any]:
@@ -54,10 +68,18 @@ class Comparison:
 
         evaluations = [
             {"name": entry.name, "figures": {"/".join(key): against_first(entry, key) for key in entry.scores}}
+            | ({"against_length": entry.against_length.as_results()} if entry.against_length else {})
             for entry in self.entries
         ]
         facts = {"benchmark": self.benchmark.name, "partial": self.partial, "notes": self.notes}
-        return facts | {"evaluations": evaluations}
+        return facts | {"evaluations": evaluations, "differing_settings": self.differing_settings}
+
+
+def _differing(tables: list[dict[str, Any]], ignored: set[str]) -> dict[str, list[Any]]:
+    """An empty table is unknown, and differs from nothing."""
+    keys = sorted({key for table in tables for key in table} - ignored)
+    keys = [key for key in keys if len({repr(table.get(key)) for table in tables if table}) > 1]
+    return {key: [table.get(key, "default") if table else "unknown" for table in tables] for key in keys}
 
 
 def line_up(folders: Sequence[Path]) -> Comparison:
@@ -85,12 +107,15 @@ def line_up(folders: Sequence[Path]) -> Comparison:
     benchmark, partial = named_benchmark(results[anchor]["benchmark"]), any(result["partial"] for result in results)
     entries, siblings = [], len({folder.parent for folder in folders}) == 1
     for index, (folder, result, rows) in enumerate(zip(folders, results, row_sets, strict=True)):
-        scores = scores_of(benchmark, _aligned(rows, folder, row_sets[anchor], folders[anchor]), partial)
+        rows = _aligned(rows, folder, row_sets[anchor], folders[anchor])
+        scores, length = scores_of(benchmark, rows, partial), against_length(benchmark, rows, partial)
         if ("overall",) in scores:
             del scores["accuracy",]
         figures = {key: estimate(strata) for key, strata in scores.items()}
         name = folder.name if siblings else str(folder)
-        entries.append(Entry(_letter(index), name, result["model"], scores, figures))
+        entries.append(
+            Entry(_letter(index), name, result["model"], scores, figures, length, result.get("training", {}))
+        )
     return Comparison(benchmark, partial, len(row_sets[0]), entries, notes)
 
 

@@ -1,7 +1,7 @@
 """Scored rows to figures with intervals, and those to the content of `results.json`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from statistics import fmean
 from typing import Any
@@ -12,6 +12,7 @@ from reward_recipes.data.strengths import strength_bins
 from reward_recipes.evaluation.benchmarks.base import Benchmark
 from reward_recipes.evaluation.calibration import Bin, calibrate
 from reward_recipes.evaluation.intervals import Estimate, Strata, estimate, plain
+from reward_recipes.evaluation.length import AgainstLength
 from reward_recipes.evaluation.rows import Key, Scored
 
 RESULTS, SCORES, REPORT = "results.json", "scores.jsonl", "report.html"
@@ -27,14 +28,17 @@ class Summary:
     notes: list[str]
     figures: dict[Key, Estimate]
     bins: list[Bin]
+    against_length: AgainstLength | None
 
 
 def scores_of(benchmark: Benchmark, rows: Sequence[Scored], partial: bool) -> dict[Key, Strata]:
     """Return the per-row credits behind each figure where more is better. The data alone says which rows count."""
     subsets = benchmark.subset_scores(rows)
-    scores = {} if partial else benchmark.leaderboard(subsets, rows)
+    scores = benchmark.partial_scores(rows) if partial else benchmark.leaderboard(subsets, rows)
     scores["accuracy",] = plain(benchmark.credit(row) for row in rows)
     scores |= {("subsets", name): strata for name, strata in subsets.items()}
+    for source in sorted({row.source for row in rows if row.source}):
+        scores["by_source", source] = plain(benchmark.credit(row) for row in rows if row.source == source)
     for band, strengths in strength_bins(row.strength for row in rows).items():
         scores["by_strength", band] = plain(benchmark.credit(row) for row in rows if row.strength in strengths)
     for name, direction in (("chosen_shorter", -1), ("chosen_longer", 1)):
@@ -42,6 +46,25 @@ def scores_of(benchmark: Benchmark, rows: Sequence[Scored], partial: bool) -> di
         if any(wins):
             scores["length_bias", name] = plain(fmean(row_wins) for row_wins in wins if row_wins)
     return scores
+
+
+def against_length(benchmark: Benchmark, rows: Sequence[Scored], partial: bool) -> AgainstLength | None:
+    """Compare by the overall score if there is one, and otherwise by accuracy. Scores without lengths give None."""
+    if not all(row.chosen_length and row.rejected_length for row in rows):
+        return None
+
+    def headline(scored: Sequence[Scored]) -> Strata:
+        leaderboard = {} if partial else benchmark.leaderboard(benchmark.subset_scores(scored), scored)
+        return leaderboard.get(("overall",)) or plain(map(benchmark.credit, scored))
+
+    longer, shorter = (headline([_by_length(row, direction) for row in rows]) for direction in (1, -1))
+    return AgainstLength.of(headline(rows), longer, shorter, benchmark.chance("") or 0.0)
+
+
+def _by_length(row: Scored, direction: int) -> Scored:
+    sides = row.chosen_length or [], row.rejected_length or []
+    chosen, rejected = ([direction * length for length in side] for side in sides)
+    return replace(row, chosen=chosen, rejected=rejected)
 
 
 def _wins(row: Scored, direction: int) -> list[bool]:
@@ -61,8 +84,7 @@ def summarise(benchmark: Benchmark, rows: Sequence[Scored], notes: list[str], sa
 
     figures = {key: estimate(strata) for key, strata in scores_of(benchmark, rows, partial).items()}
     figures["ties",] = estimate(plain(row.gap == 0 for row in rows))
-    lengths = [Scored(row.id, row.subset, row.chosen_length or [], row.rejected_length or []) for row in rows]
-    by_length = [benchmark.credit(row) for row in lengths if row.chosen and row.rejected]
+    by_length = [benchmark.credit(_by_length(row, 1)) for row in rows if row.chosen_length and row.rejected_length]
     if by_length:
         figures["length_bias", "longer_answer_baseline"] = estimate(plain(by_length))
     figures |= benchmark.extra_figures(figures)
@@ -75,7 +97,8 @@ def summarise(benchmark: Benchmark, rows: Sequence[Scored], notes: list[str], sa
     if any(cut):
         notes.append(f"{sum(cut):,} of {len(rows):,} rows were over the length limit, and were cut from the left.")
     bins = calibration.bins if calibration else []
-    return Summary(benchmark, partial, len(rows), sum(cut) if cut else None, notes, figures, bins)
+    length = against_length(benchmark, rows, partial)
+    return Summary(benchmark, partial, len(rows), sum(cut) if cut else None, notes, figures, bins, length)
 
 
 def as_results(summary: Summary, model: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +109,7 @@ def as_results(summary: Summary, model: dict[str, Any], data: dict[str, Any]) ->
         "rows": summary.rows,
         "truncated_rows": summary.truncated_rows,
         **_nested({key: figure.value for key, figure in figures}),
+        **({"against_length": summary.against_length.as_results()} if summary.against_length else {}),
         "notes": summary.notes,
         "model": model,
         "data": data,

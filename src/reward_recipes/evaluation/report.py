@@ -11,7 +11,7 @@ from reward_recipes.evaluation.metrics import Summary
 from reward_recipes.evaluation.rows import Item, Scored
 from reward_recipes.reports import render
 
-WRONG_ROWS = 20
+WRONG_ROWS, TIED_ROWS = 20, 5
 
 
 class Details(NamedTuple):
@@ -23,13 +23,15 @@ class Details(NamedTuple):
 def write_report(path: Path, summary: Summary, results: dict[str, Any], details: Details) -> None:
     rows, items, history = details
     wrong = sorted((index for index, row in enumerate(rows) if row.gap < 0), key=lambda index: rows[index].gap)
+    tied = [index for index, row in enumerate(rows) if row.gap == 0]
     images = {"rewards": charts.rewards(rows), "gaps": charts.gaps(rows)}
     if summary.bins:
         images["calibration"] = charts.calibration(summary.bins)
     if any(row.chosen_length for row in rows):
         images["lengths"] = charts.lengths(rows)
-    worst = [(rows[index], items[index] if items else None) for index in wrong[:WRONG_ROWS]]
-    values = {"subject": summary, "results": results, "images": images, "wrong": worst, "wrong_count": len(wrong)}
+    worst = [(rows[index], items[index] if items else None) for index in wrong[:WRONG_ROWS] + tied[:TIED_ROWS]]
+    values = {"subject": summary, "results": results, "images": images, "wrong": worst}
+    values |= {"wrong_count": len(wrong), "tied_count": len(tied)}
     render(path, "evaluation.html", **values, curves=charts.training(history), wording=wording, text_of=text_of)
 
 

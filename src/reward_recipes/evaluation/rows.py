@@ -31,6 +31,7 @@ class Item:
     strength: float | None = None
     justification: str | None = None
     tools: list[dict[str, Any]] | None = None
+    source: str | None = None  # in a mix
 
     @cached_property
     def digest(self) -> str:
@@ -55,6 +56,7 @@ class Scored:
     truncated: bool | None = None
     digest: str | None = None
     losses: Sequence[str] = ()  # as in `Score`
+    source: str | None = None
 
     @property
     def gap(self) -> float:
@@ -69,7 +71,7 @@ def write_scores(path: Path, rows: Iterable[Scored]) -> None:
             if row.chosen_length and row.rejected_length:
                 sides |= {"chosen_length": row.chosen_length, "rejected_length": row.rejected_length}
             is_pair = len(row.chosen) == len(row.rejected) == 1
-            known = {"strength": row.strength, "truncated": row.truncated, "digest": row.digest}
+            known = {"strength": row.strength, "truncated": row.truncated, "digest": row.digest, "source": row.source}
             values = {
                 "id": row.id,
                 "subset": row.subset,
@@ -123,6 +125,7 @@ def _scored(row: Row, position: int) -> Scored:
         rejected_length=lengths.get("rejected_length"),
         truncated=None if truncated is None else truncated.lower() in ("true", "1", "yes"),
         digest=label(row, "digest"),
+        source=label(row, "source"),
     )
 
 

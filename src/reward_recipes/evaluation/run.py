@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from reward_recipes.evaluation.sources import load_items, sample
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.scores import Scorer
 from reward_recipes.outputs import OutputFolder, read_versioned, write_versioned
+from reward_recipes.settings import read_yaml
 
 COMPARISON = "comparison.json"
 EVALUATION = OutputFolder(RESULTS, f"{SCORES}|{REPORT}")
@@ -84,8 +85,9 @@ def evaluate(
 
             notes.extend(describe_losses(Counter(kind for row in rows for kind in row.losses), "rows"))
             history = _history(Path(model), notes) if isinstance(model, str | Path) else []
+            training = _recipe(Path(model)) if isinstance(model, str | Path) else {}
             summary = metrics.summarise(rules, rows, notes, sampled)
-            results = _write(out, summary, description, source, report.Details(rows, items, history))
+            results = _write(out, summary, description, source, report.Details(rows, items, history), training)
             shutil.rmtree(progress_folder(out))
             return results
 
@@ -104,7 +106,7 @@ def evaluate_scored(
         fingerprint = json_hash([(row.id, row.subset, row.strength, row.digest) for row in rows])
         summary, source = metrics.summarise(rules, rows, [], False), {"source": str(scored), "fingerprint": fingerprint}
         with EVALUATION.claimed(Path(out), overwrite, [Path(scored)]):
-            return _write(Path(out), summary, {}, source, report.Details(rows))
+            return _write(Path(out), summary, {}, source, report.Details(rows), {})
 
     return launched_ranks().first(work)
 
@@ -156,8 +158,16 @@ def _history(model: Path, notes: list[str]) -> list[Json]:
         return []
 
 
-def _write(out: Path, summary: Summary, model: Json, data: Json, details: report.Details) -> Json:
+def _recipe(model: Path) -> Json:
+    """Return the settings that a run, or its export, was trained with."""
+    with suppress(UserError, ValueError):
+        return dict(json.loads(json.dumps(read_yaml(model / "recipe.yaml"), default=str, allow_nan=False)))
+    return {}
+
+
+def _write(out: Path, summary: Summary, model: Json, data: Json, details: report.Details, training: Json) -> Json:
     results = {"format_version": FORMAT_VERSION, **metrics.as_results(summary, model, data)}
+    results |= {"training": training} if training else {}
     with EVALUATION.staged(out) as stage:
         write_scores(stage / SCORES, details.rows)
         write_versioned(stage / RESULTS, FORMAT_VERSION, results)

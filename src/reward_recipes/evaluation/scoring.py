@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.data.messages import text_of
 from reward_recipes.errors import UserError
+from reward_recipes.evaluation.length import length_of
 from reward_recipes.evaluation.progress import resume, score_and_save
 from reward_recipes.evaluation.ranks import Ranks
 from reward_recipes.evaluation.rows import Item, Scored
@@ -36,7 +36,7 @@ def score_items(
         scorer, tasks, characters, folder, ranks, lambda n, scores: asdict(_scored(items[n], scores))
     )
     saved |= _merged(ranks.gather(lambda: _merged(chunks)))
-    return [Scored(**saved[index]) for index in range(len(items))]
+    return [Scored(**saved[index] | {"source": item.source}) for index, item in enumerate(items)]
 
 
 def _merged(chunks: Iterable[dict[int, Any]]) -> dict[int, Any]:
@@ -48,9 +48,8 @@ def _scored(item: Item, scores: Sequence[Score]) -> Scored:
     if not all(map(math.isfinite, rewards)):
         fix = "Try --dtype float32; if that does not help, its weights are damaged."
         raise UserError(f"{item.where}: the model's rewards are {rewards}. {fix}")
-    # In characters, so that every model is held to the same longer-answer baseline.
     sides = item.chosen + item.rejected
-    lengths: list[float] = [sum(len(text_of([turn], readable=True)) for turn in side) for side in sides]
+    lengths: list[float] = [length_of(side) for side in sides]
     facts = item.where, item.strength, lengths[:split], lengths[split:], any(score.truncated for score in scores)
     losses = sorted(lost_kinds(scores))
     return Scored(item.id, item.subset, rewards[:split], rewards[split:], *facts, item.digest, losses)

@@ -7,9 +7,14 @@ from typing import Any
 from reward_recipes.data import Options, read_pairs, read_rows
 from reward_recipes.data.prepared import is_prepared
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation.benchmarks import BENCHMARKS, OWN_PAIRS, find_benchmark_files, named_benchmark, recognise
+from reward_recipes.evaluation.benchmarks import (
+    OWN_PAIRS,
+    find_benchmark_files,
+    named_benchmark,
+    recognise_files,
+)
 from reward_recipes.evaluation.benchmarks.base import Benchmark
-from reward_recipes.evaluation.rows import Item, label
+from reward_recipes.evaluation.rows import Item
 
 
 def load_items(
@@ -25,8 +30,7 @@ def load_items(
     if name:
         benchmark = named_benchmark(name)
     elif benchmark is None:
-        columns = {candidate.subset_column for candidate in BENCHMARKS.values()}
-        benchmark = recognise(label(row, column) for file in files for row in read_rows(file) for column in columns)
+        benchmark = recognise_files(files)
     # A download may hold other splits too, such as RewardBench's `raw`, which are no part of the benchmark.
     files = [file for file in files if file.name.startswith(f"{benchmark.split}-")] or files
     first_row = next(read_rows(files[0]), None)
@@ -42,7 +46,7 @@ def load_items(
 
 def _item(pair: dict[str, Any], position: int, data: str) -> Item:
     row_id, where = str(pair.get("id") or position), f"{data}, pair {position + 1}"
-    extras = pair.get("strength"), pair.get("justification"), pair.get("tools")
+    extras = pair.get("strength"), pair.get("justification"), pair.get("tools"), pair.get("source")
     return Item(row_id, pair.get("subset"), pair["prompt"], [pair["chosen"]], [pair["rejected"]], where, *extras)
 
 

@@ -19,7 +19,7 @@ def print_summary(summary: Summary) -> None:
             figure = summary.figures[key]
             name = _text(f"  {wording.name_of(key)}")
             table.add_row(name, wording.number(figure.value, key), wording.span(figure, key), f"{figure.count:,}")
-    _print(summary, table, summary.notes)
+    _print(summary, table, summary.notes + ([summary.against_length.verdict()] if summary.against_length else []))
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -36,7 +36,13 @@ def print_comparison(comparison: Comparison) -> None:
                 cells += [wording.points(change.value), wording.points_span(change), wording.verdict(change)]
             # Names can be long, so they are spelt out once.
             table.add_row(f"  {entry.letter}", *cells)
-    _print(comparison, table, comparison.notes, [f"{entry.letter}  {entry.name}" for entry in comparison.entries])
+    legend = [f"{entry.letter}  {entry.name}" for entry in comparison.entries]
+    if settings := comparison.differing_settings:
+        legend.append("Settings that differ:")
+        for setting, values in settings.items():
+            shown = (f"{entry.letter} {value}" for entry, value in zip(comparison.entries, values, strict=True))
+            legend.append(f"  {setting}: {', '.join(shown)}")
+    _print(comparison, table, comparison.notes + comparison.verdicts, legend)
 
 
 def _table(first: str, *others: str) -> Table:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
+from reward_recipes.data.messages import text_of
 from reward_recipes.evaluation.benchmarks import Benchmark
 from reward_recipes.evaluation.intervals import Estimate
-from reward_recipes.evaluation.rows import Key
+from reward_recipes.evaluation.rows import Key, Messages
 
 _NAMES = {
     ("overall",): "Overall",
@@ -22,6 +23,8 @@ _NAMES = {
 }
 _HEADINGS = {
     "sections": "Sections",
+    "by_style": "By style",
+    "by_source": "By source",
     "subsets": "Subsets",
     "by_strength": "By strength",
     "length_bias": "Length bias",
@@ -40,7 +43,9 @@ def grouped(keys: Iterable[Key], benchmark: Benchmark) -> dict[str, list[Key]]:
     groups: dict[str, list[Key]] = {}
     for key in sorted(keys, key=lambda key: list(_HEADINGS).index(key[0]) if key[0] in _HEADINGS else -1):
         section = section_of.get(key[-1]) if key[0] == "subsets" else None
-        groups.setdefault(f"{section} subsets" if section else _HEADINGS.get(key[0], "Score"), []).append(key)
+        groups.setdefault(
+            f"{section[0].upper()}{section[1:]} subsets" if section else _HEADINGS.get(key[0], "Score"), []
+        ).append(key)
     return groups
 
 
@@ -66,3 +71,10 @@ def verdict(difference: Estimate) -> str:
     if not difference.excludes_zero:
         return "within noise"
     return "better" if difference.value > 0 else "worse"
+
+
+def opening(prompt: Messages) -> str:
+    """Return the start of the first user turn, on one line. A system message is often the same in every row."""
+    turn = next((turn for turn in prompt if turn["role"] == "user"), prompt[0])
+    text = " ".join(text_of([turn], readable=True).split())
+    return text if len(text) <= 120 else f"{text[:119]}…"

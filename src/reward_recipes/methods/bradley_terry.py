@@ -10,6 +10,7 @@ from reward_recipes.data.strengths import strength_bins
 from reward_recipes.methods.pairwise import LOSSES, PairwiseRecipe
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import ClassifierTrainer, Outputs
+from reward_recipes.training.validation import pair_metrics
 
 
 @dataclass(frozen=True)
@@ -48,4 +49,5 @@ class BradleyTerryTrainer(ClassifierTrainer):
                 members = torch.tensor([example.strength in strengths for example in examples])
                 metrics[f"accuracy_strength_{name}"] = correct[members].mean()
                 metrics[f"loss_strength_{name}"] = losses[members].mean()
-        return {name: value.item() for name, value in metrics.items()}
+        by_pair = pair_metrics(examples, correct.tolist()) if validating else {}
+        return {name: value.item() for name, value in metrics.items()} | by_pair

@@ -24,6 +24,7 @@ from reward_recipes.recipe.plan import Plan
 from reward_recipes.training.run_folder import REFERENCE, VERSION
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer
+from reward_recipes.training.validation import pair_metrics
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
             metrics |= {f"{name}/chosen": chosen, f"{name}/rejected": rejected}
         margins = rewards[:, 0] - rewards[:, 1]
         metrics |= dict.fromkeys(("rewards/accuracies", "accuracy"), (margins > 0).double().mean())
-        return {name: value.item() for name, value in (metrics | {"rewards/margins": margins.mean()}).items()}
+        by_pair = pair_metrics(list(outputs), (margins > 0).tolist()) if validating else {}
+        return {name: value.item() for name, value in (metrics | {"rewards/margins": margins.mean()}).items()} | by_pair
 
     def _rewards(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         """Return β times the log-ratio to the reference: (pairs, 2)."""

@@ -17,12 +17,13 @@ from trl import RewardConfig
 from reward_recipes.data import load_split
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
-from reward_recipes.modeling.examples import Split, tokenize_split
+from reward_recipes.modeling.examples import Split, TokenizedExample, tokenize_split
 from reward_recipes.recipe.inputs import Inputs, prepared_manifest
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.steps import MicroBatch, by_prompt
 from reward_recipes.training.trainer import ClassifierTrainer, Outputs
+from reward_recipes.training.validation import pair_metrics
 
 RIDGE = 0.01
 """Keeps fitted weights finite when the attributes separate the validation pairs perfectly."""
@@ -130,24 +131,27 @@ class RegressionTrainer(ClassifierTrainer):
             if len(labels) and estimates.std() and labels.std():
                 metrics[f"correlation_{name}"] = float(np.corrcoef(estimates, labels)[0, 1])
 
-        differences = self._differences(outputs)
+        pairs, differences = self._pairs(outputs)
         if self.recipe.attribute_weights == "fit":
             self.metadata = replace(self.metadata, weights=fit_weights(differences))
         if len(differences):
-            metrics["accuracy"] = float(np.mean(differences @ self.metadata.weights > 0))
+            correct = differences @ self.metadata.weights > 0
+            metrics |= {"accuracy": float(np.mean(correct)), **pair_metrics(pairs, correct.tolist())}
         return metrics
 
-    def _differences(self, outputs: Outputs) -> np.ndarray:
-        """Return better minus worse outputs, on `validation_pairs` or else on differently rated responses."""
-        if pairs := self.inputs.splits.get("validation_pairs"):
-            return np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in pairs.examples])
-        rows, weights = [], np.array(self.metadata.weights)
+    def _pairs(self, outputs: Outputs) -> tuple[list[TokenizedExample], np.ndarray]:
+        """Return `validation_pairs`, or else pairs of differently rated responses, and better minus worse outputs."""
+        if split := self.inputs.splits.get("validation_pairs"):
+            return split.examples, np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in split.examples])
+        pairs, rows, weights = [], [], np.array(self.metadata.weights)
         for group in by_prompt(self.inputs.splits["validation"].examples):
             for first, second in combinations(group, 2):
                 lead = (np.subtract(first.target, second.target) * weights)[weights != 0].sum()
                 if abs(lead) > 1e-9:  # false where a rating is missing
-                    rows.append(np.sign(lead) * (outputs[first] - outputs[second])[0].numpy())
-        return np.array(rows)
+                    better, worse = (first, second) if lead > 0 else (second, first)
+                    pairs.append(replace(better, lengths=better.lengths + worse.lengths))
+                    rows.append((outputs[better] - outputs[worse])[0].numpy())
+        return pairs, np.array(rows)
 
 
 def fit_weights(differences: np.ndarray) -> list[float]:

@@ -16,6 +16,7 @@ from huggingface_hub.constants import HF_HOME
 
 from reward_recipes.data.spellings import normalize_messages
 from reward_recipes.errors import UserError
+from reward_recipes.evaluation.length import length_of
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.batches import Ids, packed_length
 from reward_recipes.modeling.coverage import TOOL_CALLS, TRAINING_FIX, describe_losses, losses, turn_markers
@@ -38,6 +39,8 @@ class TokenizedExample:
     strength: float | None = None
     unseen_calls: bool = False  # whether the sides differ in tool calls that the template leaves out
     start: int = 0  # the position of the responses' first token, where a method needs their log-probabilities
+    lengths: tuple[int, ...] = ()  # of the responses, in characters
+    groups: tuple[str, ...] = ()  # `source_NAME` and `subset_NAME`, for which validation is logged apart
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,10 @@ def tokenize_split(
         )
         lost_rows.update(lost.keys())
         unseen_calls = TOOL_CALLS in lost and len({_calls(row[side]) for side in sides}) > 1
-        examples.append(TokenizedExample(sequences, target, prompt, row.get("strength"), unseen_calls, start))
+        lengths = tuple(length_of(row[side]) for side in sides)
+        groups = tuple(f"{key}_{row[key]}" for key in ("source", "subset") if row.get(key))
+        facts = row.get("strength"), unseen_calls, start, lengths, groups
+        examples.append(TokenizedExample(sequences, target, prompt, *facts))
     return Split(examples, dict(dropped), dict(lost_rows)).not_empty(where, f"Raise `max_length` from {max_length}.")
 
 

@@ -85,6 +85,10 @@ def _convert_all(
 def _imply_strategies(values: dict[str, Any], method: type[Recipe]) -> None:
     if "eval_steps" in values:
         values.setdefault("eval_strategy", "steps")
+    if values.get("early_stopping_patience"):
+        values.setdefault("metric_for_best_model", method.best_metrics[0])
+        if not values.keys() & {"save_strategy", "save_steps"} and values.get("eval_strategy") != "no":
+            values.setdefault("load_best_model_at_end", True)
     if values.get("save_strategy") == "best" or values.get("load_best_model_at_end"):
         values.setdefault("metric_for_best_model", method.best_metrics[0])
     if values.get("load_best_model_at_end") and not values.keys() & {"save_strategy", "save_steps"}:
@@ -134,6 +138,8 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
     if recipe.setting("max_steps") == 0:
         yield "`max_steps` is 0, which trains nothing. Raise it, or remove it."
     validates = recipe.setting("eval_strategy") != "no"
+    if recipe.early_stopping_patience and not validates:
+        yield "`early_stopping_patience` counts validations, which are turned off. Set `eval_steps`."
     validation = recipe.setting("eval_strategy"), recipe.setting("eval_steps")
     saving = recipe.setting("save_strategy"), recipe.setting("save_steps")
     saves_when_validating = saving[0] == "best" or saving == validation or saving[0] == validation[0] == "epoch"

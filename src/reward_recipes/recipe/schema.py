@@ -63,6 +63,7 @@ class Recipe:
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
     use_bnb_nested_quant: bool = False
 
+    early_stopping_patience: PositiveInt | None = None
     save_total_limit: PositiveInt = 2
     save_state_steps: PositiveInt | None = None
     time_limit: str | None = None

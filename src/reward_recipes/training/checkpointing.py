@@ -1,6 +1,7 @@
 """What keeps a run safe while it trains: complete checkpoints, a clean stop in time, and no NaN going unseen."""
 
 import math
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,9 @@ from reward_recipes.outputs import explaining_a_full_disk, sync
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.training import checkpoints, stopping
 from reward_recipes.training.model import quantization
+from reward_recipes.training.progress import show_progress
 from reward_recipes.training.ranks import barrier
+from reward_recipes.training.validation import validations_since_best
 
 
 class CheckpointingMixin(Trainer):
@@ -38,6 +41,7 @@ class CheckpointingMixin(Trainer):
         trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         trl_arguments |= {"processing_class": self.inputs.tokenizer, "callbacks": [_TrainerEvents(self)]}
         super().__init__(model, args=args, **trl_arguments)
+        show_progress(self, self.headline)
         if recipe.quantized and not self.is_deepspeed_enabled:
             for parameter, data in trained:  # TRL has made them bf16, which loses small updates
                 parameter.data = data
@@ -51,8 +55,15 @@ class CheckpointingMixin(Trainer):
 
     def headline(self, metrics: dict[str, float]) -> str:
         """Return a validation's main figures as one line."""
-        shares = [f"{name.replace('_', ' ')} {metrics[name]:.1%}" for name in metrics if name.startswith("accuracy")]
-        return ", ".join([*shares, f"loss {metrics['loss']:.3f}"]).replace("accuracy strength", "strength")
+        names = {name: re.sub(r"^accuracy_([a-z]+)_", r"\1 ", name) for name in metrics if name.startswith("accuracy")}
+        shares = [f"{shown} {metrics[name]:.1%}" for name, shown in names.items()]
+        return ", ".join([*shares, f"loss {metrics['loss']:.3f}"])
+
+    def is_out_of_patience(self) -> bool:
+        if not (patience := self.recipe.early_stopping_patience):
+            return False
+        metric = "eval_" + str(self.args.metric_for_best_model).removeprefix("eval_")
+        return validations_since_best(self.state.log_history, metric, bool(self.args.greater_is_better)) >= patience
 
     def check_finite(self, finite: bool, what: str) -> None:
         if not all(gather_object([bool(finite)])):
@@ -107,7 +118,7 @@ class CheckpointingMixin(Trainer):
     @override
     def _run_epoch(self, *arguments: Any, **keywords: Any) -> None:
         """The Trainer takes one more step when it resumes from its last. This can go once it checks that itself."""
-        if self.state.global_step < self.state.max_steps:
+        if self.state.global_step < self.state.max_steps and not self.is_out_of_patience():
             super()._run_epoch(*arguments, **keywords)
 
     @override
@@ -132,6 +143,10 @@ class _TrainerEvents(TrainerCallback):
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.trainer.before_first_step()
+
+    @override
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self.trainer.is_out_of_patience()
 
 
 class StopInTime(TrainerCallback):

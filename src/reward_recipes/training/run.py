@@ -22,6 +22,7 @@ from reward_recipes.training.checkpointing import CheckpointingMixin, StopInTime
 from reward_recipes.training.checks import check_before_loading, is_finished, notices
 from reward_recipes.training.model import build_model
 from reward_recipes.training.ranks import barrier, check_folder_is_shared, on_first_rank
+from reward_recipes.training.validation import verdict
 
 
 class Result(NamedTuple):
@@ -143,6 +144,9 @@ def _train(plan: Plan, args: TrainingArguments, callbacks: Sequence[Any]) -> tup
         args.eval_on_start = False
     trainer.train(resume_from_checkpoint=str(start) if start else None)
     if not trainer.stopped:
+        if (last := trainer.state.global_step) < plan.steps and trainer.is_out_of_patience():
+            patience, metric = plan.recipe.early_stopping_patience, args.metric_for_best_model
+            say(f"Stopped early at step {last} of {plan.steps}: {patience} validations gave no better {metric}.")
         saved, step = _final_model(trainer)
         result = Result(folder, _validation(trainer.state.log_history, step))
         return result, partial(_publish, trainer, plan.source, run, saved, step)
@@ -179,6 +183,8 @@ def _publish(trainer: CheckpointingMixin, source: ModelSource, run: dict[str, An
     for when, metrics in (("before training", _validation(history, 0)), (f"at step {step}", run["validation"])):
         if metrics:
             print(f"Held-out {when}: {trainer.headline(metrics)}")
+    if sentence := verdict(run["validation"]):
+        print(sentence)
     print(f"The model is in {folder}.")
 
 

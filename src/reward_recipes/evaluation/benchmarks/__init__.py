@@ -1,16 +1,20 @@
 """The table of benchmarks, and how one is found: by its name, or by the names of its subsets."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.data import load_split, locate, read_manifest
+from reward_recipes.data import load_split, locate, read_manifest, read_rows
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.evaluation.benchmarks.base import Benchmark
+from reward_recipes.evaluation.benchmarks.judgebench import JudgeBench
 from reward_recipes.evaluation.benchmarks.rewardbench import RewardBench
 from reward_recipes.evaluation.benchmarks.rewardbench2 import RewardBench2
+from reward_recipes.evaluation.benchmarks.rmbench import RmBench
+from reward_recipes.evaluation.rows import label
 
-BENCHMARKS = {benchmark.name: benchmark for benchmark in (RewardBench(), RewardBench2())}
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (RewardBench(), RewardBench2(), RmBench(), JudgeBench())}
 OWN_PAIRS = Benchmark()
 
 
@@ -23,10 +27,18 @@ def named_benchmark(name: str) -> Benchmark:
 def recognise(subsets: Iterable[str | None]) -> Benchmark:
     """Return the benchmark that has one of these subsets, under a name that is its own."""
     names = set(subsets)
-    for benchmark in BENCHMARKS.values():
-        if names & (benchmark.subsets.keys() - benchmark.common_names) or names == benchmark.subsets.keys():
-            return benchmark
-    return OWN_PAIRS
+    return next((benchmark for benchmark in BENCHMARKS.values() if benchmark.recognises(names)), OWN_PAIRS)
+
+
+def recognise_files(files: Iterable[Path]) -> Benchmark:
+    """A benchmark with a subset column of its own comes first: RM-Bench's rows have RewardBench's `subset` too."""
+    names: dict[Benchmark, set[str | None]] = defaultdict(set)
+    candidates = sorted(BENCHMARKS.values(), key=lambda benchmark: benchmark.subset_column == "subset")
+    for row in (row for file in files for row in read_rows(file)):
+        for benchmark in candidates:
+            if benchmark.subset_column == "subset" or benchmark.columns <= row.values.keys():
+                names[benchmark].add(label(row, benchmark.subset_column))
+    return next((benchmark for benchmark in candidates if benchmark.recognises(names[benchmark])), OWN_PAIRS)
 
 
 def find_benchmark_files(data: str) -> tuple[Benchmark | None, list[Path]]:

@@ -34,6 +34,10 @@ class Benchmark:
     def download(self) -> list[Path]:
         return download_split(self.repo_id, self.split, self.revision or None)
 
+    def recognises(self, names: set[str | None]) -> bool:
+        """Whether rows with these subsets are this benchmark's: one of the names is its own, or all are there."""
+        return bool(names & (self.subsets.keys() - self.common_names)) or names == self.subsets.keys()
+
     def prior_sets(self, items: Sequence[Item]) -> list[Item]:
         """Return the rows that `--prior-sets` adds to `items`."""
         raise UserError("--prior-sets adds to RewardBench 1's four sections, and this data is not those. Leave it out.")
@@ -102,6 +106,10 @@ class Benchmark:
     def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
         """Return the overall score and any sections of a complete evaluation. By default, the subsets' mean."""
         return {("overall",): weighted((1, subsets[name]) for name in self.subsets)} if self.subsets else {}
+
+    def partial_scores(self, rows: Sequence[Scored]) -> dict[Key, Strata]:
+        """Return what a partial evaluation shows in place of the leaderboard's scores."""
+        return {}
 
     def extra_figures(self, figures: dict[Key, Estimate]) -> dict[Key, Estimate]:
         return {}

@@ -1,0 +1,30 @@
+launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# SmolLM2-135M-Instruct with LoRA learns which of two chat replies people find less harmful.
+#   python data_prep/hh_harmless.py
+#   accelerate launch recipes/hh_harmless.yaml
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+
+# Model
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+
+# Data and method
+dataset: data/hh_harmless/pairs
+method: bt
+loss: regular
+max_length: 1024
+
+# Optimisation
+global_batch_size: 16
+num_train_epochs: 1
+learning_rate: 3e-4
+lr_scheduler_type: linear
+warmup_steps: 0.05
+
+# Output
+output_dir: outputs/hh_harmless
+logging_steps: 20
+report_to: none
+# settings go above this line """

@@ -1,0 +1,46 @@
+launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# Llama-3.3-70B-Instruct with LoRA and the scaled Bradley-Terry loss on HelpSteer3 in English.
+#   python data_prep/helpsteer3_english.py
+#   accelerate launch recipes/llama70b_helpsteer3_lora.yaml
+# Hardware: one node of 8 × 80 GB with 256 GB of host memory.
+# Values: ours, untuned.
+# Published by NVIDIA for this base, data and loss, and not reproduced here: RM-Bench 79.9, JudgeBench 73.7.
+# Run at this size: no, only in miniature.
+
+# Model
+model_name_or_path: meta-llama/Llama-3.3-70B-Instruct
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+lora_target_modules: all-linear
+
+# Data and method
+dataset: data/helpsteer3_english
+method: bt
+loss: scaled  # or margin, or regular
+max_length: 8192
+
+# Optimisation
+global_batch_size: 64
+num_train_epochs: 1
+learning_rate: 5e-5
+lr_scheduler_type: constant_with_warmup
+warmup_steps: 10
+adam_beta1: 0.9
+adam_beta2: 0.98
+weight_decay: 0.1
+max_grad_norm: 1.0
+
+# Hardware
+accelerate_config: accelerate_configs/zero3.yaml
+bf16: true
+
+# Output
+output_dir: outputs/llama70b_helpsteer3_lora
+eval_steps: 100
+save_steps: 100
+save_total_limit: 2
+load_best_model_at_end: true  # by validation loss
+logging_steps: 1
+report_to: none
+# settings go above this line """

@@ -1,0 +1,31 @@
+launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# Stage 1 of `make stages SIZE=oasst1`: SmolLM2-135M-Instruct learns OpenAssistant's helpfulness ratings.
+#   python data_prep/oasst1.py
+#   accelerate launch recipes/oasst1_regression.yaml
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+
+# Model
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+
+# Data and method
+dataset: data/oasst1/ratings
+method: regression
+attributes: [helpfulness]
+validation_pairs: data/oasst1/pairs
+max_length: 1024
+
+# Optimisation
+global_batch_size: 16
+num_train_epochs: 1
+learning_rate: 3e-4
+lr_scheduler_type: linear
+warmup_steps: 0.05
+
+# Output
+output_dir: outputs/oasst1_regression
+logging_steps: 20
+report_to: none
+# settings go above this line """

@@ -1,0 +1,92 @@
+"""RM-Bench and JudgeBench, against their authors' scorers and real rows."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from runs import read_lines, write_rows
+from tiny import chat, plain_rewards
+
+from reward_recipes import UserError, evaluate
+from reward_recipes.evaluation import evaluate_scored, report, sources
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    monkeypatch.setattr(report, "write_report", lambda path, *_: path.touch())
+
+
+def unzipped(path):
+    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+
+
+def test_rmbench_reproduces_the_official_scorer(tmp_path):
+    (vector,) = unzipped(Path(__file__).parent / "vectors" / "rmbench_scoring_vector.json.gz")
+    results = evaluate_scored(write_rows(tmp_path / "scores.jsonl", vector["rows"]), tmp_path / "out")
+    assert (results["benchmark"], results["partial"]) == ("rmbench", False)
+    for table in ("overall", "subsets", "sections"):
+        assert results[table] == pytest.approx(vector[table], abs=1e-9, rel=0)
+    with pytest.raises(UserError, match=r"row 1.*three styles"):
+        short = write_rows(tmp_path / "short.jsonl", [vector["rows"][0] | {"chosen_score": [1, 2]}])
+        evaluate_scored(short, tmp_path / "short", benchmark="rmbench")
+
+
+def test_judgebench_reproduces_its_authors_scores(tmp_path, real_data):
+    published, overall = unzipped(real_data / "judgebench" / "published_scores.jsonl.gz"), []
+    for model in {row["model"] for row in published}:
+        rows = [
+            {"id": row["pair_id"], "subset": row["source"]}
+            | dict(
+                zip(
+                    ("chosen_score", "rejected_score"),
+                    row["scores"][:: 1 if row["label"] == "A>B" else -1],
+                    strict=True,
+                )
+            )
+            for row in published
+            if row["model"] == model
+        ]
+        results = evaluate_scored(write_rows(tmp_path / "scores.jsonl", rows), tmp_path / model)
+        assert results["counts"]["sections"] == {"knowledge": 154, "reasoning": 98, "math": 56, "coding": 42}
+        overall.append(round(100 * results["overall"], 2))
+    assert sorted(overall) == [62.29, 64.29]
+
+
+@pytest.mark.slow
+def test_the_real_rows_of_both_run_through_eval(tmp_path, real_data, reward_model, hub):
+    (folder := hub.root / "ScalerLab" / "JudgeBench" / "data").mkdir(parents=True)
+    rows = unzipped(real_data / "judgebench" / "gpt.jsonl.gz")
+    write_rows(folder / "gpt-00000-of-00001.jsonl", rows)
+    write_rows(folder / "claude-00000-of-00001.jsonl", rows[:9])
+    results = evaluate(reward_model, "judgebench", tmp_path / "judge", max_length=64)
+    assert (results["rows"], results["partial"], results["overall"]) == (350, False, results["accuracy"])
+    for row, item in zip(rows, sources.load_items("judgebench")[1], strict=True):
+        assert item.conversations[0] == chat(row["question"], row[f"response_{row['label'][0]}"])
+
+    (folder := hub.root / "THU-KEG" / "RM-Bench").mkdir(parents=True)
+    shutil.copy(file := real_data / "rmbench" / "without_math.jsonl.gz", folder / "total_dataset.jsonl.gz")
+    assert len(sources.load_items("rmbench")[1]) == 798
+    results = evaluate(reward_model, file, tmp_path / "rm", max_length=64)
+    assert (results["benchmark"], results["partial"], list(results["subsets"])) == (
+        "rmbench",
+        True,
+        ["chat", "code", "safety"],
+    )
+    assert "overall" not in results and results["by_style"].keys() == {"easy", "normal", "hard"}
+
+    evaluate(
+        reward_model,
+        write_rows(tmp_path / "one.jsonl", [row := unzipped(file)[0]]),
+        tmp_path / "one",
+        benchmark="rmbench",
+    )
+    expected = plain_rewards(reward_model, [chat(row["prompt"], text) for text in row["rejected"]])
+    assert read_lines(tmp_path / "one" / "scores.jsonl")[0]["rejected_score"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("columns", [{"domain": "math"}, {"source": "mmlu-pro-law"}, {"subset": "livecodebench"}])
+def test_pairs_of_ones_own_are_not_taken_for_either(tmp_path, columns):
+    file = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Why?", "chosen": "Yes", "rejected": "No"} | columns])
+    assert sources.load_items(str(file))[0].name == "pairs"
