@@ -9,6 +9,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 use_peft: true
 lora_r: 16
 lora_alpha: 32
+head_init_std: 0
 
 # Data and method
 dataset: data/hh_harmless/pairs
@@ -19,7 +20,7 @@ max_length: 1024
 # Optimisation
 global_batch_size: 16
 num_train_epochs: 1
-learning_rate: 3e-4
+learning_rate: 5e-4
 lr_scheduler_type: linear
 warmup_steps: 0.05
 

@@ -49,6 +49,10 @@ def test_every_recipe_trains_for_two_steps(tmp_path, cli, prepared, reward_model
     keys |= {"max_steps": 2, "global_batch_size": 4, "accelerate_config": "none"}  # test_ranks.py runs the configs
     cli("train", path, *(f"--{key}={value}" for key, value in keys.items()))
     assert logged(tmp_path / "run", "step")[-1] == 2
+    if recipe.method == "justifier":
+        (judgement,) = recipe.load_scorer(tmp_path / "run", fast=True).judge([CONVERSATIONS[:2]])
+        assert all(map(math.isfinite, judgement.leads))
+        return
     scorer = (ImplicitReward if recipe.trains_policy else RewardModel).load(tmp_path / "run")
     assert all(math.isfinite(score.reward) for score in scorer.score_in_detail(CONVERSATIONS))
 

@@ -31,6 +31,7 @@ def evaluate(
     reference: Annotated[
         str | None, typer.Option(help="Score a DPO model by its summed log-ratios to this model. Implies --dpo.")
     ] = None,
+    fast: options.Fast = False,
     reuse: Annotated[bool, typer.Option("--reuse", help="Do nothing if --out holds this very evaluation.")] = False,
     overwrite: options.Overwrite = False,
     **loading: Any,
@@ -48,6 +49,7 @@ def evaluate(
         raise UserError("Give both MODEL and --data, or a file of scores as --scored.")
     else:
         rows: dict[str, Any] = {"benchmark": benchmark, "prior_sets": prior_sets, "limit": limit, "split": split}
+        rows["fast"] = fast
         rows["reading"] = Options(**options.pop_reading(loading))
         evaluate(model, data, out, dpo=dpo, reference=reference, overwrite=overwrite, reuse=reuse, **rows, **loading)
 

@@ -32,6 +32,7 @@ TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run 
 RewardLogit = Annotated[
     int | None, typer.Option(help="The token whose logit is a language model's reward: 0 for Nemotron's Reward-HF.")
 ]
+Fast = Annotated[bool, typer.Option("--fast", help="For a justifier: read the verdict's odds, and write nothing.")]
 Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
 MaxCalls = Annotated[int | None, typer.Option(min=0, help="Stop after this many new model calls.")]

@@ -21,6 +21,7 @@ def score(
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Score the pairs of rows that hold a conversation too.")
     ] = False,
+    fast: options.Fast = False,
     overwrite: options.Overwrite = False,
     **loading: Any,
 ) -> None:
@@ -29,7 +30,7 @@ def score(
     from reward_recipes.evaluation.score_file import score_file
 
     reading = Options(**options.pop_reading(loading))
-    score_file(model, file, out, overwrite, reading, split, pairs, **loading)
+    score_file(model, file, out, overwrite, reading, split, pairs, fast, **loading)
 
 
 def export(

@@ -13,15 +13,16 @@ from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.encoding import encode, position_limit
 from reward_recipes.modeling.loading import load_policy
 from reward_recipes.modeling.scores import Conversation
-from reward_recipes.modeling.scoring import set_up
+from reward_recipes.modeling.scoring import Setup, set_up
 from reward_recipes.modeling.source import find_model
 
 
 class LocalModel:
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, setup: Setup | None = None) -> None:
         gc.collect()  # the model before this one, whose layers refer to each other
         try:
-            setup = set_up(source := find_model(generator.model))
+            setup = setup or set_up(find_model(generator.model))
+            source = setup.source
             self.model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map).eval()
         except UserError as error:
             fix = "A generator takes no options for loading: if it needs one, put it behind a server, and give its url."

@@ -25,7 +25,7 @@ ALIASES = {
     "justification": ["preference_statement"],
     "id": ["prompt_id"],
     **{name: [] for name in ("strength", "margin", "ranks", "votes", "all_preferences_unprocessed")},
-    **{name: [] for name in ("preference_elaboration", "history", "tools", "split", "subset")},
+    **{name: [] for name in ("preference_elaboration", "chosen_position", "history", "tools", "split", "subset")},
 }
 _STANDARD = {
     alias.replace("_", ""): (name, rank) for name, more in ALIASES.items() for rank, alias in enumerate([name, *more])

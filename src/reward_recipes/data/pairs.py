@@ -26,7 +26,16 @@ MAX_RESPONSES = 256  # to one prompt: the pairs grow with the square
 _LAYOUTS = "`chosen` and `rejected`; `response_1` and `response_2` with a winner, scores or votes; or `responses`"
 _SINGLE_LABELS = {"winner", "preference_strength", "strength"}
 _BALLOTS = {"votes", "all_preferences_unprocessed"}
-_BESIDE_CHOSEN = ("chosen", "rejected", "strength", "margin", "preference_strength", "score_chosen", "score_rejected")
+_BESIDE_CHOSEN = (
+    "chosen",
+    "rejected",
+    "strength",
+    "margin",
+    "preference_strength",
+    "score_chosen",
+    "score_rejected",
+    "chosen_position",
+)
 
 Sides = list[list[Message]]
 
@@ -61,6 +70,8 @@ def pair_examples(source: DataSource, intake: Intake) -> Iterator[Example]:
                 raise
             intake.reject(row, error)
             examples = [Example([number], dropped="invalid")]
+        if len(examples) == 1 and examples[0].position and "justification" in examples[0].record:
+            examples[0].record["chosen_position"] = examples[0].position  # which response its words mean by "1"
         yield from examples
     labels.finish()
     for poll in polls.values():
@@ -179,6 +190,10 @@ def _chosen_and_rejected(row: Row, base: Example, options: Options) -> Example:
             return replace(base, dropped="rejected has the higher score")
     if margin is not None:
         base = replace(base, record=base.record | {"strength": margin, "margin": float(margin)})
+    if "justification" in base.record and (position := row.text("chosen_position")):
+        if position not in ("1", "2", "1.0", "2.0"):
+            raise row.invalid("chosen_position", "give 1 or 2: the number by which the justification calls `chosen`.")
+        base = replace(base, record=base.record | {"chosen_position": int(float(position))})
     pair = _decided(base, sides, -1 if strength is None else -strength, graded=strength is not None, vote=False)
     return replace(pair, position=None)
 

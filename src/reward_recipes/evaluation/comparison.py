@@ -129,7 +129,8 @@ def _aligned(rows: list[Scored], folder: Path, anchor: list[Scored], anchor_fold
             f"{len(rows):,} rows, and {len(mine.keys() & theirs.keys()):,} in common. Evaluate both with the same "
             "--data and --limit."
         )
-    return [replace(row, chosen=mine[key].chosen, rejected=mine[key].rejected) for key, row in theirs.items()]
+    scores = ("chosen", "rejected", "judged_gaps")
+    return [replace(row, **{name: getattr(mine[key], name) for name in scores}) for key, row in theirs.items()]
 
 
 def _keyed(rows: list[Scored], by_text: bool) -> dict[tuple[Any, ...], Scored]:

@@ -1,5 +1,6 @@
 """Scored rows to figures with intervals, and those to the content of `results.json`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
@@ -64,15 +65,15 @@ def against_length(benchmark: Benchmark, rows: Sequence[Scored], partial: bool) 
 def _by_length(row: Scored, direction: int) -> Scored:
     sides = row.chosen_length or [], row.rejected_length or []
     chosen, rejected = ([direction * length for length in side] for side in sides)
-    return replace(row, chosen=chosen, rejected=rejected)
+    return replace(row, chosen=chosen, rejected=rejected, judged_gaps=None)
 
 
 def _wins(row: Scored, direction: int) -> list[bool]:
     """Return the outcome of each of the row's pairs whose chosen response is the longer (1) or the shorter (-1)."""
     if not row.chosen_length or not row.rejected_length:
         return []
-    pairs = zip(product(row.chosen, row.rejected), product(row.chosen_length, row.rejected_length), strict=True)
-    return [chosen > rejected for (chosen, rejected), (one, other) in pairs if np.sign(one - other) == direction]
+    pairs = zip(row.gaps, product(row.chosen_length, row.rejected_length), strict=True)
+    return [gap > 0 for gap, (one, other) in pairs if np.sign(one - other) == direction]
 
 
 def summarise(benchmark: Benchmark, rows: Sequence[Scored], notes: list[str], sampled: bool) -> Summary:
@@ -88,17 +89,30 @@ def summarise(benchmark: Benchmark, rows: Sequence[Scored], notes: list[str], sa
     if by_length:
         figures["length_bias", "longer_answer_baseline"] = estimate(plain(by_length))
     figures |= benchmark.extra_figures(figures)
-    calibration = calibrate(rows) if len(rows) > 1 else None
+    figures |= _verdict_figures([row.verdicts for row in rows if row.verdicts])
+    calibration = calibrate(rows) if len(rows) > 1 and not rows[0].judged_gaps else None
     if calibration:
         figures["calibration", "expected_error"] = calibration.expected_error
         figures["calibration", "log_loss"] = calibration.log_loss
 
     cut = [row.truncated for row in rows if row.truncated is not None]
     if any(cut):
-        notes.append(f"{sum(cut):,} of {len(rows):,} rows were over the length limit, and were cut from the left.")
+        how = "shortened" if rows[0].judged_gaps else "cut from the left"
+        notes.append(f"{sum(cut):,} of {len(rows):,} rows were over the length limit, and were {how}.")
     bins = calibration.bins if calibration else []
     length = against_length(benchmark, rows, partial)
     return Summary(benchmark, partial, len(rows), sum(cut) if cut else None, notes, figures, bins, length)
+
+
+def _verdict_figures(rows: list[list[str | None]]) -> dict[Key, Estimate]:
+    """Each row's verdicts alternate: with the chosen response first, and with it second."""
+    shares = defaultdict(list)
+    for verdicts in rows:
+        pairs = list(zip(verdicts[::2], verdicts[1::2], strict=False))
+        shares["order_agreement"].append(fmean(one is not None and one == other for one, other in pairs))
+        shares["unreadable"].append(fmean(verdict is None for verdict in verdicts))
+        shares["first_position"].append(fmean((one == "chosen") + (other == "rejected") for one, other in pairs) / 2)
+    return {("verdicts", name): estimate(plain(values)) for name, values in shares.items()}
 
 
 def as_results(summary: Summary, model: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:

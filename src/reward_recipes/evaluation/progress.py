@@ -9,7 +9,7 @@ from typing import Any
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.ranks import Ranks
 from reward_recipes.modeling.chunks import Task, make_chunks, score_chunks
-from reward_recipes.modeling.scores import Score, Scorer
+from reward_recipes.modeling.scores import PairJudge, Scorer
 from reward_recipes.outputs import read_versioned, staged_file, write_versioned
 
 FORMAT_VERSION = 1
@@ -61,12 +61,12 @@ def own_chunks(tasks: Iterable[Task], ranks: Ranks) -> Iterator[list[Task]]:
 
 
 def score_and_save(
-    scorer: Scorer,
+    scorer: Scorer | PairJudge,
     tasks: Iterable[Task],
     characters: int,
     folder: Path,
     ranks: Ranks,
-    as_row: Callable[[int, list[Score]], Json],
+    as_row: Callable[[int, list[Any]], Json],
 ) -> Iterator[dict[int, Json]]:
     """Score this rank's share of the numbered tasks, and yield each chunk's rows once they are saved."""
     for scores in score_chunks(scorer, own_chunks(tasks, ranks), characters // ranks.count, quiet=ranks.index > 0):

@@ -24,10 +24,11 @@ def write_report(path: Path, summary: Summary, results: dict[str, Any], details:
     rows, items, history = details
     wrong = sorted((index for index, row in enumerate(rows) if row.gap < 0), key=lambda index: rows[index].gap)
     tied = [index for index, row in enumerate(rows) if row.gap == 0]
-    images = {"rewards": charts.rewards(rows), "gaps": charts.gaps(rows)}
+    has_rewards = not rows[0].judged_gaps
+    images = {"rewards": charts.rewards(rows), "gaps": charts.gaps(rows)} if has_rewards else {}
     if summary.bins:
         images["calibration"] = charts.calibration(summary.bins)
-    if any(row.chosen_length for row in rows):
+    if has_rewards and any(row.chosen_length for row in rows):
         images["lengths"] = charts.lengths(rows)
     worst = [(rows[index], items[index] if items else None) for index in wrong[:WRONG_ROWS] + tied[:TIED_ROWS]]
     values = {"subject": summary, "results": results, "images": images, "wrong": worst}

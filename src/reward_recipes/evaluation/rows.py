@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,19 @@ class Scored:
     digest: str | None = None
     losses: Sequence[str] = ()  # as in `Score`
     source: str | None = None
+    # From a judge, for each pair of a chosen and a rejected response: its gap, and then for each order its verdict.
+    judged_gaps: list[float] | None = None
+    verdicts: list[str | None] | None = None
+    explanations: list[str] | None = None
+
+    @property
+    def gaps(self) -> list[float]:
+        """Each chosen response's lead over each rejected one."""
+        return self.judged_gaps or [chosen - rejected for chosen, rejected in product(self.chosen, self.rejected)]
 
     @property
     def gap(self) -> float:
-        """The lowest chosen score minus the highest rejected one."""
-        return min(self.chosen) - max(self.rejected)
+        return min(self.gaps)
 
 
 def write_scores(path: Path, rows: Iterable[Scored]) -> None:
@@ -71,7 +80,13 @@ def write_scores(path: Path, rows: Iterable[Scored]) -> None:
             if row.chosen_length and row.rejected_length:
                 sides |= {"chosen_length": row.chosen_length, "rejected_length": row.rejected_length}
             is_pair = len(row.chosen) == len(row.rejected) == 1
-            known = {"strength": row.strength, "truncated": row.truncated, "digest": row.digest, "source": row.source}
+            known: dict[str, Any] = {
+                "strength": row.strength,
+                "truncated": row.truncated,
+                "digest": row.digest,
+                "source": row.source,
+            }
+            known |= {"judged_gaps": row.judged_gaps, "verdicts": row.verdicts, "explanations": row.explanations}
             values = {
                 "id": row.id,
                 "subset": row.subset,
@@ -113,6 +128,9 @@ def _scored(row: Row, position: int) -> Scored:
         lengths = {column: _numbers(row, column) for column in ("chosen_length", "rejected_length")}
         if [len(side) for side in lengths.values()] != [len(chosen), len(rejected)]:
             raise UserError(f"{row.where}: give one `chosen_length` and one `rejected_length` for each score.")
+    gaps = _numbers(row, "judged_gaps") if label(row, "judged_gaps") else None
+    if gaps and len(gaps) != len(chosen) * len(rejected):
+        raise row.invalid("judged_gaps", "give one for each pair of a chosen and a rejected response.")
     strength, truncated = row.number("strength"), label(row, "truncated")
     return Scored(
         label(row, "id") or str(position),
@@ -126,6 +144,9 @@ def _scored(row: Row, position: int) -> Scored:
         truncated=None if truncated is None else truncated.lower() in ("true", "1", "yes"),
         digest=label(row, "digest"),
         source=label(row, "source"),
+        judged_gaps=gaps,
+        verdicts=row.items("verdicts") if gaps and label(row, "verdicts") else None,
+        explanations=row.items("explanations") if gaps and label(row, "explanations") else None,
     )
 
 

@@ -21,7 +21,7 @@ from reward_recipes.evaluation.rows import read_scores, write_scores
 from reward_recipes.evaluation.scoring import progress_folder, score_items
 from reward_recipes.evaluation.sources import load_items, sample
 from reward_recipes.hashing import json_hash
-from reward_recipes.modeling.scores import Scorer
+from reward_recipes.modeling.scores import PairJudge, Scorer
 from reward_recipes.outputs import OutputFolder, read_versioned, write_versioned
 from reward_recipes.settings import read_yaml
 
@@ -32,7 +32,7 @@ Json = dict[str, Any]
 
 
 def evaluate(
-    model: str | Path | Scorer,
+    model: str | Path | Scorer | PairJudge,
     data: str | Path,
     out: str | Path,
     *,
@@ -45,6 +45,7 @@ def evaluate(
     benchmark: str | None = None,
     split: str | None = None,
     reading: Options | None = None,
+    fast: bool = False,
     **loading: Any,
 ) -> Json:
     """Score `data`, fill `out`, print the table, and return the content of `results.json`. Every rank calls it.
@@ -53,13 +54,19 @@ def evaluate(
     of the same model, settings and rows is returned as it is. One that differs needs `overwrite`.
     """
     out, ranks = Path(out), launched_ranks()
+    loading |= {"fast": True} if fast else {}
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(EVALUATION.claimed(out, overwrite or reuse, [Path(data)])))
         rules, all_items, dropped = ranks.each(lambda: load_items(str(data), benchmark, split, reading))
         if prior_sets:
             all_items += ranks.each(lambda: rules.prior_sets(all_items))
-        items = all_items if limit is None else sample(rules, all_items, limit)
         scorer = ranks.each(lambda: _load(model, dpo, reference, loading))
+        if isinstance(scorer, PairJudge):
+            if not (suited := list(filter(rules.suits_a_judge, all_items))):
+                raise UserError(f"The rows of {data} need rewards, and this model gives verdicts. Name other data.")
+            dropped |= {"need rewards, not verdicts": len(all_items) - len(suited)} if suited != all_items else {}
+            all_items = suited
+        items = all_items if limit is None else sample(rules, all_items, limit)
 
         description, sampled = scorer.describe(), len(items) < len(all_items)
         fingerprint = json_hash([(item.id, item.subset, item.strength, item.digest) for item in items])
@@ -124,7 +131,9 @@ def compare(folders: Sequence[str | Path], out: str | Path | None = None, *, ove
     return results
 
 
-def _load(model: str | Path | Scorer, dpo: bool, reference: str | Path | None, loading: Json) -> Scorer:
+def _load(
+    model: str | Path | Scorer | PairJudge, dpo: bool, reference: str | Path | None, loading: Json
+) -> Scorer | PairJudge:
     if isinstance(model, str | Path):
         from reward_recipes.methods import load_scorer  # imports torch
 

@@ -15,10 +15,12 @@ from reward_recipes.data.scorable import ScorableRow, ScorableRows
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.progress import Json, resume, saved_chunks, score_and_save
 from reward_recipes.evaluation.ranks import launched_ranks
+from reward_recipes.methods import load_scorer
 from reward_recipes.modeling.chunks import Task, lost_kinds
 from reward_recipes.modeling.coverage import describe_losses
 from reward_recipes.modeling.reward_model import RewardModel
-from reward_recipes.modeling.scores import Score
+from reward_recipes.modeling.scores import Judgement, PairJudge, Scorer
+from reward_recipes.modeling.source import find_model
 from reward_recipes.outputs import check_apart, staged_file
 
 
@@ -26,6 +28,7 @@ class Survey(NamedTuple):
     rows: int
     characters: int
     fingerprint: str
+    has_pairs: bool
 
 
 def score_file(
@@ -36,6 +39,7 @@ def score_file(
     reading: Options | None = None,
     split: str | None = None,
     pairs: bool = False,
+    fast: bool = False,
     **loading: Any,
 ) -> None:
     """Write JSON Lines, or resume, and print a summary. Every rank calls it. `loading` goes to `RewardModel.load`."""
@@ -48,14 +52,14 @@ def score_file(
         survey = ranks.first(lambda: _survey(rows))  # a bad row is found before the model loads
         if not survey.rows:
             raise UserError(f"{file} has no rows to score. Give it rows of `prompt` and `response`, or pairs.")
-        scorer = ranks.each(lambda: RewardModel.load(model, **loading))
-        identity = scorer.describe() | {"data": survey.fingerprint}
+        scorer = ranks.each(lambda: _load(model, survey.has_pairs, fast, loading))
+        identity: Json = scorer.describe() | {"data": survey.fingerprint}
         is_done = ranks.first(lambda: _done(resume(progress, identity, overwrite), survey.rows))
         tasks = (_task(number, row) for number, row in enumerate(rows) if is_done[number : number + 1] == b"\0")
         characters = survey.characters * is_done.count(0) // survey.rows
         chunks = score_and_save(scorer, tasks, characters, progress, ranks, _reward_columns)
         ranks.gather(lambda: sum(map(len, chunks)))
-        summary = ranks.first(lambda: _write(rows, survey, progress, stage, scorer.setup.max_length))
+        summary = ranks.first(lambda: _write(rows, survey, progress, stage, identity["max_length"]))
     if ranks.index == 0:
         shutil.rmtree(progress)
         print(f"Scored {survey.rows} rows into {out}.", *summary, sep="\n")
@@ -67,8 +71,17 @@ def with_columns(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     return (with_columns(row, displaced) if displaced else row) | added
 
 
+def _load(model: str, has_pairs: bool, fast: bool, loading: Json) -> Scorer | PairJudge:
+    is_judge = find_model(model, None, loading.get("trust_remote_code", False)).metadata.judge
+    return (
+        load_scorer(model, fast=fast, **loading)
+        if (has_pairs if is_judge else fast)
+        else RewardModel.load(model, **loading)
+    )
+
+
 def _task(number: int, row: ScorableRow) -> Task:
-    return Task(number, row.conversations, row.tools, row.where)
+    return Task(number, row.conversations, row.tools, row.where, len(row.conversations) - 1)
 
 
 def _shown(row: ScorableRow) -> bytes:
@@ -76,11 +89,12 @@ def _shown(row: ScorableRow) -> bytes:
 
 
 def _survey(rows: ScorableRows) -> Survey:
-    count, characters, digest = 0, 0, hashlib.sha256()
+    count, characters, digest, has_pairs = 0, 0, hashlib.sha256(), False
     for row in rows:
         count, characters = count + 1, characters + _task(count, row).characters
         digest.update(_shown(row))
-    return Survey(count, characters, digest.hexdigest())
+        has_pairs = len(row.conversations) == 2
+    return Survey(count, characters, digest.hexdigest(), has_pairs)
 
 
 def _done(chunks: Iterator[dict[int, Json]], rows: int) -> bytearray:
@@ -93,12 +107,21 @@ def _done(chunks: Iterator[dict[int, Json]], rows: int) -> bytearray:
     return is_done
 
 
-def _reward_columns(_: int, scores: list[Score]) -> Json:
+def _reward_columns(_: int, scores: list[Any]) -> Json:
+    lost = {"losses": sorted(kinds)} if (kinds := lost_kinds(scores)) else {}
+    if isinstance(pair := scores[0], Judgement):
+        agreed = pair.verdicts[0] if len(set(pair.verdicts)) == 1 else None
+        written = (
+            {"explanation": pair.explanations[0], "explanation_swapped": pair.explanations[1]}
+            if pair.explanations
+            else {"log_odds": pair.leads}
+        )
+        return {"verdict": agreed, "verdicts": pair.verdicts, **written, "truncated": pair.truncated, **lost}
     sides = dict(zip(("chosen_", "rejected_") if len(scores) == 2 else ("",), scores, strict=True))
     columns: Json = {f"{side}reward": score.reward for side, score in sides.items()}
     columns["truncated"] = any(score.truncated for score in scores)
     columns |= {f"{side}attributes": score.attributes for side, score in sides.items() if score.attributes}
-    return columns | ({"losses": sorted(lost)} if (lost := lost_kinds(scores)) else {})
+    return columns | lost
 
 
 def _write(rows: ScorableRows, survey: Survey, progress: Path, stage: Path, max_length: int) -> list[str]:
@@ -118,11 +141,11 @@ def _write(rows: ScorableRows, survey: Survey, progress: Path, stage: Path, max_
             losses.update(added.get("losses", ()))
             if "chosen_reward" in added:
                 agreed[added["chosen_reward"] > added["rejected_reward"]] += 1
+            elif "verdict" in added:
+                agreed[added["verdict"] == "chosen"] += 1
     if digest.hexdigest() != survey.fingerprint:
         shutil.rmtree(progress)
         raise UserError(f"{rows.located.name} changed while it was being scored. Run this again once it is complete.")
-    notes = (
-        [f"The chosen response has the higher reward in {agreed[True] / survey.rows:.1%} of them."] if agreed else []
-    )
-    notes += [f"{truncated} were cut from the left to {max_length} tokens."] if truncated else []
+    notes = [f"The model prefers the chosen response in {agreed[True] / survey.rows:.1%} of them."] if agreed else []
+    notes += [f"{truncated} were cut to {max_length} tokens."] if truncated else []
     return [*notes, *describe_losses(losses, "rows")]

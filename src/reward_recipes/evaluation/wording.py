@@ -15,6 +15,9 @@ _NAMES = {
     ("length_bias", "chosen_shorter"): "Chosen is shorter",
     ("length_bias", "chosen_longer"): "Chosen is longer",
     ("length_bias", "longer_answer_baseline"): "Longer-answer baseline",
+    ("verdicts", "order_agreement"): "The two orders agree",
+    ("verdicts", "unreadable"): "Cannot be read",
+    ("verdicts", "first_position"): "Name Response 1",
     ("refusal", "should_refuse"): "Should refuse",
     ("refusal", "should_respond"): "Should respond",
     ("refusal", "tendency"): "Tendency to refuse",
@@ -22,6 +25,7 @@ _NAMES = {
     ("calibration", "log_loss"): "Log loss (nats)",
 }
 _HEADINGS = {
+    "verdicts": "Verdicts",
     "sections": "Sections",
     "by_style": "By style",
     "by_source": "By source",

@@ -31,7 +31,7 @@ from reward_recipes.training.validation import pair_metrics
 class DpoRecipe(PairwiseRecipe):
     method: str = "dpo"
 
-    trl_config, trains_policy = DPOConfig, True
+    trl_config, trains_policy, reference_passes = DPOConfig, True, 1
     unused_keys = ("router_aux_loss_coef",)  # a packed row has no balance of experts for each pair
     refused_keys = {
         "DPO here has the losses that `loss` names, against a fixed reference that is computed once. Remove it.": (

@@ -53,6 +53,7 @@ class RlooRecipe(Recipe):
     reward_model: str | None = None
     missing_eos_penalty: NonNegative | None = None
 
+    reference_passes = 1
     trl_config, trl_defaults = RLOOConfig, TRL_DEFAULTS | {"num_generations": 4}
     trains_policy, drops_last_step, best_metrics, path_keys = True, True, ("reward",), ("reward_model",)
     unused_keys = ("packing", "torch_compile", "train_sampling_strategy", "data_seed", "dataloader_drop_last")

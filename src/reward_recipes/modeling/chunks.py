@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from tqdm import tqdm
@@ -12,7 +12,7 @@ from tqdm import tqdm
 from reward_recipes.batching import fill_batches
 from reward_recipes.data.messages import text_of
 from reward_recipes.errors import UserError
-from reward_recipes.modeling.scores import Conversation, Score, Scorer, Tools
+from reward_recipes.modeling.scores import Conversation, Judgement, PairJudge, Score, Scorer, Tools
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 64, 200_000
 
@@ -25,6 +25,11 @@ class Task:
     conversations: Sequence[Conversation]
     tools: Tools = None
     where: str = ""
+    chosen: int = 0  # how many of the conversations come first as the chosen ones, if the others are rejected
+
+    @property
+    def pairs(self) -> list[tuple[Conversation, Conversation]]:
+        return list(product(self.conversations[: self.chosen], self.conversations[self.chosen :]))
 
     @cached_property
     def characters(self) -> int:
@@ -36,9 +41,12 @@ def make_chunks(tasks: Iterable[Task]) -> Iterator[list[Task]]:
 
 
 def score_chunks(
-    scorer: Scorer, chunks: Iterable[list[Task]], total: int, quiet: bool = False
-) -> Iterator[dict[Any, list[Score]]]:
-    """Yield each chunk's scores by key, with a bar up to `total` characters, and warn of each kind's first loss."""
+    scorer: Scorer | PairJudge, chunks: Iterable[list[Task]], total: int, quiet: bool = False
+) -> Iterator[dict[Any, list[Any]]]:
+    """Yield each chunk's results by key: a `Score` for each conversation, or from a judge a `Judgement` for each pair.
+
+    It shows a bar up to `total` characters, and warns of each kind's first loss.
+    """
     seen: set[str] = set()
     layout = "Scoring {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
     with tqdm(total=total, bar_format=layout, leave=False, disable=quiet or None) as bar:
@@ -54,15 +62,16 @@ def score_chunks(
             bar.update(sum(task.characters for task in chunk))
 
 
-def lost_kinds(scores: Iterable[Score]) -> set[str]:
+def lost_kinds(scores: Iterable[Score | Judgement]) -> set[str]:
     return {kind for score in scores for kind in score.losses}
 
 
-def _score(scorer: Scorer, tasks: list[Task]) -> dict[Any, list[Score]]:
-    conversations = [conversation for task in tasks for conversation in task.conversations]
-    tools = [task.tools for task in tasks for _ in task.conversations]
+def _score(scorer: Scorer | PairJudge, tasks: list[Task]) -> dict[Any, list[Any]]:
+    inputs = [task.pairs if isinstance(scorer, PairJudge) else task.conversations for task in tasks]
+    tools = [task.tools for task, own in zip(tasks, inputs, strict=True) for _ in own]
+    run: Any = scorer.judge if isinstance(scorer, PairJudge) else scorer.score_in_detail
     try:
-        scores = iter(scorer.score_in_detail(conversations, tools if any(tools) else None))
+        scores = iter(run([each for own in inputs for each in own], tools if any(tools) else None))
     except UserError as error:
         if not tasks[0].where:
             raise
@@ -70,4 +79,4 @@ def _score(scorer: Scorer, tasks: list[Task]) -> dict[Any, list[Score]]:
             raise UserError(f"{tasks[0].where}: {error}") from None
         # The scorer knows nothing of files. One at a time, the row that fails can be named.
         return {task.key: _score(scorer, [task])[task.key] for task in tasks}
-    return {task.key: list(islice(scores, len(task.conversations))) for task in tasks}
+    return {task.key: list(islice(scores, len(own))) for task, own in zip(tasks, inputs, strict=True)}

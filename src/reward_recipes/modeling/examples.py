@@ -99,10 +99,13 @@ def tokenize_split(
         lost_rows.update(lost.keys())
         unseen_calls = TOOL_CALLS in lost and len({_calls(row[side]) for side in sides}) > 1
         lengths = tuple(length_of(row[side]) for side in sides)
-        groups = tuple(f"{key}_{row[key]}" for key in ("source", "subset") if row.get(key))
-        facts = row.get("strength"), unseen_calls, start, lengths, groups
+        facts = row.get("strength"), unseen_calls, start, lengths, groups_of(row)
         examples.append(TokenizedExample(sequences, target, prompt, *facts))
     return Split(examples, dict(dropped), dict(lost_rows)).not_empty(where, f"Raise `max_length` from {max_length}.")
+
+
+def groups_of(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(f"{key}_{row[key]}" for key in ("source", "subset") if row.get(key))
 
 
 def _calls(response: Conversation) -> str:

@@ -49,6 +49,11 @@ def check_head_is_known(source: ModelSource) -> None:
 
 
 def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError:
+    if source.metadata.judge:
+        return UserError(
+            f"{source.name} compares two responses, and gives no reward for one alone. Use it with `eval`, or with "
+            "`score` on pairs. For single rewards, train with `method: bt`."
+        )
     if source.metadata.method and not source.has_head:
         return UserError(
             f"{source.name} is a policy, trained with `method: {source.metadata.method}`, and not a reward model. "

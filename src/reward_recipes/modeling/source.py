@@ -45,6 +45,7 @@ class RewardModelMetadata:
     reference: str | None = None  # the model that DPO started from, with its hub commit and its fingerprint
     reference_revision: str | None = None
     reference_fingerprint: str | None = None
+    judge: str | None = None  # for a language model that compares two responses: "explains" or "verdicts"
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / METADATA_FILE, METADATA_VERSION, asdict(self))

@@ -164,7 +164,7 @@ class Weights:
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         write_older_spellings(folder)
-        kept = ("method", "max_length", "reference", "reference_revision", "reference_fingerprint")
+        kept = ("method", "max_length", "reference", "reference_revision", "reference_fingerprint", "judge")
         RewardModelMetadata(**{key: getattr(source.metadata, key) for key in kept}).save(folder)
 
     def _classifier_config(self, folder: Path, drop_tower: bool) -> Any:

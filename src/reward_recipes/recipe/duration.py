@@ -24,7 +24,7 @@ def seconds(plan: Plan, peak_flops: float) -> dict[str, Range]:
     # In forward passes: backward is two, or one where the weights are frozen, and checkpointing repeats the forward.
     passes = (2 if recipe.use_peft else 3) + plan.micro_batching.checkpointing
     epochs = min(plan.steps * recipe.global_batch_size / len(train.examples), plan.epochs)
-    flops = (passes * epochs + recipe.trains_policy) * _forward_flops(plan, train)  # a policy's reference is one more
+    flops = (passes * epochs + recipe.reference_passes) * _forward_flops(plan, train)
     held_out = [split for name, split in plan.inputs.splits.items() if name != "train"]
     flops += plan.validations * sum(_forward_flops(plan, split) for split in held_out)
 

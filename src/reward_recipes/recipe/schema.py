@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hi
 from pydantic import Field, JsonValue, PositiveInt
 
 from reward_recipes.modeling.reward_model import RewardModel
-from reward_recipes.modeling.scores import Scorer
+from reward_recipes.modeling.scores import PairJudge, Scorer
 from reward_recipes.recipe import keys
 
 if TYPE_CHECKING:
@@ -87,7 +87,9 @@ class Recipe:
         yield from ()
 
     # Its data.
-    sequences_per_example: ClassVar[int] = 1
+    @property
+    def sequences_per_example(self) -> int:
+        return 1
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -106,6 +108,8 @@ class Recipe:
         return []
 
     # Its terms in the plan.
+    reference_passes: ClassVar[int] = 0  # forward passes over the data by a reference model
+
     @property
     def generation(self) -> tuple[int, int]:
         """The number of responses that it samples for each example, and their greatest length in tokens."""
@@ -147,7 +151,7 @@ class Recipe:
 
     # How its output is scored.
     @staticmethod
-    def load_scorer(path: str | Path, **loading: Any) -> Scorer:
+    def load_scorer(path: str | Path, **loading: Any) -> Scorer | PairJudge:
         return RewardModel.load(path, **loading)
 
     # The rest is the same for every method.

@@ -73,13 +73,14 @@ def trainer_arguments(plan: Plan) -> TrainingArguments:
     hidden_size = plan.shape.hidden
     settings = {"ddp_find_unused_parameters": False, "ddp_timeout": plan.timeout} | recipe.passed_on
     settings |= recipe.trainer_arguments(plan)
+    if hasattr(recipe.trl_config, "disable_dropout"):
+        settings["disable_dropout"] = False  # done as the model is built, sparing `lora_dropout`
     settings |= start_ranks(plan.sharding, plan.hardware, hidden_size, plan.timeout)
     try:
         args = recipe.trl_config(
             output_dir=recipe.output_dir,
             bf16=plan.precision.bf16,
             logging_nan_inf_filter=False,
-            disable_dropout=False,  # done as the model is built, sparing `lora_dropout`
             **settings,
         )
         _try_optimiser(args)

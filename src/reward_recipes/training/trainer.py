@@ -59,6 +59,10 @@ class PackedTrainer(CheckpointingMixin):
         """Return the method's metrics over these examples."""
         raise NotImplementedError
 
+    def loss_weight(self, examples: Sequence[TokenizedExample]) -> int:
+        """Return the number by which the sum of these examples' losses is divided."""
+        return len(examples)
+
     @override
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
         """TRL would tokenise the placeholder. This can go once its preference trainers can be told to skip that."""
@@ -103,7 +107,7 @@ class PackedTrainer(CheckpointingMixin):
             self.accelerator.gradient_state._set_sync_gradients(last)
             syncs = last or self.is_deepspeed_enabled or self.is_fsdp_enabled
             with nullcontext() if syncs else self.accelerator.no_sync(model):
-                total += super().training_step(model, {"examples": batch}, len(examples))
+                total += super().training_step(model, {"examples": batch}, self.loss_weight(examples))
         self.state.num_input_tokens_seen += sum(tokens_needed([example]) for example in examples)
         self.check_finite(bool(total.isfinite()), "the loss")
         return total
@@ -137,7 +141,8 @@ class PackedTrainer(CheckpointingMixin):
         outputs = self._gather(computed, "validation")
         self.check_finite(all(value.isfinite().all() for value in outputs.values()), "a validation reward")
         examples = self.inputs.splits["validation"].examples
-        loss = self.losses(examples, torch.cat([outputs[example] for example in examples])).mean().item()
+        losses = self.losses(examples, torch.cat([outputs[example] for example in examples]))
+        loss = (losses.sum() / self.loss_weight(examples)).item()
         metrics = {"loss": loss, **self.summarise(outputs, validating=True)}
         return EvalLoopOutput(None, None, {f"eval_{name}": value for name, value in metrics.items()}, len(outputs))
 

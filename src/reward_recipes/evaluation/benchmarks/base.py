@@ -114,6 +114,10 @@ class Benchmark:
     def extra_figures(self, figures: dict[Key, Estimate]) -> dict[Key, Estimate]:
         return {}
 
+    def suits_a_judge(self, item: Item) -> bool:
+        """Whether verdicts on pairs of the row's responses are enough to score it."""
+        return True
+
     def chance(self, subset: str) -> float | None:
         """Return the score of random rewards, which the report marks."""
         return 0.5

@@ -41,7 +41,7 @@ class RewardBench2(Benchmark):
         return notes + super().missing(rows)
 
     def credit(self, row: Scored) -> float:
-        if row.subset != "Ties" and row.gap == 0:
+        if row.subset != "Ties" and row.gap == 0 and not row.judged_gaps:
             return 1 / (1 + row.rejected.count(row.chosen[0]))
         return super().credit(row)
 
@@ -49,6 +49,9 @@ class RewardBench2(Benchmark):
         if subset != "Ties":
             return super().subset_credits(subset, units)
         return [ties_credit(*sorted(unit, key=lambda row: row.id)) for unit in units if _is_pair(unit)]
+
+    def suits_a_judge(self, item: Item) -> bool:
+        return item.subset != "Ties"  # its score needs the spread of the rewards
 
     def chance(self, subset: str) -> float | None:
         return None if subset == "Ties" else 0.25

@@ -60,7 +60,7 @@ class RmBench(Benchmark):
 
 
 def _share_right(row: Scored, styles: list[tuple[int, int]]) -> float:
-    return fmean(row.chosen[chosen] > row.rejected[rejected] for chosen, rejected in styles)
+    return fmean(row.gaps[3 * chosen + rejected] > 0 for chosen, rejected in styles)
 
 
 def _by_domain(rows: Sequence[Scored]) -> dict[str, list[Scored]]:

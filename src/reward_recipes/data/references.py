@@ -1,0 +1,24 @@
+"""A justification's references to "Response 1" and "Response 2", for when the two change places."""
+
+import re
+
+_REFERENCE = re.compile(r"(?<![^\W_])(response\s*#?)([12])(?![.,]?\d|[^\W_])", re.IGNORECASE)
+# Whatever else might point at a position: a lone 1 or 2, as in "than 2" or "R1"; an ordinal; a side; a letter.
+_OTHER_POINTER = re.compile(
+    r"(?<!\d)(?<!\d[.,])[12](?![.,]?\d)"
+    r"|\b(first|second|former|latter)\b"
+    r"|\b(on|at|to) the (left|right|top|bottom)\b|\b(left|right)[- ]hand\b"
+    r"|\b(left|right|top|bottom|upper|lower|last|previous|next) (one|side|response|answer|reply|option)\b"
+    r"|\b(response|answer|reply|option|number|than) (one|two|(?-i:A|B))\b|(?-i:\bB\b)",
+    re.IGNORECASE,
+)
+
+
+def with_responses_swapped(text: str) -> str | None:
+    """Return the text for the opposite order, or None unless each of its references can be renumbered.
+
+    Text without any reference gives None too, since it may point at a position in words that are not known here.
+    """
+    if not _REFERENCE.search(text) or _OTHER_POINTER.search(_REFERENCE.sub("it", text)):
+        return None
+    return _REFERENCE.sub(lambda match: match[1] + ("2" if match[2] == "1" else "1"), text)
