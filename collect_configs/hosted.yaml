@@ -14,22 +14,21 @@ models:
     api_key_env: VLLM_API_KEY
     temperature: 0.7
     max_tokens: 2048
+  # These reason before they answer, so they take no temperature, and `max_tokens` has to hold their reasoning too.
   strong:
-    model: gpt-4.1
+    model: gpt-6.2-sol
     url: https://api.openai.com/v1
     api_key_env: OPENAI_API_KEY
-    temperature: 0.7
-    max_tokens: 2048
+    max_tokens: 16384
   smaller:
-    model: gpt-4.1-mini
+    model: gpt-6-luna
     url: https://api.openai.com/v1
-    temperature: 1.0
-    max_tokens: 2048
+    max_tokens: 16384
   judge:
-    model: gpt-4.1
+    model: gpt-6.1-terra
     url: https://api.openai.com/v1
-    temperature: 0
-    max_tokens: 400
+    max_tokens: 8192
+    extra: {reasoning_effort: low}
 
 prompts:
   sample: 1000

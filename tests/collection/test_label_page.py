@@ -1,20 +1,28 @@
 """The labelling page in a real browser, and the whole chain through it."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
 
 import pytest
 from runs import ADAM, logged, read_lines
 from servers import in_process, in_thread
 
+from reward_recipes.collection.ballots import Ballots
 from reward_recipes.collection.page import build_app
+from reward_recipes.collection.pairs import Pair
 from reward_recipes.data import load_split
 
 pytestmark = pytest.mark.slow
 MARKUP = " </div><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\"> ![a](/b.png)"
 
 
-def enter(browser, url, name):
-    page = browser.new_context().new_page()
+def enter(browser, url, name, context=None):
+    page = (context or browser.new_context()).new_page()
     page.goto(url)
     page.get_by_label("Your name").fill(name)
     page.keyboard.press("Enter")
@@ -74,7 +82,7 @@ def test_keys_undo_skip_and_markup(browser, offer):
         page.keyboard.type("Response 2 says 1 thing")
         page.locator("article").nth(1).get_by_label("coherence 3").click()
         assert ballots.voted() == []
-        then_wait(page, lambda: press("Enter"))
+        then_wait(page, lambda: press("Control+Enter"))
         ((pair, votes),) = ballots.voted()
         vote, side = votes["<b>one</b>"], [text[:4] for text in pair.responses].index(first[1][:4])
         assert (vote.strength, vote.justification, vote.ratings[side]) == (
@@ -100,3 +108,189 @@ def test_keys_undo_skip_and_markup(browser, offer):
     with in_thread(build_app(ballots, "127.0.0.1", "0123456789abcdef"), int(url.rpartition(":")[2])):
         then_wait(page, lambda: press("Enter"))
     assert [votes["<b>one</b>"] for _, votes in ballots.voted()] == [vote]
+
+
+SIZES = {"desktop": (1280, 800), "phone": (360, 640), "phone on its side": (640, 330)}
+
+
+@pytest.fixture(params=SIZES)
+def opened(request, browser):
+    """Serve ballots, and return a page of this size, on which `one` has started."""
+    with ExitStack() as stack:
+
+        def start(ballots):
+            url = stack.enter_context(in_thread(build_app(ballots, "127.0.0.1", None)))
+            context = stack.enter_context(
+                browser.new_context(viewport=dict(zip(("width", "height"), SIZES[request.param], strict=True)))
+            )
+            return enter(browser, url, "one", context)
+
+        yield start
+
+
+def current(page):
+    return page.locator("#task").get_attribute("data-pair")
+
+
+def choice(page):
+    return page.evaluate("document.querySelector('[data-strength][aria-pressed=true]')?.dataset.key")
+
+
+def test_hard_text_is_shown_as_it_was_written_and_most_of_the_screen_is_for_it(tmp_path, opened):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 456}}}
+    prompt = [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": "", "reasoning_content": "Ponder", "tool_calls": [call]},
+    ]
+    rest = (
+        "\n\n$\\frac{1}{2}$\n\nمرحبا بكم `f(x)`\n\n```\nif a:\n    b()\n```\n\n|"
+        + "wide column|" * 30
+        + "\n|"
+        + "-|" * 30
+    )
+    texts = [f"Sum:\n\n  456\n{sign} 123\n-----\n  579{rest}" for sign in "+-"]
+    (ballots := Ballots(tmp_path, create=True)).offer([Pair(prompt, texts, [{}, {}])], 1, 0)
+    page = opened(ballots)
+    assert sorted(re.search(r"  456\n(.) 123\n-----\n  579", text)[1] for text in shown(page)) == ["+", "-"]
+    top, bottom = (page.locator("mfrac mn").nth(index).bounding_box() for index in (0, 1))
+    assert top["y"] < bottom["y"] and abs(top["x"] - bottom["x"]) < 2
+    directions = "elements => elements.map(element => getComputedStyle(element).direction)"
+    assert page.locator("article").first.locator("p, code").evaluate_all(directions) == [
+        "ltr",
+        "ltr",
+        "rtl",
+        "ltr",
+        "ltr",
+    ]
+    assert '"a": 456' in page.locator("#conversation").inner_text() and not page.get_by_text("Ponder").is_visible()
+    overflows = "element => element.scrollWidth > element.clientWidth"
+    assert [page.locator(part).first.evaluate(overflows) for part in ("table", "article .text", "main", "html")] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    box, size = page.locator("main").bounding_box(), page.viewport_size
+    assert box["width"] * box["height"] > 0.65 * size["width"] * size["height"]
+    boxes = [page.locator(f"[data-key='{key}']").bounding_box() for key in "123456"]
+    along = [box["x"] for box in boxes]
+    assert along == sorted(along) if boxes[0]["y"] == boxes[5]["y"] else along[:3] == pytest.approx(along[:2:-1], abs=1)
+
+
+def test_typing_is_never_a_shortcut_and_a_draft_is_kept(offer, opened):
+    page, words = opened(ballots := offer(3, votes=2)), "Response 1\nis sure, 5 uses 0 trust"
+    press = page.keyboard.press
+    press("1")
+    then_wait(page, lambda: press("Enter"))
+    pair = current(page)
+    press("j")
+    page.keyboard.type("Response 1\nis sure")
+    page.locator("[data-key='2']").click()
+    page.keyboard.type(", 5 uses")
+    page.locator("#conversation").click()
+    page.keyboard.type(" 0 trust")
+
+    def is_kept():
+        return (current(page), choice(page), page.locator("#why").input_value()) == (pair, "2", words)
+
+    assert (
+        is_kept() and ballots.progress("one")["yours"] == 1 and "2 left for you" in page.locator("#counts").inner_text()
+    )
+    then_wait(page, page.reload)
+    assert is_kept()
+    then_wait(page, lambda: press("u"))
+    assert not is_kept()
+    then_wait(page, lambda: press("Enter"))
+    assert is_kept()
+    for name in ("two", "One"):
+        page.locator("#leave").click()
+        page.get_by_label("Your name").fill(name)
+        then_wait(page, lambda: press("Enter"))
+        assert is_kept() == (name == "One")
+
+
+def test_one_click_is_one_action_and_a_change_during_a_save_is_not_dropped(offer, opened, monkeypatch):
+    page = opened(ballots := offer(3, votes=1))
+    page.locator("#skip").dblclick(delay=120)
+    page.locator("[data-key='1']").click()
+    assert ballots.progress("one")["skipped"] == 1
+    go, real, pair = threading.Event(), ballots.mark, current(page)
+    monkeypatch.setattr(ballots, "mark", lambda *given: go.wait(60) and real(*given))
+    page.locator("#save").click()
+    assert page.get_by_text("Saving…").is_visible() and page.locator("#skip").is_disabled()
+    page.locator("[data-key='5']").click()
+    go.set()
+    page.get_by_text("Save it again").wait_for()
+    assert (current(page), choice(page)) == (pair, "5")
+    then_wait(page, page.locator("#save").click)
+    page.locator("[data-key='1']").click()
+    page.locator("#save").dblclick(delay=120)  # Undo is then under the pointer
+    page.wait_for_selector("#done:visible")
+    assert [abs(votes["one"].strength) for _, votes in ballots.voted()] == [2, 3]
+
+
+def test_tabs_keep_their_names_and_keys_rate_in_any_layout(browser, offer, opened):
+    page = opened(ballots := offer(2, votes=2))
+    other = enter(browser, page.url, "two", page.context)
+    then_wait(page, page.reload)
+    assert [tab.locator("#leave").inner_text() for tab in (page, other)] == ["one", "two"]
+    russian = page.context.new_cdp_session(page)
+    for key, code in (
+        ("&", "Digit1"),
+        ("к", "KeyR"),
+        *((digit, f"Digit{digit}") for digit in "436"),
+        ("ArrowDown", "ArrowDown"),
+        *((digit, f"Digit{digit}") for digit in "102"),
+    ):
+        russian.send("Input.dispatchKeyEvent", {"type": "keyDown", "key": key, "code": code})
+    assert "0 terse · 4 wordy" in page.get_by_role("group", name="Response 2, verbosity").inner_text()
+    side = int(ballots.is_swapped(current(page), "one"))
+    then_wait(page, lambda: page.keyboard.press("Enter"))
+    ((_, votes),) = ballots.voted()
+    assert votes["one"].strength == [-3, 3][side]
+    assert votes["one"].ratings[side] == {"helpfulness": 4, "correctness": 3, "complexity": 1, "verbosity": 0}
+    assert votes["one"].ratings[1 - side] == {"helpfulness": 2}
+
+
+@pytest.fixture
+def other_host():
+    """A network namespace on a cable of its own. Gives its address, and the words that run a command there."""
+    name, near, far = f"label{os.getpid()}", "198.18.77.1", "198.18.77.2"
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made here")
+    try:
+        for words in (
+            f"link add {name} type veth peer name far netns {name}",
+            f"addr add {near}/30 dev {name}",
+            f"link set {name} up",
+            f"-n {name} addr add {far}/30 dev far",
+            f"-n {name} link set far up",
+        ):
+            if subprocess.run(["ip", *words.split()], capture_output=True).returncode:
+                pytest.skip("the namespace cannot be connected here")
+        yield far, ["ip", "netns", "exec", name]
+    finally:
+        subprocess.run(["ip", "netns", "delete", name], check=True)
+
+
+def test_two_people_label_with_a_token_from_another_host(tmp_path, browser, offer, other_host):
+    ballots, (address, there), token = offer(2, votes=2), other_host, "0123456789abcdef"
+    command = [*there, sys.executable, "-m", "reward_recipes", "label", str(tmp_path), "--host", address]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"REWARD_RECIPES_TOKEN": token}
+    ) as server:
+        try:
+            url = f"http://{address}:8765"
+            assert url in server.stdout.readline()
+            (second := browser.new_context().new_page()).goto(url)
+            second.get_by_label("Your name").fill("two")
+            then_wait(second, lambda: second.keyboard.press("Enter"))
+            second.get_by_label("The token").fill(token)
+            then_wait(second, lambda: second.keyboard.press("Enter"))
+            for page in [enter(browser, f"{url}/#token={token}", "one"), second] * 2:
+                assert not page.evaluate("isSecureContext")
+                page.keyboard.press("2")
+                then_wait(page, page.locator("#save").click)
+        finally:
+            server.kill()
+    assert [sorted(votes) for _, votes in ballots.voted()] == [["one", "two"]] * 2

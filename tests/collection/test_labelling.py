@@ -1,18 +1,15 @@
 """The page's server and the export, without a browser."""
 
-import re
+import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from html.parser import HTMLParser
 
 import httpx2
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from runs import read_lines
 from servers import in_process, in_thread
 
-from reward_recipes.collection.markdown import to_html
+from reward_recipes.collection.ballots import Vote
 from reward_recipes.collection.page import build_app
 from reward_recipes.data import load_split
 
@@ -181,80 +178,64 @@ def test_an_acknowledged_vote_survives_a_kill(tmp_path, offer):
     assert [abs(votes["one"].strength) for _, votes in ballots.voted()] == [3]
 
 
-PIECES = [
-    "<script>",
-    "<img src=x onerror=a>",
-    "<!--",
-    "![a](http://x/y)",
-    "[a](javascript:b)",
-    "[a]: ",
-    '"',
-    "<http://x>",
-]
-PIECES += [
-    "\n",
-    "```",
-    "```html\n",
-    '```"><b ',
-    "> " * 45,
-    "- ",
-    "*",
-    "|a|\n|:-:|\n|",
-    "&lt;",
-    " ",
-    "\\(",
-    '[a](/b "<i>")',
-]
-ALLOWED = {
-    "p",
-    "br",
-    "div",
-    "span",
-    "pre",
-    "code",
-    "em",
-    "strong",
-    "ul",
-    "li",
-    "hr",
-    "blockquote",
-    "table",
-    "thead",
-    "tbody",
-    "tr",
-    "th",
-    "td",
-    "h2",
-}
+@pytest.mark.parametrize(
+    ("words", "renumbers"),
+    [("Response {good} is better than {poor}", False), ("Response {good} beats Response {poor}", True)],
+)
+def test_a_justification_is_never_half_renumbered(tmp_path, cli, offer, serve, words, renumbers):
+    client = serve(offer(24, votes=2))
+    for name, more in (("one", ", by far"), ("two", "")):
+        view = act(client, "next", name)
+        while pair := view["pair"]:
+            good = 1 if pair["responses"][0]["text"].startswith("good") else 2
+            view = vote(client, name, pair, 2, justification=words.format(good=good, poor=3 - good) + more)
+    printed = cli("label", tmp_path, "--export", tmp_path / "votes.jsonl")
+    assert ("cannot be renumbered" in printed) != renumbers
+    for row in read_lines(tmp_path / "votes.jsonl"):
+        good = 1 if row["response_1"].startswith("good") else 2
+        right = words.format(good=good, poor=3 - good)
+        assert (row["preference_strength"], row["grades"][good - 1]) == (-2 if good == 1 else 2, 4)
+        assert row["preference_statement"] == f"{right}, by far"
+        second = row["all_preferences_unprocessed"][1]
+        flagged = second["shown_swapped"] and not renumbers
+        assert (second["justification"], "problem" in second) == ("" if flagged else right, flagged)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
-def test_markdown_gives_only_harmless_tags(text):
-    class Check(HTMLParser):
-        def handle_starttag(self, tag, attributes):
-            assert tag in ALLOWED and {name for name, _ in attributes} <= {"class", "style", "value"}
+def test_words_against_their_own_vote_are_flagged(tmp_path, cli, offer, serve):
+    client = serve(offer(1, votes=1))
+    act(
+        client,
+        "vote",
+        "one",
+        pair=act(client, "next", "one")["pair"]["id"],
+        strength=2,
+        justification="Response 1 is better.",
+    )
+    assert "contradicts its vote: 1" in cli("label", tmp_path, "--export", tmp_path / "votes.jsonl")
+    (row,) = read_lines(tmp_path / "votes.jsonl")
+    assert (row["preference_statement"], row["all_preferences_unprocessed"][0]["as_typed"]) == (
+        "",
+        "Response 1 is better.",
+    )
 
-    Check().feed(to_html(text))
 
-
-def test_markdown_is_rendered_and_hides_nothing():
-    html = to_html("**bold**\n\n```python\nif a < b: pass\n```\n\n[site](http://a.example) \\(x\\)\n\n[note]: unseen")
-    assert "<strong>bold</strong>" in html and '<span class="k">if</span>' in html
-    assert re.sub("<.*?>", "", html).split() == [
-        "bold",
-        "if",
-        "a",
-        "&lt;",
-        "b:",
-        "pass",
-        "site",
-        "(http://a.example)",
-        "\\(x\\)",
-        "[note]:",
-        "unseen",
-    ]
-    assert "deep" in to_html("> " * 60 + "deep")
-    assert "0.3" in to_html("|a|b|\n|-|-|\n|P(A|B)|0.3|") and "print(1)" in to_html("```python print(1)\n```")
-    assert to_html("2*3*4, __init__ and *this*") == "<p>2*3*4, __init__ and <em>this</em></p>\n"
-    assert '<li value="7">' in to_html("1. a\n7. b")
+def test_the_running_tally_is_what_a_recount_of_the_file_gives(tmp_path, offer):
+    ballots, chance, names = offer(12, votes=2), random.Random(0), ["one", "two", "three"]
+    for step in range(150):
+        name, action = chance.choice(names), chance.choice(["voted"] * 4 + ["skipped", "undo", "back"])
+        if step == 70:
+            offer(9, votes=2)  # as `collect` does from another process
+        if action == "back":
+            ballots.bring_back_skipped(name)
+        elif action == "undo":
+            ballots.mark(ballots.progress(name)["last"] or "", name, "open")
+        elif taken := ballots.take(name):
+            ballots.mark(taken[0].id, name, action, Vote(1) if action == "voted" else None)
+        with ballots.database.transaction() as sql:
+            offered = [row[0] for row in sql.execute("SELECT id FROM pairs WHERE place IS NOT NULL")]
+            marks = [tuple(row) for row in sql.execute("SELECT pair, name, state FROM marks WHERE state != 'open'")]
+        counts = {pair: sum(mark[::2] == (pair, "voted") for mark in marks) for pair in offered}
+        for person in names:
+            left = [pair for pair in offered if counts[pair] < 2 and all(mark[:2] != (pair, person) for mark in marks)]
+            progress = ballots.progress(person)
+            assert (progress["left"], progress["votes"]) == (len(left), sum(min(n, 2) for n in counts.values()))

@@ -85,9 +85,9 @@ def best_of_n(
     api_key_env: Annotated[str, typer.Option(help="The variable that holds its key.")] = "OPENAI_API_KEY",
     extra: Annotated[str | None, typer.Option(help="A JSON object of further fields for each request.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message that only the generator sees.")] = None,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    max_tokens: int = 1024,
+    temperature: Annotated[float, typer.Option(help="With --url, the default is the server's.")] = 1.0,
+    top_p: Annotated[float, typer.Option(help="With --url, the default is the server's.")] = 1.0,
+    max_tokens: Annotated[int, typer.Option(help="With --url, the default is the server's.")] = 1024,
     concurrency: Annotated[int, typer.Option(help="Requests in flight, or a local generator's batch.")] = 8,
     timeout: Annotated[float, typer.Option(help="Seconds for one request.")] = 300,
     retries: int = 6,
@@ -102,7 +102,9 @@ def best_of_n(
     from reward_recipes.best_of_n.run import Job, best_of_n
 
     job = Job(model, file, out, generator, n, pairs, referee, judge, against, max_calls, overwrite)
-    best_of_n(job, options.options_given(context))
+    # A server has defaults of its own, so these count as given even at ours.
+    typed = [name for name in ("temperature", "top_p", "max_tokens") if options.was_typed(context, name)]
+    best_of_n(job, options.options_given(context) | {name: context.params[name] for name in typed if generator})
 
 
 @options.with_loading_options

@@ -1,43 +1,64 @@
 """Samples from an OpenAI-compatible endpoint, which may ignore `n` and the temperature without saying so."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from reward_recipes.clients.generator import Generator, Reply
 from reward_recipes.clients.http import Client, Failed, Refused
 from reward_recipes.data.rows import drop_nulls
-from reward_recipes.errors import UserError
+from reward_recipes.errors import UserError, warn
 from reward_recipes.modeling.scores import Conversation
 
 PROBE = [{"role": "user", "content": "Invent one short, odd sentence about anything you like."}]
 # Without the second, `transformers serve` stays greedy at any temperature. Other servers may refuse the field.
 SAMPLING_PARAMS: list[dict[str, Any]] = [{}, {"generation_config": json.dumps({"do_sample": True, "top_k": 0})}]
-STOPPED = ("length", "content_filter")
+# Values of `finish_reason`. Any other, such as a filter's or `repetition`, is stored as cut off, and paid for once.
+FINISHED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
+INTERRUPTED = ("abort", "error", "server_interrupted", "insufficient_system_resource")
 
 
 class Endpoint:
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
         self.client = Client(str(generator.url), generator.api_key_env, generator.timeout, generator.retries)
+        # Providers refuse settings that they do not support, so ours are sent only where the user or a judge has one.
+        given = generator.model_fields_set | ({"temperature"} if generator.temperature != 1 else set())
+        self.settings = generator.model_dump(include=given & {"model", "temperature", "top_p", "max_tokens"})
+        if self.client.key and "api_key_env" not in generator.model_fields_set:
+            _warn_of_key(str(urlsplit(self.client.url).hostname), generator.api_key_env)
 
     def replies(self, messages: Conversation, count: int, params: dict[str, Any]) -> Iterator[list[Reply]]:
         """Yield `count` replies, request by request. What a server leaves out is asked for again."""
-        settings = self.generator.model_dump(include={"model", "temperature", "top_p", "max_tokens"})
-        body = settings | params | self.generator.extra | {"messages": list(messages)}
-        body, max_n = drop_nulls(body, nested=False), count
+        max_n = count
         while count and not self.client.stopping.is_set():
-            n = min(count, max_n)
+            n, settings = min(count, max_n), self.settings
+            body = drop_nulls(settings | params | self.generator.extra | {"messages": list(messages)}, nested=False)
             try:
                 replies = self._ask(body, n)[:count]
-            except Refused:
+            except Refused as error:
+                if (adapted := self._adapted(settings, str(error))) != settings:
+                    self.settings = adapted
+                    continue
                 if n == 1:
                     raise
                 max_n = 1  # some servers refuse `n`
                 continue
             count -= len(replies)
             yield replies
+
+    def _adapted(self, settings: dict[str, Any], refusal: str) -> dict[str, Any]:
+        """Return the settings under the name that the server asks for, or without a default of ours that it refuses."""
+        settings = dict(settings)
+        if "max_tokens" in settings and re.search("(use|instead).*max_completion_tokens", refusal, re.IGNORECASE):
+            settings["max_completion_tokens"] = settings.pop("max_tokens")
+        elif "temperature" in refusal and "temperature" not in self.generator.model_fields_set:
+            settings.pop("temperature", None)
+        return settings
 
     def _ask(self, body: dict[str, Any], count: int) -> list[Reply]:
         ask = partial(self.client.request, "/chat/completions", read=_read)
@@ -63,14 +84,13 @@ class Endpoint:
         """Return the fields that make this server sample, and the probes' replies. `pay` may raise at the cap."""
         pay(2)
         probes: list[Reply] = []
+        hotter = {"temperature": 1.0} if self.settings.get("temperature", 1) < 1 else {}
         for params in SAMPLING_PARAMS:
             try:
                 texts = set()
                 for _ in range(3):
                     pay(int(len(probes) >= 2))
-                    probes += next(
-                        self.replies(PROBE, 1, params | {"temperature": max(self.generator.temperature, 1.0)})
-                    )
+                    probes += next(self.replies(PROBE, 1, params | hotter))
                     if not probes[-1].text.strip():
                         raise UserError(f"{self.generator.model} wrote nothing within `max_tokens`. Raise it.")
                     texts.add(probes[-1].text)
@@ -81,26 +101,38 @@ class Endpoint:
                     raise
         raise UserError(
             f"{self.generator.model} at {self.client.url} does not sample: it gave the same reply three times at "
-            "temperature 1. Turn sampling on in the server, and any cache or fixed seed off."
+            "temperature 1, or at its own. Set `temperature`, turn sampling on in the server, "
+            "and turn any cache or fixed seed off."
         )
 
 
+@cache
+def _warn_of_key(host: str, variable: str) -> None:
+    if not f".{host}".endswith(".openai.com"):
+        warn(f"{variable} is sent to {host}, which is not OpenAI. Name that server's own variable as `api_key_env`.")
+
+
 def _read(reply: Any) -> list[Reply]:
+    replies = list(map(_reply, reply["choices"]))
     # One that was stopped before its first word, as a model that thinks may be, has been paid for like any other.
-    choices = [choice for choice in reply["choices"] if _text(choice).strip() or choice.get("finish_reason") in STOPPED]
-    if not choices:
-        raise Refused("an empty reply")
+    kept = [one for one in replies if one.cut_off_by not in INTERRUPTED and (one.text.strip() or not one.finished)]
+    if not kept:
+        raise Refused(next((f"interrupted ({one.cut_off_by})" for one in replies if one.cut_off_by), "an empty reply"))
     usage = reply.get("usage") or {}
-    tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
+    prompt_tokens, completion_tokens = (int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
     # Usage is given for the whole request, so the first reply carries it.
-    return [
-        Reply(_text(choice), choice.get("finish_reason") not in STOPPED, *(tokens if index == 0 else ()))
-        for index, choice in enumerate(choices)
-    ]
+    return [replace(kept[0], prompt_tokens=prompt_tokens, completion_tokens=completion_tokens), *kept[1:]]
 
 
-def _text(choice: Any) -> str:
-    content = choice["message"].get("content") or ""
+def _reply(choice: Any) -> Reply:
+    message = choice.get("message") or {}  # a provider's filter may leave it out
+    reason = "refusal" if message.get("refusal") else str(choice.get("finish_reason") or "").lower()
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+    cut_off_by = "" if reason in (*FINISHED, "length", "max_tokens") else reason[:60]
+    return Reply(_text(message.get("content")), reason in FINISHED, reasoning=reasoning, cut_off_by=cut_off_by)
+
+
+def _text(content: Any) -> str:
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    return content.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    return (content or "").encode(errors="replace").decode()  # JSON can hold half of a surrogate pair

@@ -1,12 +1,16 @@
 """A model that writes text, its settings, and what it writes."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from reward_recipes.clients.http import check_address, is_address
 from reward_recipes.errors import UserError
+
+_THOUGHT = re.compile(r"\s*<(think|thought)>(?P<thought>.*?)(</\1>\s*|\Z)", re.DOTALL)
+_OPENED_BY_TEMPLATE = re.compile(r"(?P<thought>(?:(?!<think>|```).)*?)\n</think>\s*", re.DOTALL)
 
 
 class Settings(BaseModel):
@@ -52,6 +56,12 @@ class Generator(Settings):
     def described(self) -> dict[str, Any]:
         return self.model_dump(include={"model", "system", "temperature", "top_p", "max_tokens"}, exclude_none=True)
 
+    def with_default_temperature(self, temperature: float) -> "Generator":
+        """Return it with this temperature, unless it sets one. A server that refuses it is then asked without."""
+        if "temperature" in self.model_fields_set:
+            return self
+        return self.model_construct(self.model_fields_set, **dict(self) | {"temperature": temperature})
+
     def identity(self) -> dict[str, Any]:
         """Return what a reply depends on. A local model is known by its weights, and a server's address may change."""
         if self.url:
@@ -66,7 +76,21 @@ class Generator(Settings):
 @dataclass(frozen=True)
 class Reply:
     text: str
-    finished: bool = True  # False if `max_tokens` or a provider's filter cut it off
+    finished: bool = True  # False if `max_tokens`, a provider's filter or anything else cut it off
     prompt_tokens: int = 0
     completion_tokens: int = 0
     pending: bool = False  # a dry run's stand-in for a call that is still to be made
+    reasoning: str = ""  # what the server returned apart from the text
+    cut_off_by: str = ""  # the server's `finish_reason`, if that is not the length
+
+    def with_reasoning_apart(self) -> "Reply":
+        """Move a thought that opens the text to `reasoning`. If it never ends, there is no answer."""
+        thought, answer = split_reasoning(self.text)
+        return replace(self, text=answer, reasoning=self.reasoning or thought)
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Return the thought that opens `text`, and the rest. Some templates write the opening tag themselves."""
+    if match := _THOUGHT.match(text) or _OPENED_BY_TEMPLATE.match(text):
+        return match["thought"].strip(), text[match.end() :]
+    return "", text

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -17,6 +18,8 @@ import openai
 from reward_recipes.errors import UserError
 
 TOKEN_VARIABLE = "REWARD_RECIPES_TOKEN"
+QUOTA_SECONDS = 70
+"""A 429 is retried for this long at least, since many quotas are counted by the minute."""
 Value = TypeVar("Value")
 
 
@@ -47,6 +50,11 @@ def check_address(url: str) -> None:
     raise UserError("Write the address as http://HOST:PORT/PATH, with no password or query. Keys go in variables.")
 
 
+def _is_out_of_credit(reply: httpx2.Response) -> bool:
+    """OpenAI says so with a 429, and Anthropic with a 400."""
+    return reply.status_code == 402 or any(words in reply.text for words in ("insufficient_quota", "credit balance"))
+
+
 class Client:
     """It may be shared among threads. Once `stopping` is set, no further retry is scheduled."""
 
@@ -73,7 +81,10 @@ class Client:
         send = self.api.get if body is None else partial(self.api.post, body=body)
         for _ in range(self.api.max_retries + 1):
             try:
-                return read(json.loads(send(path, cast_to=bytes, options={"headers": self.omitted_headers})))
+                reply = self._within_quota(
+                    partial(send, path, cast_to=bytes, options={"headers": self.omitted_headers})
+                )
+                return read(json.loads(reply))
             except openai.APIStatusError as error:
                 raise self._status_error(path, error.response) from None
             except (openai.APIConnectionError, CancelledError) as error:
@@ -85,9 +96,22 @@ class Client:
                 failure = Failed(f"{self.url}{path} gives malformed replies. Check the server, and run again.")
         raise failure
 
+    def _within_quota(self, send: Callable[[], bytes]) -> bytes:
+        deadline = time.monotonic() + (QUOTA_SECONDS if self.api.max_retries else 0)
+        while True:
+            try:
+                return send()
+            except openai.RateLimitError as error:
+                asked = error.response.headers.get("Retry-After", "")
+                is_hopeless = _is_out_of_credit(error.response) or (asked.isdecimal() and int(asked) > QUOTA_SECONDS)
+                if is_hopeless or time.monotonic() > deadline or self.stopping.wait(QUOTA_SECONDS / 7):
+                    raise
+
     def _status_error(self, path: str, reply: httpx2.Response) -> UserError:
         status = reply.status_code
         answer = f"{self.url}{path} gives status {status} ({self._masked(reply.text)[:300].strip() or 'no body'})"
+        if _is_out_of_credit(reply):
+            return UserError(f"{answer}: the account's credit is spent. Add some, and run again.")
         if status in (400, 413, 422):
             return Refused(f"{answer}: it refuses the request.")
         if status in (401, 403):  # some providers moderate prompts with a 403

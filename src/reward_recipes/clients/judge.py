@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from reward_recipes.clients.cache import CallCache
 from reward_recipes.clients.generator import Generator, Reply
@@ -13,6 +14,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.modeling.scores import Conversation
 from reward_recipes.settings import read_text
 
+TRIAL = 8  # calls that show whether the judge has room to answer, before the rest are paid for
 REMINDER = "That has no grade that I can read. Reply with one line, `Grade: N`, where N is a whole number from 1 to 5."
 _COLON = r"""["*_`]*\s*[:=][\s"*_`\[]{0,12}"""
 _LINE_START = r"""^[ \t*_`#{"-]{0,12}(?:final |overall )?"""
@@ -38,11 +40,14 @@ class Judge:
         asking = {
             index: [{"role": "user", "content": self._filled(turns)}] for index, turns in enumerate(conversations)
         }
-        for _ in range(self.attempts):
-            replies = sample(cache, self.name, self.generator, [(messages, 0) for messages in asking.values()])
+        for attempt in range(self.attempts):
+            requests = [(messages, 0) for messages in asking.values()]
+            if self.generator.url and not attempt:
+                self._sample(cache, requests[:TRIAL], is_first=True)
+            replies = self._sample(cache, requests, is_first=not attempt)
             for (index, messages), reply in zip(list(asking.items()), replies, strict=True):
                 grades[index] = read_grade(reply) if reply else None
-                if reply is None or reply.pending or grades[index]:
+                if reply is None or reply.pending or grades[index] or _has_no_answer(reply):
                     del asking[index]
                 else:
                     messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": REMINDER}]
@@ -50,12 +55,27 @@ class Judge:
                 break
         return grades
 
+    def _sample(self, cache: CallCache, requests: list[tuple[Any, int]], is_first: bool) -> list[Reply | None]:
+        replies = sample(cache, self.name, self.generator, requests)
+        still_thinking = sum(_has_no_answer(reply) and not reply.cut_off_by for reply in replies if reply)
+        if is_first and 2 * still_thinking > len(replies):
+            raise UserError(
+                f"The judge {self.generator.model} ran out of tokens while still reasoning, in {still_thinking} of "
+                f"{len(replies)} calls. Raise its `max_tokens`, or lower its reasoning effort under `extra`."
+            )
+        return replies
+
     def _filled(self, conversation: Conversation) -> str:
         """Fill in the rubric in one pass, so that braces in a prompt stay text."""
         *prompt, response = conversation
         turns = "\n\n".join(f"{message['role'].capitalize()}: {text_of([message])}" for message in prompt)
         values = {"conversation": turns, "response": text_of([response])}
         return re.sub(r"\{(conversation|response)\}", lambda match: values[match[1]], self.rubric)
+
+
+def _has_no_answer(reply: Reply) -> bool:
+    """Asking again would pay for the same thought, or the same block."""
+    return not reply.finished and not reply.with_reasoning_apart().text.strip()
 
 
 def read_rubric(path: Path) -> str:
@@ -67,10 +87,8 @@ def read_rubric(path: Path) -> str:
 
 def read_grade(reply: Reply) -> int | None:
     """Return the last `Grade: N`, or a lone N. From a reply that was cut off, take only a complete first line."""
-    text = reply.text.rpartition("</think>")[2].strip(" \t\r\n*`#")
+    text = reply.with_reasoning_apart().text.rpartition("</think>")[2].strip(" \t\r\n*`#")
     labels = next((matches for label in _LABELS if (matches := list(label.finditer(text)))), None)
-    if text.startswith("<think>"):
-        return None
     if not labels:
         grade = re.fullmatch(rf"\[*{_GRADE}\]*\.?", text) if reply.finished else None
     else:

@@ -5,13 +5,15 @@ import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reward_recipes.clients.cache import cache_key
 from reward_recipes.collection.pairs import Pair
+from reward_recipes.collection.tally import Tally
 from reward_recipes.data import NEITHER
 from reward_recipes.database import Database
 from reward_recipes.errors import UserError
@@ -30,15 +32,11 @@ TABLES = [
 ]
 _RESPONSE_NUMBER = re.compile(r"(?i)(\bresponse\s*#?)([12])\b(?!\.\d)")
 _OPEN = """
-    SELECT id FROM pairs JOIN marks ON marks.pair = id
+    SELECT id FROM marks CROSS JOIN pairs ON marks.pair = id
     WHERE name = :name AND state = 'open' AND (vote IS NOT NULL OR (time > :since AND place IS NOT NULL))
     ORDER BY time DESC LIMIT 1"""
-_NEXT = """
-    SELECT id FROM pairs LEFT JOIN marks mine ON mine.pair = id AND mine.name = :name
-    WHERE place IS NOT NULL AND (mine.state IS NULL OR mine.state = 'open') AND :votes > (
-        SELECT count(*) FROM marks WHERE marks.pair = id AND name != :name
-        AND (state = 'voted' OR (state = 'open' AND time > :since)))
-    ORDER BY place LIMIT 1"""
+_HELD = "SELECT count(*) FROM marks WHERE pair = :pair AND name != :name AND state = 'open' AND time > :since"
+_LAST = "SELECT time, pair FROM marks WHERE name = ? AND state = ? ORDER BY time DESC LIMIT 1"
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,10 @@ class Vote:
     ratings: list[dict[str, int]] = field(default_factory=lambda: [{}, {}])
 
     def mirrored(self) -> "Vote":
-        """Return the vote with the responses swapped, in its words too. Doing so twice gives back what was typed."""
+        """Return the vote with the responses swapped. Doing so twice gives back what was typed.
+
+        That is how a justification is stored. It may be only half renumbered, so it is exported from the typed words.
+        """
         other = {"1": "2", "2": "1"}
         words = _RESPONSE_NUMBER.sub(lambda match: match[1] + other[match[2]], self.justification)
         return Vote(NEITHER if self.strength == NEITHER else -self.strength, words, self.ratings[::-1])
@@ -61,6 +62,23 @@ class Ballots:
         if not create and not (folder / FILE).is_file():
             raise UserError(f"{folder} has no pairs to label. Run `reward-recipes collect`, and name its `output_dir`.")
         self.database = Database(folder / FILE, VERSION, TABLES)
+        self._tally: tuple[int, Tally] | None = None  # with the `data_version` that it counts
+
+    @contextmanager
+    def _tallied(self) -> Iterator[tuple[sqlite3.Connection, Tally]]:
+        """Open a transaction. The tally is counted again after a failed one, or if another process has written."""
+        try:
+            with self.database.transaction() as sql:
+                (version,) = sql.execute("PRAGMA data_version").fetchone()
+                if not self._tally or self._tally[0] != version:
+                    sql.execute("CREATE INDEX IF NOT EXISTS own_marks ON marks (name, state, time)")
+                    offered = [row[0] for row in sql.execute("SELECT id FROM pairs WHERE place >= 0 ORDER BY place")]
+                    marks = sql.execute("SELECT pair, name, state FROM marks WHERE state != 'open'")
+                    self._tally = version, Tally(offered, _setting(sql, "votes"), marks)
+                yield sql, self._tally[1]
+        except BaseException:
+            self._tally = None
+            raise
 
     def offer(self, pairs: Sequence[Pair], votes: int, validation_share: float) -> int:
         """Offer these pairs in place of the earlier ones, whose votes stay. Return how many are withdrawn."""
@@ -75,6 +93,7 @@ class Ballots:
             sql.execute("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", (secrets.token_hex(16),))
             settings = {"votes": votes, "validation_share": validation_share}
             sql.executemany("REPLACE INTO settings VALUES (?, ?)", settings.items())
+            self._tally = None
         return len(before - {pair.id for pair in pairs})
 
     def setting(self, name: str) -> Any:
@@ -87,10 +106,14 @@ class Ballots:
 
     def take(self, name: str) -> tuple[Pair, Vote | None] | None:
         """Return the pair that this person opened last, or else the first that needs them."""
-        with self.database.transaction() as sql:
-            params = {"name": name, "votes": _setting(sql, "votes"), "since": time.time() - HELD_SECONDS}
-            offer = sql.execute(_OPEN, params).fetchone() or sql.execute(_NEXT, params).fetchone()
-            if not offer:
+        with self._tallied() as (sql, tally):
+            params = {"name": name, "since": time.time() - HELD_SECONDS}
+            free = (
+                (pair,)
+                for pair in tally.candidates(name)
+                if tally.counts[pair] + sql.execute(_HELD, params | {"pair": pair}).fetchone()[0] < tally.wanted
+            )
+            if not (offer := sql.execute(_OPEN, params).fetchone() or next(free, None)):
                 return None
             _mark(sql, offer[0], name, "open")
             row = sql.execute(
@@ -101,34 +124,31 @@ class Ballots:
 
     def mark(self, pair: str, name: str, state: str, vote: Vote | None = None) -> bool:
         """Vote, skip, or with `open` undo. Twice is the same as once. False if they were never shown the pair."""
-        with self.database.transaction() as sql:
+        with self._tallied() as (sql, tally):
             row = sql.execute("SELECT state FROM marks WHERE pair = ? AND name = ?", (pair, name)).fetchone()
             if row and (row["state"], state) != ("voted", "skipped"):  # from a tab that is out of date
                 _mark(sql, pair, name, state, vote)
+                tally.record(pair, name, state)
         return row is not None
 
     def bring_back_skipped(self, name: str) -> None:
-        with self.database.transaction() as sql:
+        with self._tallied() as (sql, tally):
             sql.execute("UPDATE marks SET state = 'open', time = 0 WHERE name = ? AND state = 'skipped'", (name,))
+            for pair in list(tally.skipped[name]):
+                tally.record(pair, name, "open")
 
     def progress(self, name: str = "") -> dict[str, Any]:
-        with self.database.transaction() as sql:
-            votes = _setting(sql, "votes")
-            counts = sql.execute(
-                "SELECT count(name) AS all_, total(name = ?) AS own FROM pairs"
-                " LEFT JOIN marks ON marks.pair = id AND state = 'voted' WHERE place IS NOT NULL GROUP BY id",
-                (name,),
-            ).fetchall()
-            marks = sql.execute("SELECT * FROM marks WHERE name = ? AND state != 'open' ORDER BY time", (name,))
-            done = marks.fetchall()
-        return {
-            "votes": sum(min(row["all_"], votes) for row in counts),
-            "wanted": votes * len(counts),
-            "open_to_you": sum(row["all_"] < votes and not row["own"] for row in counts),
-            "yours": sum(row["state"] == "voted" for row in done),
-            "skipped": sum(row["state"] == "skipped" for row in done),
-            "last": done[-1]["pair"] if done else None,
-        }
+        with self._tallied() as (sql, tally):
+            latest = [tuple(row) for state in ("voted", "skipped") for row in sql.execute(_LAST, (name, state))]
+            return {
+                "votes": tally.votes,
+                "wanted": tally.wanted * len(tally.offered),
+                "left": len(tally.left(name)),
+                "open_to_you": len(tally.left(name)) + sum(map(tally.lacks_votes, tally.skipped[name])),
+                "yours": len(tally.voted[name]),
+                "skipped": len(tally.skipped[name]),
+                "last": max(latest)[1] if latest else None,
+            }
 
     def undone(self) -> int:
         with self.database.transaction() as sql:

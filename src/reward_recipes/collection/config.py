@@ -71,9 +71,7 @@ class Config(Settings):
 
     def judge(self) -> Judge:
         assert self.filter is not None
-        path, generator = Path(self.filter.rubric), self.models[self.filter.judge]
-        if "temperature" not in generator.model_fields_set:
-            generator = generator.model_copy(update={"temperature": 0.0})
+        path, generator = Path(self.filter.rubric), self.models[self.filter.judge].with_default_temperature(0.0)
         # So that a config copied on its own still runs.
         rubric = read_rubric(starter_folder() / path if path == RUBRIC and not path.exists() else path)
         return Judge(self.filter.judge, generator, rubric, self.filter.attempts)

@@ -1,22 +1,66 @@
 """Votes, or the judge's grades, to HelpSteer2's schema, which `prep` reads."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from reward_recipes.clients import cache
 from reward_recipes.collection.ballots import FILE, Ballots, Vote
 from reward_recipes.collection.pairs import Pair
 from reward_recipes.data import NEITHER, agreement, three_closest
 from reward_recipes.data.messages import as_cell
+from reward_recipes.data.references import with_responses_swapped
 from reward_recipes.data.votes import closest_triples
 from reward_recipes.errors import UserError
 from reward_recipes.outputs import check_apart, staged_file, write_lines
 
 Voted = list[tuple[Pair, dict[str, Vote]]]
+
+
+class Cast(NamedTuple):
+    """A vote for the export: its strength in the exported order, and its words as they were typed."""
+
+    strength: int
+    typed: str
+    swapped: bool  # whether the person saw the opposite order
+
+    @classmethod
+    def of(cls, vote: Vote, swapped: bool) -> "Cast":
+        return cls(vote.strength, (vote.mirrored() if swapped else vote).justification, swapped)
+
+    def in_other_order(self) -> "Cast":
+        return Cast(self.strength if self.strength == NEITHER else -self.strength, self.typed, not self.swapped)
+
+    @property
+    def contradicts(self) -> bool:
+        """Whether the words open by calling better the response that the vote is against."""
+        claim = re.match(
+            r"\W*response\s*#?([12]) is (slightly |much )?better( than| because|[.!]|$)", self.typed, re.IGNORECASE
+        )
+        return (
+            claim is not None
+            and self.strength != NEITHER
+            and (claim[1] == "1") != ((self.strength < 0) != self.swapped)
+        )
+
+    @property
+    def problem(self) -> str | None:
+        if self.contradicts:
+            return "contradicts its vote"
+        return (
+            "cannot be renumbered" if self.swapped and self.typed and not with_responses_swapped(self.typed) else None
+        )
+
+    @property
+    def words(self) -> str:
+        if self.problem:
+            return ""
+        return (self.swapped and with_responses_swapped(self.typed)) or self.typed
 
 
 def export_graded(path: Path, pairs: Sequence[Pair], judge: str, validation_share: float) -> None:
@@ -50,6 +94,8 @@ def export_votes(
         ties = sum(not row["preference_strength"] for row in rows)
         lines.append(f"Wrote {len(rows):,} pairs to {out}, {ties:,} of them ties, which `prep` drops.{left_out}")
     lines += [f"Wrote {len(rated):,} rated responses to {ratings}."] if ratings else []
+    problems = Counter(vote.get("problem") for row in rows for vote in row["all_preferences_unprocessed"])
+    lines += [f"Justifications kept only `as_typed`, since each {why}: {n:,}." for why, n in problems.items() if why]
     if undone := ballots.undone():
         lines.append(f"{undone:,} votes were undone and not saved again, and do not count.")
     return [*lines, *_agreement(voted, rows)]
@@ -67,39 +113,45 @@ def _preferences(
         elif verdict.dropped not in (None, "tie"):
             dropped[str(verdict.dropped)] += 1
         else:
-            closest = [_statement(vote) for vote in _closest(votes, verdict.strength)]
-            agreeing = [entry for entry in closest if entry["strength"] * verdict.strength > 0]
-            words = max(agreeing, key=lambda entry: len(entry["statement"] + entry["elaboration"]), default={})
-            rows.append(
-                _row(pair, verdict.strength, share)
-                | {f"preference_{part}": words.get(part, "") for part in ("statement", "elaboration")}
-                | {
-                    "three_most_similar_preferences": closest,
-                    "all_preferences_unprocessed": [
-                        _unprocessed(vote, ballots.is_swapped(pair.id, name)) for name, vote in by_name.items()
-                    ],
-                    "provenance": "labelling page",
-                }
-            )
+            cast = [Cast.of(vote, ballots.is_swapped(pair.id, name)) for name, vote in by_name.items()]
+            rows.append(_voted_row(pair, cast, verdict.strength, share))
     return rows, dropped
 
 
-def _unprocessed(vote: Vote, swapped: bool) -> dict[str, Any]:
-    """Return a vote with its words as typed and the order seen, since "the first" cannot be renumbered."""
-    typed = (vote.mirrored() if swapped else vote).justification
-    return {"strength": vote.strength, "justification": vote.justification, "shown_swapped": swapped, "as_typed": typed}
+def _voted_row(pair: Pair, cast: list[Cast], strength: int, share: float) -> dict[str, Any]:
+    """The longest agreeing justification speaks for the pair. If it cannot be renumbered, the pair takes its order."""
+    closest = _closest([vote.strength for vote in cast], strength)
+    agreeing = [index for index in closest if cast[index].strength * strength > 0 and not cast[index].contradicts]
+    speaker = max(agreeing, key=lambda index: len(cast[index].typed), default=None)
+    if speaker is not None and cast[speaker].problem:
+        pair = replace(
+            pair, responses=pair.responses[::-1], origins=pair.origins[::-1], grades=pair.grades and pair.grades[::-1]
+        )
+        cast, strength = [vote.in_other_order() for vote in cast], -strength
+    words = {} if speaker is None else _statement(cast[speaker])
+    unprocessed = [
+        {"strength": vote.strength, "justification": vote.words, "shown_swapped": vote.swapped, "as_typed": vote.typed}
+        | ({"problem": vote.problem} if vote.problem else {})
+        for vote in cast
+    ]
+    return (
+        _row(pair, strength, share)
+        | {f"preference_{part}": words.get(part, "") for part in ("statement", "elaboration")}
+        | {"three_most_similar_preferences": [_statement(cast[index]) for index in closest]}
+        | {"all_preferences_unprocessed": unprocessed, "provenance": "labelling page"}
+    )
 
 
-def _closest(votes: list[Vote], strength: int) -> list[Vote]:
-    """Return the three closest votes; of several such triples, the one whose mean is nearest to `strength`."""
-    strengths = [vote.strength for vote in votes]
-    triple = min(closest_triples(strengths), key=lambda triple: abs(fmean(strengths[i] for i in triple) - strength))
-    return [votes[index] for index in sorted(triple)]
+def _closest(strengths: list[int], strength: int) -> list[int]:
+    """Return the places of the three closest votes; of several such triples, the one nearest to `strength`."""
+    return sorted(
+        min(closest_triples(strengths), key=lambda triple: abs(fmean(strengths[i] for i in triple) - strength))
+    )
 
 
-def _statement(vote: Vote) -> dict[str, Any]:
+def _statement(vote: Cast) -> dict[str, Any]:
     """Split a justification into its first sentence and the rest, as HelpSteer2 does."""
-    first, stop, rest = vote.justification.partition(". ")
+    first, stop, rest = vote.words.partition(". ")
     return {"statement": first + stop.strip(), "elaboration": rest, "strength": vote.strength}
 
 

@@ -1,43 +1,162 @@
-"""A model's text as HTML that can run nothing, load nothing and hide nothing."""
+"""A model's text as HTML that can run nothing, load nothing and hide nothing.
+
+Each passage is rendered only if no character of it is lost, apart from the marks of its own structure. Any other one
+is shown as it was typed.
+"""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from html import escape, unescape
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from reward_recipes.collection.maths import to_mathml
+
 LONGEST_MARKDOWN, LONGEST_HIGHLIGHTED = 100_000, 10_000
+
+# A lone $ opens a formula only where it is unlike a price or a shell's variable.
+_MATH = re.compile(
+    r"\$\$(?P<a>[^$]{1,3000})\$\$|\\\[(?P<b>.{1,3000}?)\\\]|\\\((?P<c>.{1,3000}?)\\\)"
+    r"|(?<![\w\\$])\$(?P<d>[^\s$`](?:[^$`\n]{0,500}[^\s$`\\])?)\$(?![\w${(])",
+    re.DOTALL | re.ASCII,
+)
+_SUM = re.compile(r"[\s\d.,+\-−×÷x*/=_()$%]*\n[ \t]*[-=_]{2,}[\s\d.,+\-−×÷x*/=_()$%]*")
+_OVERRIDES = re.compile("[\u202a-\u202e\u2066-\u2069\0-\x08\x0b\x0c\x0e-\x1f]")  # they reorder text, or do not show
+_LATIN = re.compile(r"[A-Za-z_](?:[ -~]*[A-Za-z0-9_)\]}+#;])?")
+_DIRECTED = ("paragraph", "heading", "list_item", "bullet_list", "ordered_list", "blockquote", "table", "th", "td")
+
+
+def pair_to_html(texts: Sequence[str]) -> list[str]:
+    """Render two responses. If they would then show the same characters, both are shown as they were typed."""
+    rendered = list(map(to_html, texts))
+    looks = {"".join(unicodedata.normalize("NFKC", _text_in(html)).split()) for html in rendered}
+    return rendered if len(looks) > 1 else list(map(as_typed, texts))
+
+
+def as_typed(text: str) -> str:
+    return f'<div class="plain">{escape(_spelt_out(text))}</div>'
 
 
 def to_html(text: str) -> str:
-    """Render Markdown, or plain text if that would lose a letter or a digit, as in a table's surplus cells."""
-    if len(text) <= LONGEST_MARKDOWN:
-        tokens = _PARSER.parse(text)
-        for token in tokens:
-            _keep_literal(token.children or [])
-            if token.type == "list_item_open" and token.info:
-                token.attrSet("value", token.info)
-        html = str(_PARSER.renderer.render(tokens, _PARSER.options, {}))
-        implied = [token.info.split()[0] for token in tokens if token.info.strip()]  # list numbers and languages
-        shown = Counter(unescape(re.sub("<[^>]*>", "", html)) + "".join(implied))
-        if not any(map(str.isalnum, Counter(text) - shown)):
-            return html
-    return f'<div class="plain">{escape(text)}</div>'
+    if len(text) > LONGEST_MARKDOWN:
+        return as_typed(text)
+    lines = re.split(r"\r\n?|\n", _spelt_out(text))
+    parts: list[str] = []
+    typed_from: int | None = None  # neighbouring passages that are shown as typed share a box
+    for start, end, tokens in _passages(lines):
+        source = "\n".join(lines[start:end])
+        is_comment = typed_from is not None and source.startswith("# ")
+        if not is_comment and (html := _rendered(source, tokens)) is not None:
+            parts, typed_from = [*parts, html], None
+        elif typed_from is None:
+            parts, typed_from = [*parts, as_typed(source)], start
+        else:
+            parts[-1] = as_typed("\n".join(lines[typed_from:end]))
+    return "".join(parts)
 
 
-def _keep_literal(tokens: Sequence[Any]) -> None:
-    """Keep the marks in 2*3*4 and __init__ as text: they are not emphasis."""
+def _spelt_out(text: str) -> str:
+    return _OVERRIDES.sub(lambda match: f"⟨U+{ord(match[0]):04X}⟩", text)
+
+
+def _text_in(html: str) -> str:
+    return unescape(re.sub("<[^>]*>", "", html))
+
+
+def _passages(lines: list[str]) -> Iterator[tuple[int, int, list[Token]]]:
+    """Yield the first line, the end and the tokens of each run of blocks that no blank line or fence divides."""
+    start, end, tokens = 0, 0, list[Token]()
+    for token in _PARSER.parse("\n".join(lines)):
+        if token.level == 0 and token.map:
+            is_apart = "fence" in (token.type, tokens[-1].type) if tokens else False
+            if tokens and (is_apart or not lines[token.map[0] - 1].strip()):
+                yield start, end, tokens
+                tokens = []
+            start, end = start if tokens else token.map[0], token.map[1]
+        tokens.append(token)
+    if tokens:
+        yield start, len(lines), tokens
+
+
+def _rendered(source: str, tokens: list[Token]) -> str | None:
+    """Return None for code without a fence, a sum in columns, or anything else of which a character would be lost."""
+    paragraphs = [
+        tokens[at + 1] for at, token in enumerate(tokens) if token.type == "paragraph_open" and not token.level
+    ]
+    is_indented = any(re.search(r"\n[ \t]", _MATH.sub("x", inline.content)) for inline in paragraphs)
+    is_indented |= tokens[0].type in ("paragraph_open", "code_block") and source[:1] in " \t"
+    if is_indented or (tokens[0].type != "fence" and re.search(r"(?m)^ *(>>|>=|> *-?\d(?!\. ))", source)):
+        return None
+    if len(source) < 2000 and len(tokens) > 1 and _SUM.fullmatch(source):
+        return None
+    state: dict[str, Any] = {"marks": Counter()}
+    _prepare(tokens)
+    html = str(_PARSER.renderer.render(tokens, _PARSER.options, state))
+    expected = Counter(source) - state["marks"] - _structure(source, tokens)
+    return None if any(not letter.isspace() for letter in expected - Counter(_text_in(html))) else html
+
+
+def _structure(source: str, tokens: list[Token]) -> Counter[str]:
+    """Count the marks that the blocks and their emphasis are drawn in place of."""
+    marks = Counter[str]()
+    for token in (each for block in tokens for each in [block, *(block.children or [])]):
+        if token.type in ("em_open", "strong_open", "s_open", "code_inline", "fence", "heading_open"):
+            marks.update(token.markup * 2)
+        elif token.type == "link_open":
+            marks.update('[]""<>')
+        elif token.type == "table_open":
+            marks.update("".join(re.findall(r"(?m)^[ \t>]*[|:-][ \t|:-]*$|\\?\|", source)))
+        elif token.type == "blockquote_open":
+            marks.update("".join(re.findall(r"(?m)^[ \t>]+", source)) + ">")
+        elif token.type == "hr":
+            marks.update(token.markup)
+    return marks
+
+
+def _prepare(tokens: list[Token]) -> None:
+    """Give each block the direction of most of its letters, and keep marks that are not emphasis as text."""
+    opened: list[tuple[Token, Counter[str]]] = []
+    for token in tokens:
+        if token.nesting == 1:
+            opened.append((token, Counter()))
+        elif token.nesting == -1:
+            block, letters = opened.pop()
+            if block.type.removesuffix("_open") in _DIRECTED and _is_right_to_left(letters):
+                block.attrSet("dir", "rtl")
+            elif block.type.removesuffix("_open") in _DIRECTED and opened and letters["L"]:
+                block.attrSet("dir", "ltr")
+        elif children := token.children:
+            _keep_literal(children)
+            texts = [child for child in children if child.type == "text"]
+            own = Counter(unicodedata.bidirectional(letter) for child in texts for letter in child.content)
+            for child in texts:
+                child.meta["rtl"] = _is_right_to_left(own)
+            lines = Token("lines_open", "span", 1, attrs={"class": "lines"})  # whose white space is kept
+            token.children = [lines, *children, Token("lines_close", "span", -1)]
+            for _, letters in opened:
+                letters.update(own)
+
+
+def _is_right_to_left(letters: Counter[str]) -> bool:
+    return 2 * (letters["R"] + letters["AL"]) > letters["L"]  # its Latin terms are long beside its own words
+
+
+def _keep_literal(tokens: Sequence[Token]) -> None:
+    """Keep the marks in 2*3*4, f(*a)(*b) and __init__ as text: they are not emphasis."""
     opened, before = [], ""
     for token in tokens:
         if token.type in ("em_open", "strong_open"):
-            opened.append((token, token.markup == "__" or bool(re.match(r"[\w)]", before[-1:], re.ASCII))))
+            follows_code = re.match(r"[\w)\]]" if token.markup == "**" else r"[\w)\](\[=]", before[-1:], re.ASCII)
+            opened.append((token, "_" in token.markup or bool(follows_code)))
         elif token.type in ("em_close", "strong_close"):
             opening, is_literal = opened.pop()
             for mark in (opening, token) if is_literal else ():
@@ -45,25 +164,88 @@ def _keep_literal(tokens: Sequence[Any]) -> None:
         before = token.content if token.type == "text" else ""
 
 
-def _highlighted(code: str, language: str, _: str) -> str:
+def _parse_math(state: Any, silent: bool) -> bool:
+    if not (match := _MATH.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("math", "", 0).content = match[0]
+    state.pos = match.end()
+    return True
+
+
+def _parse_math_block(state: Any, start: int, end: int, silent: bool) -> bool:
+    """Take a displayed formula whole, or a line of it that begins with + or - would open a list."""
+    if not state.src.startswith(("$$", "\\["), state.bMarks[start] + state.tShift[start]):
+        return False
+    text = state.getLines(start, min(end, start + 60), state.blkIndent, False).lstrip()
+    if not (match := _MATH.match(text)) or text[match.end() :].partition("\n")[0].strip():
+        return False
+    if not silent:
+        state.line = start + match[0].count("\n") + 1
+        token = state.push("math", "", 0)
+        token.content, token.map = match[0], [start, state.line]
+    return True
+
+
+def _math(_: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
+    source = tokens[index].content
+    match = _MATH.fullmatch(source)
+    mathml = match and to_mathml(match[str(match.lastgroup)], display=match.lastgroup in ("a", "b"))
+    if not mathml:
+        return f'<code class="typed">{escape(source)}</code>'
+    state["marks"].update(Counter(source) - Counter(_text_in(mathml)))  # `to_mathml` has checked these
+    return f'<span class="math">{mathml}</span>'
+
+
+def _text(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    """In right-to-left text, a Latin phrase keeps its brackets and operators on their own sides."""
+    text = tokens[index].content
+    if not tokens[index].meta.get("rtl"):
+        return escape(text)
+    parts = re.split(f"({_LATIN.pattern})", text)
+    return "".join(f'<bdi dir="ltr">{escape(part)}</bdi>' if at % 2 else escape(part) for at, part in enumerate(parts))
+
+
+def _fence(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    info, code = tokens[index].info.strip(), tokens[index].content
+    html = escape(code)
     with suppress(ClassNotFound):
         if len(code) <= LONGEST_HIGHLIGHTED:
-            return str(highlight(code, get_lexer_by_name(language, stripnl=False), HtmlFormatter(nowrap=True)))
-    return ""
+            html = highlight(code, get_lexer_by_name(info, stripnl=False), HtmlFormatter(nowrap=True))
+    label = f'<span class="language">{escape(info)}</span>' if info else ""
+    return f"<pre>{label}<code>{html}</code></pre>"
 
 
-def _link_open(_: Any, tokens: Sequence[Any], index: int, options: Any, state: dict[str, Any]) -> str:
+def _marked(renderer: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
+    """Show an item's marker as it was typed, since + and - may be signs, and a lone # too, which may be a comment."""
+    token = tokens[index]
+    marker = token.info + token.markup if token.tag in ("li", "h1") else ""
+    opening = str(renderer.renderToken(tokens, index, options, state))
+    return f'{opening.rstrip()}<span class="marker">{escape(marker)} </span>' if marker else opening
+
+
+def _link_open(_: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
     state["target"] = " ".join(map(str, tokens[index].attrs.values()))
     return '<span class="link">'
 
 
-def _link_close(_: Any, tokens: Sequence[Any], index: int, options: Any, state: dict[str, Any]) -> str:
+def _link_close(_: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
     """Write out a link's address, to be judged and not followed."""
     return f'</span> <span class="target">({escape(state["target"])})</span>'
 
 
-# Without `reference`, a line that defines a link stays visible. Without `escape`, so do the backslashes of LaTeX.
-_PARSER = MarkdownIt("js-default", {"breaks": True, "highlight": _highlighted, "maxNesting": 40})
-_PARSER.disable(["image", "autolink", "reference", "escape", "entity"])
-_PARSER.add_render_rule("link_open", _link_open)
-_PARSER.add_render_rule("link_close", _link_close)
+# Without `reference`, a line that defines a link stays visible; without `escape`, backslashes do; without `lheading`,
+# the rule under a sum does; and without `newline`, line breaks and indentation stay as they were typed.
+_PARSER = MarkdownIt("js-default", {"maxNesting": 40})
+_PARSER.disable(["image", "autolink", "reference", "escape", "entity", "lheading", "newline"])
+_PARSER.inline.ruler.before("backticks", "math", _parse_math)
+_PARSER.block.ruler.before("hr", "math", _parse_math_block, {"alt": ["paragraph", "list", "blockquote"]})
+_RULES: dict[str, Any] = {
+    "math": _math,
+    "text": _text,
+    "fence": _fence,
+    "list_item_open": _marked,
+    "heading_open": _marked,
+}
+for _name, _rule in (_RULES | {"link_open": _link_open, "link_close": _link_close}).items():
+    _PARSER.add_render_rule(_name, _rule)

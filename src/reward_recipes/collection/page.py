@@ -1,5 +1,6 @@
 """The labelling page's server. The browser is told neither origins, grades nor which side is which."""
 
+import json
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +11,13 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from reward_recipes import web
+from reward_recipes.clients.cache import cache_key
+from reward_recipes.clients.generator import split_reasoning
 from reward_recipes.collection.ballots import Ballots, Vote
-from reward_recipes.collection.markdown import to_html
+from reward_recipes.collection.markdown import as_typed, pair_to_html, to_html
 from reward_recipes.data import NEITHER
 from reward_recipes.data.messages import text_of
+from reward_recipes.data.spellings import normalize_messages
 from reward_recipes.errors import UserError
 
 MAX_BODY_SIZE = 2**16
@@ -31,6 +35,13 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 Attribute = Literal["helpfulness", "correctness", "coherence", "complexity", "verbosity"]
+SCALES = {  # what 0 and 4 mean
+    "helpfulness": ("useless", "fully helps"),
+    "correctness": ("wrong", "correct and complete"),
+    "coherence": ("makes no sense", "perfectly clear"),
+    "complexity": ("basic", "expert"),
+    "verbosity": ("terse", "wordy"),
+}
 
 
 def _one_spelling(name: str) -> str:
@@ -71,13 +82,15 @@ def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
         if taken:
             pair, vote = taken
             swapped = ballots.is_swapped(pair.id, name)
+            texts = pair.responses[:: -1 if swapped else 1]
             shown = {
                 "id": pair.id,
-                "turns": [{"role": turn["role"], **_both_ways(text_of([turn]))} for turn in pair.prompt],
-                "responses": [_both_ways(text) for text in pair.responses[:: -1 if swapped else 1]],
+                "draft": cache_key(name, pair.id, texts),  # a draft holds only for the sides as they are shown
+                "turns": list(map(_turn, normalize_messages(pair.prompt))),
+                "responses": _responses(texts),
                 "vote": vote and vars(vote.mirrored() if swapped else vote),
             }
-        return {"pair": shown, "progress": ballots.progress(name), "attributes": get_args(Attribute)}
+        return {"pair": shown, "progress": ballots.progress(name), "attributes": get_args(Attribute), "scales": SCALES}
 
     def mark(body: Choice, state: str, vote: Vote | None = None) -> None:
         if not ballots.mark(body.pair, body.name, state, vote):
@@ -126,5 +139,25 @@ def open_page(folder: Path, host: str, port: int) -> None:
     print(f"The votes are stored. Write them out with: reward-recipes label {folder} --export FILE")
 
 
-def _both_ways(text: str) -> dict[str, str]:
-    return {"text": text, "html": to_html(text)}
+def _turn(message: dict[str, Any]) -> dict[str, str]:
+    thought, content = (
+        split_reasoning(message.get("content") or "") if message["role"] == "assistant" else ("", message["content"])
+    )
+    html = _folded(message.get("reasoning_content") or thought) + (as_typed if message["role"] == "tool" else to_html)(
+        content
+    )
+    for call in message.get("tool_calls") or ():
+        html += "<h3>Tool call</h3>" + as_typed(json.dumps(call.get("function", call), indent=2, ensure_ascii=False))
+    return {"role": message["role"], "text": text_of([message], readable=True), "html": html}
+
+
+def _responses(texts: list[str]) -> list[dict[str, str]]:
+    thoughts, answers = zip(*map(split_reasoning, texts), strict=True)
+    htmls = [_folded(thought) + html for thought, html in zip(thoughts, pair_to_html(answers), strict=True)]
+    if answers[0].strip() == answers[1].strip():  # folding would hide all that differs
+        htmls = list(map(as_typed, texts))
+    return [{"text": text, "html": html} for text, html in zip(texts, htmls, strict=True)]
+
+
+def _folded(reasoning: str) -> str:
+    return f"<details><summary>Reasoning</summary>{to_html(reasoning)}</details>" if reasoning else ""

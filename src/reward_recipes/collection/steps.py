@@ -69,7 +69,7 @@ def _lead_problems(
 ) -> list[str | None]:
     settings, requests = config.prompts, [(prompt.messages, 0) for prompt in prompts]
     names = str(settings.strong), str(settings.current)
-    answers = [sample(cache, name, config.models[name], requests) for name in names]
+    answers = [_answers(cache, name, config, requests) for name in names]
     answered = {index: both for index, both in enumerate(zip(*answers, strict=True)) if all(both)}
     texts = [with_response(prompts[index].messages, reply.text) for index, both in answered.items() for reply in both]
     scores = proxy.cached_scores(cache, texts)
@@ -86,6 +86,11 @@ def _lead_problems(
     return reasons
 
 
+def _answers(cache: CallCache, name: str, config: Config, requests: list[tuple[Any, int]]) -> list[Reply | None]:
+    """Return replies without their reasoning, which is no part of what is scored, graded and labelled."""
+    return [reply and reply.with_reasoning_apart() for reply in sample(cache, name, config.models[name], requests)]
+
+
 def make_pairs(prompts: list[Prompt], config: Config, cache: CallCache, stage: Stage) -> list[Pair]:
     """Sample the pairs. They are drawn first, so that no response is paid for and then left unused."""
     settings = config.responses
@@ -98,25 +103,32 @@ def make_pairs(prompts: list[Prompt], config: Config, cache: CallCache, stage: S
         shuffled = sorted(combinations(sorted(slots), 2), key=lambda two: cache_key(salt, two))
         drawn += [(prompt, two) for two in shuffled[: settings.pairs]]
     replies: dict[tuple[int, int], Reply | None] = {}
-    for name, model in models.items():
+    for name in models:
         places = [(index, side) for index, (_, two) in enumerate(drawn) for side in (0, 1) if two[side][0] == name]
         requests = [(drawn[index][0].messages, drawn[index][1][side][1]) for index, side in places]
-        replies |= dict(zip(places, sample(cache, name, model, requests), strict=True))
+        replies |= dict(zip(places, _answers(cache, name, config, requests), strict=True))
 
     pairs = []
     for index, (prompt, two) in enumerate(drawn):
         sides = [
-            (reply.text, {"name": name, **models[name].described, "sample": number, "finished": reply.finished})
+            (reply.text, {"name": name, **models[name].described, "sample": number, **_ending(reply)})
             for side, (name, number) in enumerate(two)
             if (reply := replies[index, side])
         ]
         if len(sides) < 2:
             stage.passes(NO_ANSWER)
+        elif causes := [origin["cut_off_by"] for _, origin in sides if "cut_off_by" in origin]:
+            stage.passes(f"the server stopped a response ({causes[0]})")
         elif not settings.keep_cut_off and not all(origin["finished"] for _, origin in sides):
             stage.passes("a response was cut off at max_tokens")
         else:
             pairs.append(Pair.of(prompt, sides))
     return _distinct(pairs, settings.max_similarity, stage)
+
+
+def _ending(reply: Reply) -> dict[str, Any]:
+    extras = {"reasoning": reply.reasoning, "cut_off_by": reply.cut_off_by}
+    return {"finished": reply.finished} | {name: value for name, value in extras.items() if value}
 
 
 def given_pairs(prompts: list[Prompt], stage: Stage) -> list[Pair]:

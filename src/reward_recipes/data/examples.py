@@ -28,4 +28,5 @@ def extras(row: Row) -> Record:
     """Return the optional fields that travel with an example."""
     reasons = [text for name in ("justification", "preference_elaboration") if (text := row.text(name))]
     fields = {"id": row.text("id"), "subset": row.text("subset"), "justification": " ".join(reasons)}
+    fields["provenance"] = row.text("provenance")
     return {name: value for name, value in (fields | {"tools": tools_of(row)}).items() if value}

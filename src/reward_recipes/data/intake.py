@@ -28,6 +28,7 @@ from reward_recipes.errors import UserError, suggestion
 
 COLUMNS_JUDGED_BY = 200  # rows
 _SHARED = {"prompt", "system", "history", "tools", "id", "subset", "split", "justification", "preference_elaboration"}
+_SHARED |= {"provenance"}
 _DECIDES = re.compile(
     r"(.*_)?(winner|wins?|won|choice|prefer(red|ence)?|better|best|selected|verdict|swap(ped)?|flip(ped)?)(_.*)?"
     r"|chosen|rejected|label|vote"

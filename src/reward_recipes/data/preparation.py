@@ -1,6 +1,7 @@
 """Sources to a prepared folder, with every row accounted for."""
 
 import json
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,7 @@ class _Ledger:
     dropped: list[tuple[Sequence[int], str]] = field(default_factory=list)  # rows and reason
     ballots: list[Sequence[float]] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
+    provenance: list[str] = field(default_factory=list)  # of each entry
     first: dict[str, str] = field(default_factory=dict)  # the beginning of each part of the first example
 
 
@@ -98,6 +100,7 @@ def prepare(
             "source": name or " + ".join(source.name for source in located),
             **({"attributes": attributes} if kind == "ratings" else {}),
             "splits": {split: sum(entry.copies for entry in kept if entry.split == split) for split in SPLITS},
+            **({"provenance": marks} if (marks := _provenance(ledger)) else {}),
             "validation": how,
             **accounts,
             "by_strength": audit.by_strength(kept),
@@ -193,6 +196,7 @@ def _read(
                 if len(entry.content) == 3 and entry.content[1] == entry.content[2]:
                     entry.dropped = "identical responses"
                 ledger.entries.append(entry)
+                ledger.provenance.append(sys.intern(example.record.get("provenance", "")))
                 ledger.columns |= dict.fromkeys(example.record)
                 spool.write(json.dumps(example.record, ensure_ascii=False).encode() + b"\n")
     except InvalidRow as error:
@@ -200,6 +204,12 @@ def _read(
     intake.finish()
     ledger.dropped += [([number], "left out by the transform") for number in intake.left_out]
     return ledger
+
+
+def _provenance(ledger: _Ledger) -> dict[str, int]:
+    """Count the kept rows by who labelled them, for the ten most frequent marks."""
+    rows = zip(ledger.provenance, ledger.entries, strict=True)
+    return dict(Counter(mark for mark, entry in rows if mark and entry.split and not entry.dropped).most_common(10))
 
 
 def _normalize(record: Record) -> None:

@@ -20,7 +20,7 @@ _PREPARE = "Run `make prep`, or `reward-recipes prep SOURCE --out DIR` for data 
 # Messages are declared as JSON, or Arrow would give each of them the keys of all the others.
 _FEATURES = {
     **{name: {"list": "json"} for name in ("prompt", "chosen", "rejected", "response", "tools")},
-    **{name: {"dtype": "string"} for name in ("id", "subset", "source", "justification")},
+    **{name: {"dtype": "string"} for name in ("id", "subset", "source", "justification", "provenance")},
 }
 
 

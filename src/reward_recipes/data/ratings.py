@@ -17,6 +17,7 @@ from reward_recipes.errors import UserError, suggestion
 from reward_recipes.hashing import json_hash
 
 _RESERVED = {"prompt", "response", "system", "tools", "id", "subset", "split", "justification", "annotator", "history"}
+_RESERVED |= {"provenance"}
 _NOT_A_RATING = re.compile(r"(.*_)?(id|idx|index|timestamp|time|date|year)|unnamed.*|__.*|#|no\.?|row")
 
 

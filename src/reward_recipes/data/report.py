@@ -21,6 +21,11 @@ def report(manifest: dict[str, Any], out: Path) -> str:
     kind, rows, audit = manifest["kind"], manifest["rows"], manifest["audit"]
     lines = {
         "Source": manifest["source"],
+        **(
+            {"Provenance": ", ".join(f"{mark!r}: {count:,}" for mark, count in manifest["provenance"].items())}
+            if "provenance" in manifest
+            else {}
+        ),
         "Files": ", ".join(f"{file['name']} (sha256 {file['sha256'][:12]})" for file in manifest["inputs"]["files"]),
         "Files not read": ", ".join(manifest["unread_files"]),
         "Parts not read": " ".join(manifest["notes"]),

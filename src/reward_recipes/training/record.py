@@ -60,12 +60,14 @@ def identity(plan: Plan) -> dict[str, Any]:
 def describe_run(plan: Plan) -> dict[str, Any]:
     assert plan.inputs is not None
     data = Path(plan.recipe.dataset)
+    manifest = {"source": data.name} if data.is_file() else read_manifest(data)
     return {
         "finished": False,
         "identity": identity(plan),
         "data": {
             "fingerprint": plan.recipe.fingerprints["dataset"],
-            "source": data.name if data.is_file() else read_manifest(data).get("source"),
+            "source": manifest.get("source"),
+            "provenance": manifest.get("provenance", {}),
             "keeps_equal_pairs": plan.inputs.keeps_equal_pairs,
             "splits": {name: split.summary() for name, split in plan.inputs.splits.items()},
             "described": {name: str(split) for name, split in plan.inputs.splits.items()},
@@ -101,6 +103,7 @@ def write_model_card(folder: Path, recipe: Recipe, source: ModelSource, run: dic
     origin = f"trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {recipe.description}"
     text = (_POLICY_CARD if recipe.trains_policy else _REWARD_CARD).format(name=json.dumps(name), origin=origin)
     facts = {"Data source": as_code(run["data"]["source"])}
+    facts |= {f"Rows marked {as_code(mark)}": f"{count:,}" for mark, count in run["data"]["provenance"].items()}
     facts |= {f"Data, {name}": text for name, text in run["data"]["described"].items()}
     facts |= {"Data fingerprint": run["data"]["fingerprint"], "Step": run["step"], "Hardware": run["hardware"]}
     facts |= {f"Validation {as_code(name)}": f"{value:.4g}" for name, value in run["validation"].items()}

@@ -2,7 +2,9 @@
 
 const $ = (id) => document.getElementById(id);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const state = { name: localStorage.getItem("name"), view: null, strength: null, busy: false, raw: false };
+const main = document.querySelector("main");
+// `writing` lasts from entering the justification until Esc or the next pair, wherever the focus goes meanwhile.
+const state = { name: sessionStorage.getItem("name"), view: null, strength: null, busy: false, raw: false, writing: false };
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -18,7 +20,8 @@ function complain(message) {
 // The page moves on only once the server has stored the action. After a failure everything stays as it was.
 async function act(action, fields = {}) {
   if (state.busy) return;
-  state.busy = true;
+  setBusy(true);
+  const before = state.view?.pair && JSON.stringify(draft());
   try {
     const token = sessionStorage.getItem("token");
     const reply = await fetch(`api/${action}`, {
@@ -28,8 +31,11 @@ async function act(action, fields = {}) {
       signal: AbortSignal.timeout(30000),
     });
     const body = await reply.json();
-    if (reply.ok) {
-      localStorage.setItem("name", state.name);
+    if (reply.ok && action === "vote" && JSON.stringify(draft()) !== before) {
+      complain("You changed this vote while it was being saved. Save it again to keep the change.");
+    } else if (reply.ok) {
+      if (action === "vote") localStorage.removeItem(`draft ${state.view.pair.draft}`);
+      for (const storage of [sessionStorage, localStorage]) storage.setItem("name", state.name);
       show(body);
     } else if (reply.status === 401) {
       $("token-field").hidden = false;
@@ -44,8 +50,20 @@ async function act(action, fields = {}) {
     if (state.view) complain(`${message}: this has not been confirmed, and your choice is still here.`);
     else welcome(`${message}.`);
   } finally {
-    state.busy = false;
+    setBusy(false);
   }
+}
+
+function setBusy(busy) {
+  state.busy = busy;
+  $("saving").hidden = !(busy && state.view);
+  enableActions();
+}
+
+function enableActions() {
+  $("save").disabled = state.busy || state.strength === null;
+  $("undo").disabled = state.busy || !state.view?.progress.last;
+  for (const button of all("#skip, #skipped, #again, #leave")) button.disabled = state.busy;
 }
 
 function welcome(message = "") {
@@ -53,7 +71,7 @@ function welcome(message = "") {
   complain(message);
   for (const part of all("#standing, #tools, #task, #done, #undone, footer")) part.hidden = true;
   $("welcome").hidden = false;
-  $("name").value = state.name ?? "";
+  $("name").value = state.name ?? localStorage.getItem("name") ?? "";
   $("name").focus();
 }
 
@@ -67,20 +85,33 @@ function show(view) {
   $("undone").hidden = !pair?.vote;
   $("leave").textContent = state.name;
   Object.assign($("bar"), { max: progress.wanted || 1, value: progress.votes });
-  $("counts").textContent = `${progress.votes} of ${progress.wanted} votes · ${progress.yours} by you`;
-  $("undo").disabled = !progress.last;
-  document.activeElement.blur();
+  $("counts").replaceChildren(`${progress.left.toLocaleString("en")} left for you`,
+    element("span", { className: "wide" }, ` · ${progress.yours} by you · ${progress.votes} of ${progress.wanted} votes in all`));
+  stopWriting();
   if (pair) {
+    const vote = JSON.parse(localStorage.getItem(`draft ${pair.draft}`)) ?? pair.vote;
     $("task").dataset.pair = pair.id;
     drawTexts();
-    all(".ratings").forEach((box, side) => drawRatings(box, view.attributes, pair.vote?.ratings[side] ?? {}));
-    $("why").value = pair.vote?.justification ?? "";
-    choose(pair.vote?.strength ?? null);
-    document.querySelector("main").scrollTo(0, 0);
-    document.querySelector("main").focus(); // so that the arrow keys scroll it
+    all(".ratings").forEach((box, side) => drawRatings(box, side, vote?.ratings[side] ?? {}));
+    $("why").value = vote?.justification ?? "";
+    choose(vote?.strength ?? null);
+    main.scrollTo(0, 0);
   } else {
     drawEnd(progress);
   }
+}
+
+function draft() {
+  return {
+    strength: state.strength,
+    justification: $("why").value.toWellFormed?.() ?? $("why").value,
+    ratings: all(".ratings").map((box) =>
+      Object.fromEntries(all("[aria-pressed=true]", box).map((button) => [button.name, Number(button.value)]))),
+  };
+}
+
+function keepDraft() {
+  localStorage.setItem(`draft ${state.view.pair.draft}`, JSON.stringify(draft()));
 }
 
 function drawEnd({ votes, wanted, open_to_you: open, skipped }) {
@@ -104,25 +135,31 @@ function drawTexts() {
   $("conversation").replaceChildren(
     ...turns.map((turn) =>
       element("div", { className: turn.role === "user" ? "turn user" : "turn" },
-        element("h2", {}, turn.role), fill(element("div", { className: "text", dir: "auto" }), turn))),
+        element("h2", {}, turn.role), fill(element("div", { className: "text" }), turn))),
   );
   all("#responses .text").forEach((box, side) => fill(box, responses[side]));
 }
 
-function drawRatings(box, attributes, given) {
-  box.replaceChildren(...attributes.map((attribute) => {
+function drawRatings(box, side, given) {
+  const rows = Object.entries(state.view.scales).map(([attribute, [lowest, highest]]) => {
     const buttons = [0, 1, 2, 3, 4].map((value) => element("button", {
       name: attribute,
       value,
+      tabIndex: -1,
       ariaLabel: `${attribute} ${value}`,
       ariaPressed: String(given[attribute] === value),
-      onclick() {
-        const wasOn = this.ariaPressed === "true";
-        for (const button of buttons) button.ariaPressed = String(button === this && !wasOn);
-      },
+      onclick: () => rate(row, buttons[value].ariaPressed === "true" ? null : value),
     }, String(value)));
-    return element("div", {}, element("span", {}, attribute), ...buttons);
-  }));
+    const row = element("div", { role: "group", tabIndex: 0, ariaLabel: `Response ${side + 1}, ${attribute}` },
+      element("span", {}, attribute), ...buttons, element("small", {}, `0 ${lowest} · 4 ${highest}`));
+    return row;
+  });
+  box.replaceChildren(element("b", {}, `Ratings of Response ${side + 1}`), ...rows);
+}
+
+function rate(row, value) {
+  for (const button of all("button", row)) button.ariaPressed = String(Number(button.value) === value);
+  keepDraft();
 }
 
 function choose(strength) {
@@ -130,12 +167,33 @@ function choose(strength) {
   for (const button of all("[data-strength]")) button.ariaPressed = String(Number(button.dataset.strength) === strength);
   const side = strength === null || strength === -100 ? null : Number(strength > 0);
   all("#responses article").forEach((article, index) => article.classList.toggle("preferred", index === side));
-  $("save").disabled = strength === null;
+  enableActions();
 }
 
 function toggle(button) {
   button.ariaPressed = String(button.ariaPressed !== "true");
   return button.ariaPressed === "true";
+}
+
+function startWriting() {
+  document.body.classList.add("writing");
+  state.writing = true;
+  $("why").focus();
+  showHint();
+}
+
+function stopWriting() {
+  document.body.classList.remove("writing");
+  state.writing = false;
+  main.focus(); // so that the arrow keys scroll it
+  showHint();
+}
+
+function showHint() {
+  $("hint").textContent =
+    state.writing ? "Writing: Esc brings the shortcuts back, and Ctrl + Enter saves."
+    : document.activeElement.closest(".ratings") ? "Rating: 0 to 4 rate and move on, ↑ ↓ move, Backspace clears, Esc leaves, Enter saves."
+    : "J writes a justification.";
 }
 
 $("welcome").onsubmit = (event) => {
@@ -144,13 +202,7 @@ $("welcome").onsubmit = (event) => {
   if ($("token").value) sessionStorage.setItem("token", $("token").value.trim());
   act("next");
 };
-$("save").onclick = () => act("vote", {
-  pair: state.view.pair.id,
-  strength: state.strength,
-  justification: $("why").value.toWellFormed?.() ?? $("why").value,
-  ratings: all(".ratings").map((box) =>
-    Object.fromEntries(all("[aria-pressed=true]", box).map((button) => [button.name, Number(button.value)]))),
-});
+$("save").onclick = () => act("vote", { pair: state.view.pair.id, ...draft() });
 $("skip").onclick = () => act("skip", { pair: state.view.pair.id });
 $("undo").onclick = () => act("undo", { pair: state.view.progress.last });
 $("skipped").onclick = () => act("skipped");
@@ -167,29 +219,66 @@ $("rate").onclick = () => {
   for (const box of all(".ratings")) box.hidden = !open;
   if (open) all(".ratings")[0].scrollIntoView({ block: "nearest" });
 };
-for (const button of all("[data-strength]")) button.onclick = () => choose(Number(button.dataset.strength));
+$("write").onclick = () => (state.writing ? stopWriting() : startWriting());
+$("why").onfocus = startWriting;
+$("why").oninput = keepDraft;
+document.addEventListener("focusin", showHint);
+for (const button of all("[data-strength]")) {
+  button.onclick = () => {
+    choose(Number(button.dataset.strength));
+    keepDraft();
+  };
+}
 
-// A click leaves no button focused, so that Enter saves. One reached with Tab keeps Enter for itself.
-document.addEventListener("mousedown", (event) => {
-  if (!event.target.closest("button")) return;
-  event.preventDefault();
-  if (state.view) document.querySelector("main").focus();
-});
-document.addEventListener("keydown", (event) => {
-  if (!state.view || $("help").open || event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  const key = event.key.toLowerCase();
-  let target = { s: $("skip"), u: $("undo"), r: $("rate"), t: $("raw"), j: $("why"), "?": $("guide"), enter: $("save") }[key];
-  target ??= all("[data-key]").find((button) => [key, event.code.replace("Digit", "")].includes(button.dataset.key));
-  if (event.target === $("why")) {
-    if (key === "escape" || (key === "enter" && !event.shiftKey)) document.querySelector("main").focus();
-    if (key !== "enter" || event.shiftKey) return;
+// A click on a button moves no focus, so that typing goes on and Enter saves. A double click is one click.
+document.addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("button")) {
+    event.stopPropagation();
+    event.preventDefault();
   }
-  if (!target?.offsetParent || (key === "enter" && event.target.matches("button"))) return;
+}, true);
+
+// Keys go by their place on the keyboard, so that they work in any layout.
+document.addEventListener("keydown", (event) => {
+  if (!state.view || $("help").open || event.isComposing) return;
+  const code = event.code.replace(/^(Key|Digit|Numpad)/, "");
+  const hasModifier = event.ctrlKey || event.metaKey || event.altKey;
+  let handle = null;
+  if (code === "Escape") handle = stopWriting;
+  else if (code === "Enter" && (event.ctrlKey || event.metaKey)) handle = () => $("save").click();
+  else if (state.writing) {
+    const presses = event.target.matches("button") && ["Enter", "Space"].includes(code);
+    const types = event.key.length === 1 || ["Enter", "Backspace", "Dead", "Process"].includes(event.key);
+    if (types && !presses && !hasModifier) $("why").focus();
+  } else if (!hasModifier) handle = ratingKey(code, event.target.closest(".ratings > div")) ?? shortcut(code, event);
+  if (!handle) return;
   event.preventDefault();
-  if (event.repeat) return;
-  if (target === $("why")) target.focus();
-  else target.click();
+  if (!event.repeat) handle();
 });
+
+function ratingKey(code, row) {
+  if (!row) return null;
+  const rows = all(".ratings > div");
+  const move = (step) => rows[rows.indexOf(row) + step]?.focus();
+  if (/^[0-4]$/.test(code)) return () => { rate(row, Number(code)); move(1); };
+  if (/^\d$/.test(code)) return () => {}; // a slip here must not change the choice
+  return { ArrowDown: () => move(1), ArrowUp: () => move(-1), Backspace: () => rate(row, null), R: stopWriting }[code];
+}
+
+function shortcut(code, event) {
+  if (code === "J" && state.view.pair) return startWriting;
+  if (code === "R" && state.view.pair) {
+    return () => {
+      if ($("rate").ariaPressed !== "true") $("rate").click();
+      all(".ratings > div")[0].focus();
+    };
+  }
+  if (code === "Enter" && event.target.matches("summary, button:not([data-strength])")) return null; // reached with Tab
+  const named = { S: "skip", U: "undo", T: "raw", Slash: "guide", Enter: "save" }[event.key === "?" ? "Slash" : code];
+  const button = named ? $(named) : all("[data-key]").find((choice) => choice.dataset.key === code);
+  return button?.offsetParent ? () => button.click() : null;
+}
 
 function start() {
   const linked = location.hash.match(/^#token=(.+)/);

@@ -1,0 +1,50 @@
+"""LaTeX to MathML, which browsers typeset by themselves. A formula that would lose anything is not typeset."""
+
+import re
+import unicodedata
+from collections import Counter
+from html import unescape
+from xml.etree.ElementTree import Element, tostring
+
+from latex2mathml.converter import convert_to_element
+
+LONGEST = 3000
+# What can neither hide, move, load nor run anything, with the number of children that it must have.
+_CHILDREN = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "munder": 2, "mover": 2, "msubsup": 3, "munderover": 3}
+_TAGS = {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "msqrt", "mstyle", "menclose", "mtable", "mtr", "mtd"}
+_ATTRIBUTES = {
+    **dict.fromkeys(("display", "displaystyle", "stretchy", "fence", "form", "accent", "movablelimits"), r"\w+"),
+    **dict.fromkeys(("columnalign", "columnspacing", "rowspacing", "linethickness"), r"[\w. ]+"),
+    **dict.fromkeys(("width", "minsize", "maxsize", "lspace", "rspace"), r"[0-2](\.\d+)?(em)?|negativethinmathspace"),
+    "scriptlevel": "[01]",
+    "notation": "box",
+    "mathvariant": "normal|bold|italic|bold-italic",
+}
+_NOT_DRAWN = re.compile(
+    r"\\begin\{array\}\{[lcr]*\}|\\(begin|end)\{[a-zA-Z]+\*?\}|\\[a-zA-Z]+|\\[,;:! \\]|[{}^_&~'\s\\]"
+)
+_AS_TYPED = str.maketrans("−∗·∣", "-*.|")
+
+
+def to_mathml(latex: str, display: bool) -> str | None:
+    latex = re.sub(r"(\\(?:begin|end))\{(?:aligned|align|split)\}", r"\1{align*}", latex)
+    if len(latex) > LONGEST or not latex.strip():
+        return None
+    try:
+        math = convert_to_element(latex, display="block" if display else "inline")
+    except Exception:  # the converter's errors share no base class
+        return None
+    math.attrib.pop("xmlns", None)
+    for element in math.iter():
+        element.text = element.text and re.sub(r"&#x[0-9A-F]{4,5};", lambda code: unescape(code[0]), element.text)
+    drawn = unicodedata.normalize("NFKC", "".join(math.itertext())).translate(_AS_TYPED)
+    lost = Counter(_NOT_DRAWN.sub("", unicodedata.normalize("NFKC", latex).translate(_AS_TYPED))) - Counter(drawn)
+    is_understood = "\\" not in drawn and drawn.count("&") == latex.count("\\&")
+    if lost or not is_understood or not all(map(_is_drawn_in_full, math.iter())):
+        return None
+    return tostring(math, encoding="unicode", short_empty_elements=False)
+
+
+def _is_drawn_in_full(element: Element) -> bool:
+    is_known = element.tag in _TAGS or len(element) == _CHILDREN.get(element.tag)
+    return is_known and all(re.fullmatch(_ATTRIBUTES.get(name, "(?!)"), value) for name, value in element.items())

@@ -1,0 +1,157 @@
+"""What is shown is what was written."""
+
+import re
+from html import unescape
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reward_recipes.collection.markdown import as_typed, pair_to_html, to_html
+
+HARMFUL = [
+    "<script>",
+    "<img src=x onerror=a>",
+    "<!--",
+    "![a](http://x/y)",
+    "[a](javascript:b)",
+    "[a]: ",
+    '"',
+    "<http://x>",
+    "&lt;",
+    '[a](/b "<i>")',
+    '```"><b ',
+    "$\\text{<img src=x>&#x3c;b}$",
+    "$\\href{http://x}{a}$",
+    "$\\style{color:red}{a}$",
+    "$\\phantom{7}$",
+    "$\\color{white}7$",
+]
+STRUCTURE = [
+    "\n",
+    "\n\n",
+    "```",
+    "```html\n",
+    "`",
+    "> ",
+    "- ",
+    "+ ",
+    "1. ",
+    "# ",
+    "*",
+    "**",
+    "_",
+    "~~",
+    "|a|\n|:-:|\n|",
+    "|",
+    " ",
+    "    ",
+    "\t",
+    "\\(",
+    "\\)",
+    "\\[",
+    "\\]",
+    "$",
+    "$$",
+    "---",
+    "===",
+    "^",
+    "{",
+    "}",
+    "%",
+    "\\frac",
+    "\\le",
+    "x",
+    "7",
+    "=",
+    "if a:",
+    "مرحبا",
+]
+TAGS = "p div span pre code em strong s ul ol li hr blockquote table thead tbody tr th td h1 h2 h3 bdi"
+TAGS += " math mrow mi mn mo mtext mspace msub msup msubsup mfrac"
+ATTRIBUTES = {"class", "style", "start", "dir", "display", "stretchy", "width"}
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=400)
+
+
+def texts(pieces):
+    return st.lists(st.sampled_from(pieces), max_size=8).map("".join)
+
+
+def characters(html):
+    return unescape(re.sub("<[^>]*>", "", html))
+
+
+@seeded
+@given(texts([*HARMFUL, *STRUCTURE, "> " * 45]))
+def test_only_harmless_tags_come_out(text):
+    class Check(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            assert tag in TAGS.split() and {name for name, _ in attributes} <= ATTRIBUTES
+
+    Check().feed(to_html(text))
+
+
+@seeded
+@given(
+    texts(STRUCTURE),
+    texts(STRUCTURE),
+    st.lists(st.sampled_from([*"ab12+-*/=<>_^", "", "\n a", "\n  a", "\n    a"]), min_size=2, max_size=2, unique=True),
+)
+def test_responses_that_differ_in_one_place_never_look_the_same(before, after, middles):
+    """Either a character that is not white space differs on the page, or both are there exactly as typed."""
+    written = [f"{before}{middle}{after}" for middle in middles]
+    shown = pair_to_html(written)
+    first, second = ("".join(characters(html).split()) for html in shown)
+    assert first != second or (
+        list(map(characters, shown)) == written and all('class="plain"' in html for html in shown)
+    )
+
+
+@seeded
+@given(texts(STRUCTURE), texts(STRUCTURE))
+def test_no_digit_is_lost_wherever_it_stands(before, after):
+    assert "9" in characters(to_html(f"{before}9{after}"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "  456\n- 123\n-----\n  579",
+        "456\n+ 123\n-----\n579",
+        "def f(*args, **kwargs):\n    # add\n    total = 0\n\n    return total\n\n# call it\nf(1)",
+        ">>> 2 ** 3\n8",
+        "|a|b|\n|-|-|\n|P(A|B)|0.3|",
+        "> " * 60 + "deep",
+    ],
+)
+def test_what_markdown_would_change_is_shown_as_typed_and_the_rest_is_rendered(text):
+    assert to_html(f"**Here**:\n\n{text}") == to_html("**Here**:") + as_typed(text) and "<strong>" in to_html(
+        "**Here**:"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2*3*4, __init__ and (*p)(*q)",
+        "- 5\n+ 5\n* 5",
+        "1. a\n07. b",
+        "It costs $5 or $10, in $HOME/$USER.",
+        "x = 1\n===",
+        "# x = 1",
+        "[note]: unseen",
+        r"$\phantom{7}$ \(5 % 2\) $\unknown{3}$ $\frac{1}$ $\cancel{3}$",
+    ],
+)
+def test_every_character_stays(text):
+    assert characters(to_html(text)).split() == text.split()
+
+
+def test_maths_code_and_direction():
+    html = to_html("So $x^* = 3$ and $y^*$:\n$$\nf = \\frac{1}{2}\n- 4x\n$$\n```python\nif a < b: pass\n```")
+    assert html.count("<math") == 3 and "<mfrac>" in html and "<li" not in html and "<em>" not in html
+    assert "f=12−4x" in characters(html) and '<span class="k">if</span>' in html
+    arabic = to_html("Python هي لغة برمجة سهلة f(x)\n\nPlain English.")
+    assert arabic.count('<p dir="rtl">') == 1 and '<bdi dir="ltr">f(x)</bdi>' in arabic
+    assert "⟨U+202E⟩" in to_html("12\u202e34")
