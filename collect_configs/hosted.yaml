@@ -1,7 +1,7 @@
 # The four steps, with your own model behind vLLM and the others at a provider. Not run: change the names to yours.
 #   reward-recipes collect collect_configs/hosted.yaml --dry-run
 #   reward-recipes collect collect_configs/hosted.yaml
-# docs/collecting.md has every key. The thresholds are ours: we did not find those of arXiv 2406.16486.
+# `reward-recipes docs collecting` has every key. The thresholds are ours: we did not find those of arXiv 2406.16486.
 
 input: collect_configs/prompts.jsonl  # a model-written sample. Yours needs `prompt`, and may have `category`
 output_dir: outputs/collect_hosted

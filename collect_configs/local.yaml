@@ -1,8 +1,8 @@
 # The four steps on two CPU cores, with small local models and the demo's reward model.
-#   make demo
+#   python data_prep/helpsteer2.py sample --out data/sample && accelerate launch recipes/demo.yaml
 #   reward-recipes collect collect_configs/local.yaml
 #   reward-recipes label outputs/collect_local
-# It shows the pipeline working. A judge this small says little about quality: see docs/results.md.
+# It shows the pipeline working. A judge this small says little about quality: see `reward-recipes docs results`.
 
 input: collect_configs/prompts.jsonl  # model-written
 output_dir: outputs/collect_local

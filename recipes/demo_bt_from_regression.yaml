@@ -1,8 +1,10 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
-# Stage 2 of `make stages`: scaled Bradley-Terry from the regression model, on the synthetic, model-labelled sample.
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
+# Stage 2 of `reward-recipes stages`: scaled Bradley-Terry from the regression model, on the synthetic, model-labelled sample.
 #   accelerate launch recipes/demo_regression.yaml
 #   accelerate launch recipes/demo_bt_from_regression.yaml
-# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (`reward-recipes docs results`).
 
 # Model
 model_name_or_path: outputs/demo_regression

@@ -1,8 +1,10 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # SmolLM2-135M-Instruct as a policy, with LoRA and the scaled DPO loss, on the synthetic, model-labelled sample.
-#   make sample
+#   python data_prep/helpsteer2.py sample --out data/sample
 #   accelerate launch recipes/demo_dpo.yaml
-# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (`reward-recipes docs results`).
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

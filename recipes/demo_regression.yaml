@@ -1,8 +1,10 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
-# Stage 1 of `make stages`: SmolLM2-135M-Instruct learns the helpfulness ratings of the synthetic, model-labelled sample.
-#   make sample
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
+# Stage 1 of `reward-recipes stages`: SmolLM2-135M-Instruct learns the helpfulness ratings of the synthetic, model-labelled sample.
+#   python data_prep/helpsteer2.py sample --out data/sample
 #   accelerate launch recipes/demo_regression.yaml
-# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (`reward-recipes docs results`).
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

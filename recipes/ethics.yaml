@@ -1,8 +1,10 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # SmolLM2-135M-Instruct with LoRA learns which of two everyday scenarios people find more pleasant. It is not chat data.
 #   python data_prep/ethics.py
 #   accelerate launch recipes/ethics.yaml
-# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (`reward-recipes docs results`).
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

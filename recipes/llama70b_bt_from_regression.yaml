@@ -1,5 +1,7 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
-# Stage 2 of `make stages SIZE=llama70b`: scaled Bradley-Terry from the regression model, with its head.
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
+# Stage 2 of `reward-recipes stages`: scaled Bradley-Terry from the regression model, with its head.
 #   accelerate launch recipes/llama70b_regression.yaml
 #   accelerate launch recipes/llama70b_bt_from_regression.yaml
 # Hardware: one node of 8 × 80 GB with 1.5 TB of host memory (about 1.4 TB is used) and 2.4 TB of free disk.

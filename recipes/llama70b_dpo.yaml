@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-70B-Instruct as a policy, every parameter, with the scaled DPO loss on HelpSteer2.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/llama70b_dpo.yaml
 # Hardware: one node of 8 × 80 GB with 1.5 TB of host memory and 2.4 TB of free disk.
 # Values: ours, untuned. We found none for the DPO runs of HelpSteer2-Preference (arXiv 2410.01257).

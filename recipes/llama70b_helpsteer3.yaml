@@ -1,4 +1,6 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.3-70B-Instruct, every parameter, with the scaled Bradley-Terry loss on HelpSteer3 in English.
 #   python data_prep/helpsteer3_english.py
 #   accelerate launch recipes/llama70b_helpsteer3.yaml

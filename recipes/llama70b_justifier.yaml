@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-70B-Instruct, every parameter, as the Pairwise Justifier on HelpSteer2: it explains, then gives a verdict.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/llama70b_justifier.yaml
 # Hardware: one node of 8 × 80 GB with 1.5 TB of host memory and 2.4 TB of free disk.
 # Values: those of llama70b_bt, untuned. We did not find the settings of HelpSteer2-Preference (arXiv 2410.01257).

@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-8B-Instruct, every parameter, with the scaled Bradley-Terry loss on HelpSteer2.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/llama8b_bt.yaml
 # Hardware: one node of 8 × 40 GB, or 4 × 80 GB.
 # Values: ours, untuned. The optimiser settings are those of HelpSteer2-Preference (arXiv 2410.01257).

@@ -1,5 +1,7 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
-# Stage 2 of `make stages SIZE=llama8b`: scaled Bradley-Terry from the regression model, with its head.
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
+# Stage 2 of `reward-recipes stages`: scaled Bradley-Terry from the regression model, with its head.
 #   accelerate launch recipes/llama8b_regression.yaml
 #   accelerate launch recipes/llama8b_bt_from_regression.yaml
 # Hardware: one node of 8 × 40 GB, or 4 × 80 GB.

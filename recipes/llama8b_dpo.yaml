@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-8B-Instruct as a policy, every parameter, with the scaled DPO loss on HelpSteer2.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/llama8b_dpo.yaml
 # Hardware: 8 × 40 GB, or 4 × 80 GB.
 # Values: ours, untuned. We found none for the DPO runs of HelpSteer2-Preference (arXiv 2410.01257).

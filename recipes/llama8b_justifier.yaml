@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-8B-Instruct, every parameter, as the Pairwise Justifier on HelpSteer2: it explains, then gives a verdict.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/llama8b_justifier.yaml
 # Hardware: one node of 8 × 40 GB, or 4 × 80 GB.
 # Values: those of llama8b_bt, untuned. We did not find the settings of HelpSteer2-Preference (arXiv 2410.01257).

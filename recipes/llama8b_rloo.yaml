@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-8B-Instruct as a policy, with LoRA and REINFORCE (RLOO) on HelpSteer2's prompts.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/llama8b_bt_lora.yaml
 #   accelerate launch recipes/llama8b_rloo.yaml
 # Hardware: 8 × 80 GB, each with its own copy of the reward model. On fewer, lower global_batch_size in step.

@@ -1,4 +1,6 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Llama-3.1-8B-Instruct, every parameter, with the regular Bradley-Terry loss on Skywork v0.2 and Tulu 3.
 #   python data_prep/skywork_tulu3.py
 #   accelerate launch recipes/llama8b_skywork_tulu3.yaml

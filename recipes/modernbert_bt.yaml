@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # ModernBERT-base, a 149M encoder, with every parameter trained and the scaled Bradley-Terry loss on HelpSteer2.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/modernbert_bt.yaml
 # Hardware: one GPU of 16 GB or more. An encoder takes padded batches.
 # Values: ours, untuned. The optimiser settings are those of HelpSteer2-Preference (arXiv 2410.01257).

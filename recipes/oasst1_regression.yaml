@@ -1,8 +1,10 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
-# Stage 1 of `make stages SIZE=oasst1`: SmolLM2-135M-Instruct learns OpenAssistant's helpfulness ratings.
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
+# Stage 1 of `reward-recipes stages`: SmolLM2-135M-Instruct learns OpenAssistant's helpfulness ratings.
 #   python data_prep/oasst1.py
 #   accelerate launch recipes/oasst1_regression.yaml
-# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (docs/results.md).
+# Hardware: 2 CPU cores. Values: ours. Run at this size: yes (`reward-recipes docs results`).
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Qwen3.5-35B-A3B, a mixture of experts, with LoRA and the scaled Bradley-Terry loss on HelpSteer2.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/qwen3_5_35b_moe_bt_lora.yaml
 # Hardware: 2 to 8 GPUs of 80 GB, with zero3.
 # On a GPU, `pip install flash-linear-attention` replaces the slow PyTorch version of its linear attention.

@@ -1,6 +1,8 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # Qwen3-8B with LoRA and the scaled Bradley-Terry loss on HelpSteer2.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/qwen8b_bt_lora.yaml
 # Hardware: one GPU of 32 GB or more.
 # Values: ours, untuned. The optimiser settings are those of HelpSteer2-Preference (arXiv 2410.01257).

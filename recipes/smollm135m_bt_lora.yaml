@@ -1,8 +1,10 @@
 launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+# The line above and the last one make this YAML file a Python program too, so that `accelerate launch` can run it.
+#
 # SmolLM2-135M-Instruct with LoRA and the scaled Bradley-Terry loss, on HelpSteer2: real data without a GPU.
-#   make prep
+#   python data_prep/helpsteer2.py
 #   accelerate launch recipes/smollm135m_bt_lora.yaml
-# Hardware: a CPU with 16 GiB. Values: ours. Run at this size: on 485 of the pairs (docs/results.md).
+# Hardware: a CPU with 16 GiB. Values: ours. Run at this size: on 485 of the pairs (`reward-recipes docs results`).
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-"""The recipes, configs and prep scripts that ship with the package."""
+"""The recipes, configs, prep scripts and manual that ship with the package."""
 
 import shutil
 from filecmp import cmp
@@ -30,3 +30,13 @@ def write_starter_files(target: Path, overwrite: bool) -> list[Path]:
     except OSError as error:
         raise UserError(f"Cannot write {error.filename}: {error.strerror}. Name another folder.") from None
     return list(pending)
+
+
+def manual_page(name: str | None) -> str:
+    """Return a page of the manual, or without `name` the list of pages."""
+    pages = {path.stem: path.read_text(encoding="utf-8") for path in sorted((starter_folder() / "docs").glob("*.md"))}
+    if name is None:
+        return "\n".join(f"{page:14}{text.splitlines()[0].lstrip('# ')}" for page, text in pages.items())
+    if name not in pages:
+        raise UserError(f"The manual has no page `{name}`. Choose among {', '.join(pages)}.")
+    return pages[name]

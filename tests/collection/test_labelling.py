@@ -201,7 +201,10 @@ def test_a_justification_is_never_half_renumbered(tmp_path, cli, offer, serve, w
         assert (second["justification"], "problem" in second) == ("" if flagged else right, flagged)
 
 
-def test_words_against_their_own_vote_are_flagged(tmp_path, cli, offer, serve):
+@pytest.mark.parametrize(
+    "words", ["Response 1 is clearly better, since", "I prefer Response 1.", "Response 2 is worse."]
+)
+def test_words_against_their_own_vote_are_flagged(tmp_path, cli, offer, serve, words):
     client = serve(offer(1, votes=1))
     act(
         client,
@@ -209,13 +212,13 @@ def test_words_against_their_own_vote_are_flagged(tmp_path, cli, offer, serve):
         "one",
         pair=act(client, "next", "one")["pair"]["id"],
         strength=2,
-        justification="Response 1 is better.",
+        justification=words,
     )
     assert "contradicts its vote: 1" in cli("label", tmp_path, "--export", tmp_path / "votes.jsonl")
     (row,) = read_lines(tmp_path / "votes.jsonl")
     assert (row["preference_statement"], row["all_preferences_unprocessed"][0]["as_typed"]) == (
         "",
-        "Response 1 is better.",
+        words,
     )
 
 

@@ -135,6 +135,13 @@ def test_what_markdown_would_change_is_shown_as_typed_and_the_rest_is_rendered(t
     "text",
     [
         "2*3*4, __init__ and (*p)(*q)",
+        "rm a/*.o b/*.o",
+        "rm *.txt and ls foo/*.py",
+        "SELECT *, COUNT(*) FROM t",
+        's = "**" + s + "**"',
+        "/* c */ x /* d */",
+        r"See \[1\], sed s/\(ab\)/x/ and $5 to 10$ each",
+        "## Learn C #",
         "- 5\n+ 5\n* 5",
         "1. a\n07. b",
         "It costs $5 or $10, in $HOME/$USER.",
@@ -148,10 +155,23 @@ def test_every_character_stays(text):
     assert characters(to_html(text)).split() == text.split()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        " Sure: **it** is *so* (**very**).",
+        "**Step 1:** go\n> - **on**",
+        "- Code:\n  ```\n  >>> 1\n  ```\n- ***next***",
+        r"$\sqrt[3]{8} \not= \mathbb R^n \sin x$",
+    ],
+)
+def test_ordinary_markdown_is_rendered(text):
+    assert not re.search(r"plain|typed|\*", to_html(text))
+
+
 def test_maths_code_and_direction():
     html = to_html("So $x^* = 3$ and $y^*$:\n$$\nf = \\frac{1}{2}\n- 4x\n$$\n```python\nif a < b: pass\n```")
     assert html.count("<math") == 3 and "<mfrac>" in html and "<li" not in html and "<em>" not in html
     assert "f=12−4x" in characters(html) and '<span class="k">if</span>' in html
     arabic = to_html("Python هي لغة برمجة سهلة f(x)\n\nPlain English.")
     assert arabic.count('<p dir="rtl">') == 1 and '<bdi dir="ltr">f(x)</bdi>' in arabic
-    assert "⟨U+202E⟩" in to_html("12\u202e34")
+    assert "⟨U+202E⟩3⟨U+200B⟩" in to_html("12\u202e3\u200b4")

@@ -10,6 +10,7 @@ from tiny import chat, plain_rewards, tiny_model, tiny_tokenizer
 
 from reward_recipes import RewardModel
 from reward_recipes.data import load_split
+from reward_recipes.evaluation import evaluate_scored
 
 ROWS = [{"prompt": f"Question {n // 3}", "response": f"{n} {'is not ' * (n % 7)}", "mine": n} for n in range(200)]
 
@@ -27,6 +28,8 @@ def test_pairs_get_both_rewards_and_prepare_again(tmp_path, cli, reward_model, p
             out, f"{side}_reward"
         )
     cli("prep", out, "--out", tmp_path / "again")
+    share = sum(row["chosen_reward"] > row["rejected_reward"] for row in read_lines(out)) / 18
+    assert evaluate_scored(out, tmp_path / "eval")["accuracy"] == share
     assert [load_split(tmp_path / "again", split) for split in splits] == [pairs[:9], pairs[9:]]
     cli("score", reward_model, prepared / "ratings", "--split", "validation", "--out", out, "--overwrite")
     ratings = load_split(prepared / "ratings", "validation")
@@ -52,7 +55,9 @@ def test_a_file_of_pairs_keeps_its_columns_and_a_winner_decides_the_sides(tmp_pa
         csv.writer(file).writerows([header, ["Why?", "no", "It is good", "b"], ["Why?", "x", "y", "tie"]])
     assert "Left out 1 rows" in cli("score", reward_model, votes, "--out", out, "--overwrite")
     assert read_lines(out) == [
-        {"prompt": chat("Why?", "")[:1], "chosen": chat("", "It is good")[1:], "rejected": chat("", "no")[1:]} | added
+        {"prompt": chat("Why?", "")[:1], "chosen": chat("", "It is good")[1:], "rejected": chat("", "no")[1:]}
+        | added
+        | {"source_row": dict(zip(header, ["Why?", "no", "It is good", "b"], strict=True))}
     ]
 
     both = write_rows(

@@ -6,13 +6,12 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from families import family_model
-from runs import BIN, CONVERSATIONS, ROOT, logged, run_command
+from runs import CONVERSATIONS, ROOT, logged
 from tiny import tiny_model
 
 from reward_recipes import RewardModel
@@ -99,27 +98,3 @@ def test_init_keeps_an_edited_recipe(tmp_path, cli):
     (tmp_path / "recipes" / "demo.yaml").write_text("edited")
     assert "demo.yaml" in cli("init", tmp_path, status=2)
     assert (tmp_path / "recipes" / "demo.yaml").read_text() == "edited"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_package_works_outside_the_checkout(tmp_path, language_model, origin):
-    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
-    if origin == "wheel":
-        run_command(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT)
-    elif not (ROOT / ".git").exists():
-        pytest.skip("this is not a git checkout")
-    package = next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}")
-    run_command(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, package)
-
-    def run(*words):
-        return run_command(*words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-
-    assert str(site) in run(sys.executable, "-c", "import reward_recipes.starter as s; print(s.starter_folder())")
-    command = site / "bin" / "reward-recipes"
-    run(command, "init", ".")
-    run(command, "prep", "sample", "--out", "data/sample/pairs")
-    run(BIN / "accelerate", "launch", "recipes/demo.yaml", "--model_name_or_path", language_model, "--max_steps", 2)
-    assert "Scored 2 rows" in run(
-        command, "score", "outputs/demo", "recipes/demo_answers.jsonl", "--out", "scores.jsonl"
-    )

@@ -142,6 +142,8 @@ def test_pairs_that_do_not_say_which_was_which_train_on_verdicts(tmp_path, cli, 
             (f"Response 1 is better than {words}.", None)
             for words in ("2", "R2", "the second", "B", "the one on the right", "the 2nd")
         ),
+        ("Response 1 is better. Left is right.", None),
+        ("Response 1 is better. A is concise.", None),
         ("Responses 1 and 2 differ, and Response 1 wins.", None),
         ("La première est meilleure.", None),
     ],
@@ -245,7 +247,7 @@ def test_verdicts_are_counted_shown_and_compared_with_a_scalar_model(tmp_path, c
     scalar = evaluate(reward_model, data, tmp_path / "scalar")
     judged = compare([tmp_path / "scalar", tmp_path / "judge"])["evaluations"][1]["figures"]["accuracy"]
     assert judged["difference"] == 1 / 4 - scalar["accuracy"]
-    cli("score", run, data, "--out", tmp_path / "scored.jsonl")
+    assert "2 have no verdict" in cli("score", run, data, "--out", tmp_path / "scored.jsonl")
     rows = read_lines(tmp_path / "scored.jsonl")
     assert [row["verdict"] for row in rows] == ["chosen", "rejected", None, None]
     assert rows[0]["explanation"] == answer("good", "bad")

@@ -1,13 +1,15 @@
 """Arguments in, one call, output out. Commands import what they need when they run, to keep `--help` quick."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from reward_recipes.cli.collect import collect, label
 from reward_recipes.cli.evaluate import compare, evaluate
 from reward_recipes.cli.prep import prep
-from reward_recipes.cli.train import TAKES_OVERRIDES, init, plan, stages, train
+from reward_recipes.cli.train import TAKES_OVERRIDES, docs, init, plan, stages, train
 from reward_recipes.cli.use import best_of_n, expo, export, score, serve
 from reward_recipes.errors import check_is_utf8, exit_on_user_error
 
@@ -27,6 +29,22 @@ app.command()(serve)
 app.command()(collect)
 app.command()(label)
 app.command()(init)
+app.command()(docs)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"reward-recipes {version('reward-recipes')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

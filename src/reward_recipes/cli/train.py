@@ -1,4 +1,4 @@
-"""`train`, `plan`, `init` and `stages`."""
+"""`train`, `plan`, `init`, `docs` and `stages`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,10 @@ TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def train(context: typer.Context, recipe: RecipePath) -> None:
-    """Train a recipe, or resume it. --overwrite starts afresh; --skip_plan skips the memory check."""
+    """Train a recipe, or resume it.
+
+    `reward-recipes docs recipes` lists every key. --overwrite starts afresh, and --skip_plan skips the memory check.
+    """
     stopping.listen()  # before the slow imports, during which the signal would kill the process
     from reward_recipes.methods import read_recipe
     from reward_recipes.training.run import train
@@ -61,6 +64,15 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], overwrite: Over
     from reward_recipes.starter import write_starter_files
 
     typer.echo(f"Wrote {len(write_starter_files(folder, overwrite))} files into {folder.resolve()}.")
+
+
+def docs(
+    page: Annotated[str | None, typer.Argument(help="Such as tutorial or recipes. Default: list them.")] = None,
+) -> None:
+    """Print a page of the manual."""
+    from reward_recipes.starter import manual_page
+
+    typer.echo(manual_page(page))
 
 
 def stages(

@@ -101,7 +101,7 @@ def _hint(detail: Any) -> str:
     *parents, key = detail["loc"]
     sections = {"models": Generator, "prompts": Prompts, "responses": Responses, "filter": Filter, "label": Label}
     section: Any = sections[parents[0]] if parents else Config
-    return suggestion(str(key), section.model_fields) or " See docs/collecting.md."
+    return suggestion(str(key), section.model_fields) or " `reward-recipes docs collecting` lists the keys."
 
 
 def _conflicts(config: Config) -> Iterator[str]:

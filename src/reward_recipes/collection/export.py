@@ -1,6 +1,5 @@
 """Votes, or the judge's grades, to HelpSteer2's schema, which `prep` reads."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from reward_recipes.collection.ballots import FILE, Ballots, Vote
 from reward_recipes.collection.pairs import Pair
 from reward_recipes.data import NEITHER, agreement, three_closest
 from reward_recipes.data.messages import as_cell
-from reward_recipes.data.references import with_responses_swapped
+from reward_recipes.data.references import claimed_winners, with_responses_swapped
 from reward_recipes.data.votes import closest_triples
 from reward_recipes.errors import UserError
 from reward_recipes.outputs import check_apart, staged_file, write_lines
@@ -38,15 +37,9 @@ class Cast(NamedTuple):
 
     @property
     def contradicts(self) -> bool:
-        """Whether the words open by calling better the response that the vote is against."""
-        claim = re.match(
-            r"\W*response\s*#?([12]) is (slightly |much )?better( than| because|[.!]|$)", self.typed, re.IGNORECASE
-        )
-        return (
-            claim is not None
-            and self.strength != NEITHER
-            and (claim[1] == "1") != ((self.strength < 0) != self.swapped)
-        )
+        """Whether the words call better only the response that the vote is against."""
+        loser_as_shown = 2 if (self.strength < 0) != self.swapped else 1
+        return self.strength != NEITHER and claimed_winners(self.typed) == {loser_as_shown}
 
     @property
     def problem(self) -> str | None:

@@ -21,17 +21,21 @@ from pygments.util import ClassNotFound
 
 from reward_recipes.collection.maths import to_mathml
 
-LONGEST_MARKDOWN, LONGEST_HIGHLIGHTED = 100_000, 10_000
+LONGEST_MARKDOWN, MOST_LINES, LONGEST_HIGHLIGHTED = 100_000, 3000, 10_000
 
-# A lone $ opens a formula only where it is unlike a price or a shell's variable.
+# A formula must be unlike a price, a shell's variable, a group in a regular expression and an escaped [1].
 _MATH = re.compile(
-    r"\$\$(?P<a>[^$]{1,3000})\$\$|\\\[(?P<b>.{1,3000}?)\\\]|\\\((?P<c>.{1,3000}?)\\\)"
-    r"|(?<![\w\\$])\$(?P<d>[^\s$`](?:[^$`\n]{0,500}[^\s$`\\])?)\$(?![\w${(])",
+    r"\$\$(?P<a>[^$]{1,3000})\$\$|\\\[(?!\w+\\\])(?P<b>.{1,3000}?)\\\]|(?<!/)\\\((?P<c>.{1,3000}?)\\\)"
+    r"|(?<![\w\\$])\$(?![^$\\]* [a-z]{2,} )(?P<d>[^\s$`](?:[^$`\n]{0,500}[^\s$`\\])?)\$(?![\w${(])",
     re.DOTALL | re.ASCII,
 )
 _SUM = re.compile(r"[\s\d.,+\-−×÷x*/=_()$%]*\n[ \t]*[-=_]{2,}[\s\d.,+\-−×÷x*/=_()$%]*")
-_OVERRIDES = re.compile("[\u202a-\u202e\u2066-\u2069\0-\x08\x0b\x0c\x0e-\x1f]")  # they reorder text, or do not show
+# These reorder text, or do not show.
+_UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\u200b\u2060\ufeff\xad\0-\x08\x0b\x0c\x0e-\x1f]")
 _LATIN = re.compile(r"[A-Za-z_](?:[ -~]*[A-Za-z0-9_)\]}+#;])?")
+# Emphasis: the character before, the marks and the first one inside; and the last one inside with the one after.
+_OPENS = re.compile(r"""[^!-~]\*+([^!-~]|[A-Za-z0-9"'(\[$+-])|(["':-]\*+|[(\[]\*\*)([^!-~]|[A-Za-z0-9])""")
+_CLOSES = re.compile(r"[^/(][^A-Za-z0-9]")
 _DIRECTED = ("paragraph", "heading", "list_item", "bullet_list", "ordered_list", "blockquote", "table", "th", "td")
 
 
@@ -47,25 +51,24 @@ def as_typed(text: str) -> str:
 
 
 def to_html(text: str) -> str:
-    if len(text) > LONGEST_MARKDOWN:
-        return as_typed(text)
     lines = re.split(r"\r\n?|\n", _spelt_out(text))
-    parts: list[str] = []
-    typed_from: int | None = None  # neighbouring passages that are shown as typed share a box
+    if len(text) > LONGEST_MARKDOWN or len(lines) > MOST_LINES:
+        return as_typed(text)
+    parts: list[str | slice] = []  # HTML, or the lines of neighbouring passages that are shown as typed
     for start, end, tokens in _passages(lines):
-        source = "\n".join(lines[start:end])
-        is_comment = typed_from is not None and source.startswith("# ")
+        source, previous = "\n".join(lines[start:end]), parts[-1] if parts else ""
+        is_comment = isinstance(previous, slice) and source.startswith("# ")
         if not is_comment and (html := _rendered(source, tokens)) is not None:
-            parts, typed_from = [*parts, html], None
-        elif typed_from is None:
-            parts, typed_from = [*parts, as_typed(source)], start
+            parts.append(html)
+        elif isinstance(previous, slice):
+            parts[-1] = slice(previous.start, end)
         else:
-            parts[-1] = as_typed("\n".join(lines[typed_from:end]))
-    return "".join(parts)
+            parts.append(slice(start, end))
+    return "".join(as_typed("\n".join(lines[part])) if isinstance(part, slice) else part for part in parts)
 
 
 def _spelt_out(text: str) -> str:
-    return _OVERRIDES.sub(lambda match: f"⟨U+{ord(match[0]):04X}⟩", text)
+    return _UNSEEN.sub(lambda match: f"⟨U+{ord(match[0]):04X}⟩", text)
 
 
 def _text_in(html: str) -> str:
@@ -93,8 +96,10 @@ def _rendered(source: str, tokens: list[Token]) -> str | None:
         tokens[at + 1] for at, token in enumerate(tokens) if token.type == "paragraph_open" and not token.level
     ]
     is_indented = any(re.search(r"\n[ \t]", _MATH.sub("x", inline.content)) for inline in paragraphs)
-    is_indented |= tokens[0].type in ("paragraph_open", "code_block") and source[:1] in " \t"
-    if is_indented or (tokens[0].type != "fence" and re.search(r"(?m)^ *(>>|>=|> *-?\d(?!\. ))", source)):
+    is_indented |= tokens[0].type in ("paragraph_open", "code_block") and source.startswith(("  ", "\t"))
+    if is_indented or (
+        all(token.type != "fence" for token in tokens) and re.search(r"(?m)^ *(>>|>=|> *-?\d(?!\. ))", source)
+    ):
         return None
     if len(source) < 2000 and len(tokens) > 1 and _SUM.fullmatch(source):
         return None
@@ -107,18 +112,18 @@ def _rendered(source: str, tokens: list[Token]) -> str | None:
 
 def _structure(source: str, tokens: list[Token]) -> Counter[str]:
     """Count the marks that the blocks and their emphasis are drawn in place of."""
-    marks = Counter[str]()
+    marks, kinds = Counter[str](), {token.type for token in tokens}
     for token in (each for block in tokens for each in [block, *(block.children or [])]):
-        if token.type in ("em_open", "strong_open", "s_open", "code_inline", "fence", "heading_open"):
+        if token.type in ("em_open", "strong_open", "s_open", "code_inline", "fence"):
             marks.update(token.markup * 2)
+        elif token.type == "hr" or (token.type == "heading_open" and token.tag != "h1"):
+            marks.update(token.markup)
         elif token.type == "link_open":
             marks.update('[]""<>')
-        elif token.type == "table_open":
-            marks.update("".join(re.findall(r"(?m)^[ \t>]*[|:-][ \t|:-]*$|\\?\|", source)))
-        elif token.type == "blockquote_open":
-            marks.update("".join(re.findall(r"(?m)^[ \t>]+", source)) + ">")
-        elif token.type == "hr":
-            marks.update(token.markup)
+    if "table_open" in kinds and "||" not in source:
+        marks.update("".join(re.findall(r"(?m)^[ \t>]*[|:-][ \t|:-]*$|\\?\|", source)))
+    if "blockquote_open" in kinds:
+        marks.update("".join(re.findall(r"(?m)^(?:[ \t]*(?:[-+*]|\d+\.) )?([ \t>]+)", source)))
     return marks
 
 
@@ -151,17 +156,22 @@ def _is_right_to_left(letters: Counter[str]) -> bool:
 
 
 def _keep_literal(tokens: Sequence[Token]) -> None:
-    """Keep the marks in 2*3*4, f(*a)(*b) and __init__ as text: they are not emphasis."""
-    opened, before = [], ""
-    for token in tokens:
+    """Keep marks as text unless they stand round words: those of 2*3*4, a/*.o b/*.o and __init__ are not emphasis."""
+
+    def text_at(index: int) -> str:
+        return tokens[index].content if 0 <= index < len(tokens) and tokens[index].type == "text" else ""
+
+    opened = []
+    for at, token in enumerate(tokens):
         if token.type in ("em_open", "strong_open"):
-            follows_code = re.match(r"[\w)\]]" if token.markup == "**" else r"[\w)\](\[=]", before[-1:], re.ASCII)
-            opened.append((token, "_" in token.markup or bool(follows_code)))
+            opened.append(at)
         elif token.type in ("em_close", "strong_close"):
-            opening, is_literal = opened.pop()
-            for mark in (opening, token) if is_literal else ():
-                mark.type, mark.content = "text", mark.markup
-        before = token.content if token.type == "text" else ""
+            start = opened.pop()
+            opening = f"{text_at(start - 1)[-1:] or ' '}{token.markup}{text_at(start + 1)[:1] or 'a'}"
+            closing = f"{text_at(at - 1)[-1:] or 'a'}{text_at(at + 1)[:1] or ' '}"
+            if not (_OPENS.fullmatch(opening) and _CLOSES.fullmatch(closing)):
+                for mark in (tokens[start], token):
+                    mark.type, mark.content = "text", mark.markup
 
 
 def _parse_math(state: Any, silent: bool) -> bool:

@@ -23,11 +23,18 @@ _ATTRIBUTES = {
 _NOT_DRAWN = re.compile(
     r"\\begin\{array\}\{[lcr]*\}|\\(begin|end)\{[a-zA-Z]+\*?\}|\\[a-zA-Z]+|\\[,;:! \\]|[{}^_&~'\s\\]"
 )
+_RESPELT = {  # as the converter knows them
+    r"(\\(?:begin|end))\{(?:aligned|align|split)\}": r"\1{align*}",
+    r"(\\math(?:bb|cal|bf|rm)) +(\w)": r"\1{\2}",
+    r"\\not ?=": r"\\neq ",
+    r"\\(?:(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp|det)(?= +[\w\\])": r"\\,\g<0>\\,",
+}
 _AS_TYPED = str.maketrans("−∗·∣", "-*.|")
 
 
 def to_mathml(latex: str, display: bool) -> str | None:
-    latex = re.sub(r"(\\(?:begin|end))\{(?:aligned|align|split)\}", r"\1{align*}", latex)
+    for pattern, replacement in _RESPELT.items():
+        latex = re.sub(pattern, replacement, latex)
     if len(latex) > LONGEST or not latex.strip():
         return None
     try:
@@ -37,6 +44,7 @@ def to_mathml(latex: str, display: bool) -> str | None:
     math.attrib.pop("xmlns", None)
     for element in math.iter():
         element.text = element.text and re.sub(r"&#x[0-9A-F]{4,5};", lambda code: unescape(code[0]), element.text)
+    latex = re.sub(r"\\sqrt\[([^]]*)\]", r" \1", latex)  # a root's brackets are not drawn
     drawn = unicodedata.normalize("NFKC", "".join(math.itertext())).translate(_AS_TYPED)
     lost = Counter(_NOT_DRAWN.sub("", unicodedata.normalize("NFKC", latex).translate(_AS_TYPED))) - Counter(drawn)
     is_understood = "\\" not in drawn and drawn.count("&") == latex.count("\\&")

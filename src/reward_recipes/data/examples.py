@@ -21,7 +21,7 @@ class Example:
     position: int | None = None  # where the winner stood in the source, from 1
     votes: Sequence[float] = ()
     where: str = ""
-    original: Record | None = None  # the row as it was read, if that is a chosen and a rejected response already
+    original: Record | None = None  # the row as it was read
 
 
 def extras(row: Row) -> Record:

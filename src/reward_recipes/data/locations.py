@@ -100,7 +100,7 @@ def hub_files(
             "  - check the id and the connection, and `hf auth login` for a private set;\n"
             f"  - on a connected machine run `hf download {repo_id} --repo-type dataset"
             f"{f' --revision {revision}' if revision else ''} --local-dir DIR`,\n"
-            "    then give DIR in place of the id (`make prep SOURCE=DIR`, or `eval --data DIR`);\n"
+            "    then give DIR in place of the id (as the prep script's argument, or as `eval --data DIR`);\n"
             "  - give a file of your own, or `sample` for a small synthetic, model-labelled set."
         ) from None
     if not any(fnmatch(path.relative_to(folder).as_posix(), glob) for path in folder.rglob("*") for glob in patterns):

@@ -60,7 +60,7 @@ def pair_examples(source: DataSource, intake: Intake) -> Iterator[Example]:
     polls: dict[str, _Poll] = {}
     for number, row, split in intake.read(source):
         try:
-            base = Example([number], extras(row.readable()), split=split, where=row.where)
+            base = Example([number], extras(row.readable()), split=split, where=row.where, original=row.original)
             examples = list(_row_examples(row, base, labels, polls, intake))
         except UserError as error:
             is_skippable = isinstance(error, InvalidRow)
@@ -88,7 +88,7 @@ def _row_examples(
             flags = f"--column winner={row.headers['chosen']} --ignore {row.headers['rejected']}"
             raise UserError(f"{row.at('chosen')} names a response, and is not its text. Pass `{flags}`.")
         intake.account(row, _BESIDE_CHOSEN)
-        yield _chosen_and_rejected(row, replace(base, original=row.original), labels.options)
+        yield _chosen_and_rejected(row, base, labels.options)
     elif "responses" in names:
         marks = [name for name in ("scores", "ranks", "winner") if name in names][:1]
         intake.account(row, ["responses", *marks])

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 
-_PREPARE = "Run `make prep`, or `reward-recipes prep SOURCE --out DIR` for data of your own."
+_PREPARE = "Run the script of data_prep/ that the recipe names, or `reward-recipes prep SOURCE --out DIR`."
 # Messages are declared as JSON, or Arrow would give each of them the keys of all the others.
 _FEATURES = {
     **{name: {"list": "json"} for name in ("prompt", "chosen", "rejected", "response", "tools")},

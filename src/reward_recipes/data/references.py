@@ -3,15 +3,27 @@
 import re
 
 _REFERENCE = re.compile(r"(?<![^\W_])(response\s*#?)([12])(?![.,]?\d|[^\W_])", re.IGNORECASE)
+_CLAIM = re.compile(
+    r"response\s*#?(?P<is>[12])\s+(wins|beats|is\s+(?!not|no\b|less)(\w+\s+){0,2}?"
+    r"(better|best|superior|preferable|more (helpful|accurate|correct)|(?P<worse>worse|inferior)))\b"
+    r"|(?<!not )(?<!n't )prefer\s+@?response\s*#?(?P<preferred>[12])",
+    re.IGNORECASE,
+)
 # Whatever else might point at a position: a lone 1 or 2, as in "than 2" or "R1"; an ordinal; a side; a letter.
 _OTHER_POINTER = re.compile(
     r"(?<!\d)(?<!\d[.,])[12](?![.,]?\d)"
     r"|\b(first|second|former|latter)\b"
-    r"|\b(on|at|to) the (left|right|top|bottom)\b|\b(left|right)[- ]hand\b"
+    r"|\b(on|at|to) the (left|right|top|bottom)\b|\bleft\b|\bright([- ]hand| is| has)\b"
     r"|\b(left|right|top|bottom|upper|lower|last|previous|next) (one|side|response|answer|reply|option)\b"
-    r"|\b(response|answer|reply|option|number|than) (one|two|(?-i:A|B))\b|(?-i:\bB\b)",
+    r"|\b(response|answer|reply|option|number|than) (one|two|(?-i:A|B))\b|(?-i:\bB\b|\bA( is| has| was| does|'s)\b)",
     re.IGNORECASE,
 )
+
+
+def claimed_winners(text: str) -> set[int]:
+    """Return the numbers of the responses that the text says are the better one overall."""
+    claims = re.finditer(_CLAIM, text)
+    return {3 - int(claim["is"]) if claim["worse"] else int(claim["is"] or claim["preferred"]) for claim in claims}
 
 
 def with_responses_swapped(text: str) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_recipes.data.examples import Record
+from reward_recipes.data.examples import Example, Record
 from reward_recipes.data.intake import Intake
 from reward_recipes.data.locations import locate
 from reward_recipes.data.messages import Message, exchange_of
@@ -51,8 +51,7 @@ class ScorableRows:
                 if pair.dropped:
                     dropped[pair.dropped] += 1
                 elif (pair.split or "train") in self.splits:
-                    columns = pair.original or pair.record | ({"split": pair.split} if pair.split else {})
-                    yield _from_record(pair.record, columns, pair.where)
+                    yield _from_record(pair.record, _columns(pair), pair.where)
         else:
             for response, conversation, tools, its_split in response_rows(self.located, intake):
                 if (its_split or "train") in self.splits:
@@ -67,6 +66,13 @@ class ScorableRows:
         """A row with one finished conversation is scored as that, whatever else it holds, unless `pairs` is set."""
         first = next((row for _, row, _ in Intake(self.options).read(self.located) if not row.fault), None)
         return self.pairs or (first is not None and holds_pairs(first) and not _is_finished(first))
+
+
+def _columns(pair: Example) -> Record:
+    """A row of `chosen` and `rejected` stays as it is. Any other becomes one, and is kept as `source_row`."""
+    if pair.original and pair.position is None:
+        return pair.original
+    return pair.record | ({"split": pair.split} if pair.split else {}) | {"source_row": pair.original}
 
 
 def _is_finished(row: Row) -> bool:

@@ -90,6 +90,8 @@ def summarise(benchmark: Benchmark, rows: Sequence[Scored], notes: list[str], sa
         figures["length_bias", "longer_answer_baseline"] = estimate(plain(by_length))
     figures |= benchmark.extra_figures(figures)
     figures |= _verdict_figures([row.verdicts for row in rows if row.verdicts])
+    if (unreadable := figures.get(("verdicts", "unreadable"))) and unreadable.value > 0.1:
+        notes.append(f"{unreadable.value:.0%} of the verdicts cannot be read, and count as wrong. Try --fast.")
     calibration = calibrate(rows) if len(rows) > 1 and not rows[0].judged_gaps else None
     if calibration:
         figures["calibration", "expected_error"] = calibration.expected_error

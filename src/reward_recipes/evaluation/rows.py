@@ -122,7 +122,8 @@ def required(row: Row, column: str) -> Any:
 def _scored(row: Row, position: int) -> Scored:
     if (row.number("format_version") or 0) > FORMAT_VERSION:
         raise UserError(f"{row.where}: `format_version` is newer than this release reads. Upgrade it.")
-    chosen, rejected = _numbers(row, "chosen_score"), _numbers(row, "rejected_score")
+    kind = "reward" if "chosen_reward" in row.values and "chosen_score" not in row.values else "score"  # from `score`
+    chosen, rejected = _numbers(row, f"chosen_{kind}"), _numbers(row, f"rejected_{kind}")
     lengths = {}
     if label(row, "chosen_length") or label(row, "rejected_length"):
         lengths = {column: _numbers(row, column) for column in ("chosen_length", "rejected_length")}

@@ -51,7 +51,8 @@ def score_file(
         stage = ranks.first(lambda: stack.enter_context(staged_file(out, overwrite)))
         survey = ranks.first(lambda: _survey(rows))  # a bad row is found before the model loads
         if not survey.rows:
-            raise UserError(f"{file} has no rows to score. Give it rows of `prompt` and `response`, or pairs.")
+            fix = "Give it rows of `prompt` and `response`, or pairs" if split in (None, "all") else "Leave out --split"
+            raise UserError(f"{file} has no rows to score. {fix}.")
         scorer = ranks.each(lambda: _load(model, survey.has_pairs, fast, loading))
         identity: Json = scorer.describe() | {"data": survey.fingerprint}
         is_done = ranks.first(lambda: _done(resume(progress, identity, overwrite), survey.rows))
@@ -127,7 +128,7 @@ def _reward_columns(_: int, scores: list[Any]) -> Json:
 def _write(rows: ScorableRows, survey: Survey, progress: Path, stage: Path, max_length: int) -> list[str]:
     """Join the rows with their saved rewards, and return lines that sum them up."""
     chunks, waiting = saved_chunks(progress), dict[int, Json]()
-    digest, truncated, losses, agreed = hashlib.sha256(), 0, Counter[str](), Counter[bool]()
+    digest, truncated, losses, agreed = hashlib.sha256(), 0, Counter[str](), Counter[bool | None]()
     with stage.open("w", encoding="utf-8") as lines:
         for number, row in enumerate(rows):
             digest.update(_shown(row))
@@ -142,10 +143,12 @@ def _write(rows: ScorableRows, survey: Survey, progress: Path, stage: Path, max_
             if "chosen_reward" in added:
                 agreed[added["chosen_reward"] > added["rejected_reward"]] += 1
             elif "verdict" in added:
-                agreed[added["verdict"] == "chosen"] += 1
+                agreed[added["verdict"] and added["verdict"] == "chosen"] += 1
     if digest.hexdigest() != survey.fingerprint:
         shutil.rmtree(progress)
         raise UserError(f"{rows.located.name} changed while it was being scored. Run this again once it is complete.")
     notes = [f"The model prefers the chosen response in {agreed[True] / survey.rows:.1%} of them."] if agreed else []
+    if undecided := agreed[None]:
+        notes.append(f"{undecided} have no verdict, because the two orders disagree or one cannot be read.")
     notes += [f"{truncated} were cut to {max_length} tokens."] if truncated else []
     return [*notes, *describe_losses(losses, "rows")]

@@ -39,6 +39,12 @@ from transformers import pipeline
 print(pipeline("text-generation", {name})([{{"role": "user", "content": "Is it far?"}}]))
 ```"""
 
+_JUDGE_USAGE = """It compares two responses. This asks it in both orders, in the words that it was trained on:
+
+```sh
+reward-recipes score {name} pairs.jsonl --out verdicts.jsonl
+```"""
+
 
 def read_card(name: str, folder: Path | None = None, revision: str | None = None) -> ModelCard:
     """Return the card in `folder`, or else that of the hub's model `name`. It is empty if none can be had."""
@@ -74,6 +80,7 @@ def evaluation_rows(source: ModelSource, folders: Sequence[Path]) -> list[str]:
         key = "accuracy" if results.get("overall") is None else "overall"
         interval = " to ".join(f"{bound:.1%}" for bound in results["intervals"].get(key) or ())
         data = as_code(results["data"]["source"]) + (", in part" if results.get("partial") else "")
+        data += ", with `--fast`" if results["model"].get("verdict") == "probability" else ""
         rows.append(f"| {data} | {results['rows']:,} | {key} {results[key]:.1%} | {interval} |")
     return rows
 
@@ -89,7 +96,7 @@ def write_export_card(
     header = original.data.to_dict() | inherited | {"library_name": "transformers"}
     header |= {"pipeline_tag": "text-generation" if is_policy else "text-classification"}
     header |= {"datasets": list(data)} if data else {}
-    usage = (_POLICY_USAGE if is_policy else _REWARD_USAGE).format(
+    usage = (_JUDGE_USAGE if source.metadata.judge else _POLICY_USAGE if is_policy else _REWARD_USAGE).format(
         name=json.dumps(name),
         trust=", trust_remote_code=True" if any(folder.glob("*.py")) else "",
         encode=_PAIR if encodes_pairs else _CHAT,

@@ -77,6 +77,7 @@ def export(
             lines.append('In Transformers 4, pass `attn_implementation="eager"`: its default leaves out soft-capping.')
         if rounding.share:
             lines.append(f"Rounding is {rounding.share:.1%} of the adapter's change. --dtype float32 avoids it.")
+        lines += ["--check compares rewards, and a language model has none."] if is_policy and check else []
         lines += () if is_policy else _drift(weights, stage, check)
         facts = [f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.", *lines]
         write_export_card(source, stage, out.resolve().name, facts, evaluations, encodes_pairs(weights.tokenizer))

@@ -72,7 +72,8 @@ def _convert_all(
         if key in refused and key not in method.accepted_keys():
             problems.append(f"`{key}` cannot be set here. {refused[key]}")
         elif key not in hints:
-            problems.append(f"`{key}` is not a recipe key.{suggestion(key, hints) or ' See docs/recipes.md.'}")
+            hint = suggestion(key, hints) or " `reward-recipes docs recipes` lists the keys."
+            problems.append(f"`{key}` is not a recipe key.{hint}")
         elif value is not None:
             try:
                 values[key] = _convert(value, hints[key])

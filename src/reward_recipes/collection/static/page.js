@@ -87,6 +87,7 @@ function show(view) {
   Object.assign($("bar"), { max: progress.wanted || 1, value: progress.votes });
   $("counts").replaceChildren(`${progress.left.toLocaleString("en")} left for you`,
     element("span", { className: "wide" }, ` · ${progress.yours} by you · ${progress.votes} of ${progress.wanted} votes in all`));
+  const wasWriting = sessionStorage.getItem("writing") === pair?.draft; // before a reload
   stopWriting();
   if (pair) {
     const vote = JSON.parse(localStorage.getItem(`draft ${pair.draft}`)) ?? pair.vote;
@@ -96,6 +97,7 @@ function show(view) {
     $("why").value = vote?.justification ?? "";
     choose(vote?.strength ?? null);
     main.scrollTo(0, 0);
+    if (wasWriting) startWriting();
   } else {
     drawEnd(progress);
   }
@@ -178,6 +180,7 @@ function toggle(button) {
 function startWriting() {
   document.body.classList.add("writing");
   state.writing = true;
+  sessionStorage.setItem("writing", state.view.pair.draft);
   $("why").focus();
   showHint();
 }
@@ -185,6 +188,7 @@ function startWriting() {
 function stopWriting() {
   document.body.classList.remove("writing");
   state.writing = false;
+  sessionStorage.removeItem("writing");
   main.focus(); // so that the arrow keys scroll it
   showHint();
 }
