@@ -188,7 +188,7 @@ def test_no_split_is_empty(prep):
 
 
 def test_reading_what_is_missing_or_edited(cli, out, tmp_path):
-    with pytest.raises(UserError, match=r"does not exist\. Run `make prep`"):
+    with pytest.raises(UserError, match=r"does not exist\. Run the script of data_prep/"):
         read_manifest(out)
     cli("prep", "sample", "--out", out / "pairs")
     with pytest.raises(UserError, match="parent of the prepared data"):
@@ -289,7 +289,7 @@ def test_a_hub_that_never_answers_is_given_up_with_the_ways_on(script, hub, monk
     with pytest.raises(SystemExit, match="2"):
         script("helpsteer2.py")
     printed = capsys.readouterr().err
-    assert all(part in printed for part in ("Timeout", "--revision 990b2711", "make prep SOURCE=DIR", "`sample`"))
+    assert all(part in printed for part in ("Timeout", "--revision 990b2711", "eval --data DIR", "`sample`"))
     assert not out.exists()
 
 

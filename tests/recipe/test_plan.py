@@ -188,7 +188,7 @@ def test_launch_stops_early_with_every_fault_and_what_would_fit(tmp_path, cli, c
     printed = cli("train", ROOT / "recipes" / "llama70b_bt.yaml", *paths, status=2)
     for words in (
         "2 problems",
-        "make prep",
+        "Run the script of data_prep/",
         "does not fit 2 × 24 GiB",
         "GiB GPUs, with",
         "107 GB free",

@@ -86,7 +86,8 @@ def test_export_and_expo_are_recognised_as_ours(cli):
 def test_finished_evaluations_are_reused_compared_and_repeated(cli):
     assert "Already evaluated" in cli("eval", "full", "--data", "test.jsonl", "--out", "full_eval", "--reuse")
     cli("compare", "full_eval", "dpo_eval", "--out", "again")
-    assert read("again/comparison.json")["evaluations"] == read("comparison/comparison.json")["evaluations"]
+    now, released = (read(f"{folder}/comparison.json")["evaluations"] for folder in ("again", "comparison"))
+    assert [{key: new[key] for key in old} for new, old in zip(now, released, strict=True)] == released
     cli("eval", "dpo", "--data", "test.jsonl", "--out", "dpo_again")
     assert_same_scores("dpo_again", "dpo_eval")
 

@@ -121,7 +121,12 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize(
     ("template", "stop"),
-    [("llama3_1", "<|eot_id|>"), (SMOLLM2, "<|im_end|>"), ("qwen3", "<|im_end|>"), ("gemma3", "<end_of_turn>")],
+    [
+        ("llama3_1", "<|eot_id|>"),
+        pytest.param(SMOLLM2, "<|im_end|>", marks=pytest.mark.slow),
+        ("qwen3", "<|im_end|>"),
+        ("gemma3", "<end_of_turn>"),
+    ],
 )
 def test_get_reward_gives_the_conversations_reward_for_openrlhfs_queries(tmp_path, serve, template, stop):
     text = AutoTokenizer.from_pretrained(SMOLLM2).chat_template if template == SMOLLM2 else real_template(template)

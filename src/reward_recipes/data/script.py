@@ -18,14 +18,11 @@ from reward_recipes.outputs import write_lines
 
 @dataclass(frozen=True)
 class Arguments:
-    sources: list[str]
+    source: str
     out: Path
     overwrite: bool
     options: Options
-
-    @property
-    def source(self) -> str:
-        return self.sources[0]
+    mixed_with: Sequence[str] = ()
 
 
 def _parse(description: str | None, source: str | Sequence[str], out: str, options: Options) -> Arguments:
@@ -42,13 +39,14 @@ def _parse(description: str | None, source: str | Sequence[str], out: str, optio
     options = replace(options, skip_invalid=options.skip_invalid or given.skip_invalid)
     options = replace(options, benchmarks=getattr(given, "benchmark", None) or options.benchmarks)
     named = [given.source] if isinstance(source, str) else given.source
-    return Arguments(list(filter(None, named)) or defaults, given.out, given.overwrite, options)
+    first, *others = list(filter(None, named)) or defaults
+    return Arguments(first, given.out, given.overwrite, options, others)
 
 
 def run_script(description: str | None, source: str | Sequence[str], out: str, options: Options) -> None:
     """Prepare a source, or a mix, into `out`, unless the command line names others or the result is up to date."""
     given = _parse(description, source, out, options)
-    print(prepare(given.sources, given.out, given.options, given.overwrite, reuse=True))
+    print(prepare([given.source, *given.mixed_with], given.out, given.options, given.overwrite, reuse=True))
 
 
 def run_pairs_and_ratings_script(

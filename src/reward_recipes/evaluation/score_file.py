@@ -109,7 +109,7 @@ def _done(chunks: Iterator[dict[int, Json]], rows: int) -> bytearray:
 
 
 def _reward_columns(_: int, scores: list[Any]) -> Json:
-    lost = {"losses": sorted(kinds)} if (kinds := lost_kinds(scores)) else {}
+    lost = {"losses": kinds} if (kinds := lost_kinds(scores)) else {}
     if isinstance(pair := scores[0], Judgement):
         agreed = pair.verdicts[0] if len(set(pair.verdicts)) == 1 else None
         written = (

@@ -53,7 +53,7 @@ def score_chunks(
         for chunk in chunks:
             scores = _score(scorer, chunk)
             for task in chunk:  # said at once, since a long job would otherwise say it only at its end
-                for kind in lost_kinds(scores[task.key]) - seen:
+                for kind in set(lost_kinds(scores[task.key])) - seen:
                     seen.add(kind)
                     bar.write(
                         f"{task.where or 'A row'}: the model does not see it as it is written ({kind}).", sys.stderr
@@ -62,8 +62,8 @@ def score_chunks(
             bar.update(sum(task.characters for task in chunk))
 
 
-def lost_kinds(scores: Iterable[Score | Judgement]) -> set[str]:
-    return {kind for score in scores for kind in score.losses}
+def lost_kinds(scores: Iterable[Score | Judgement]) -> list[str]:
+    return list(dict.fromkeys(kind for score in scores for kind in score.losses))
 
 
 def _score(scorer: Scorer | PairJudge, tasks: list[Task]) -> dict[Any, list[Any]]:

@@ -94,6 +94,10 @@ def load_pretrained(
         transformers.logging.set_verbosity(verbosity)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError(f"{root.name} does not fit the GPUs here. Use more, --dtype bfloat16 or --load-in-4bit.")
+    for module in model.modules():
+        # On some CPUs bitsandbytes repacks 4-bit weights at the first evaluation, after which they cannot be trained.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     model.config.use_cache = False
     return model, set(report["missing_keys"])
 

@@ -47,5 +47,5 @@ class _Lines(TrainerCallback):
             tqdm.write(f"Validation at step {state.global_step}: {self.headline(metrics)}")
         elif "train_runtime" in logs:
             tqdm.write(f"Training took {timedelta(seconds=round(logs['train_runtime']))}.")
-        elif figures := [layout.format(logs[name]) for name, layout in _SHOWN.items() if name in logs]:
+        elif figures := [layout.format(logs[name]) for name, layout in _SHOWN.items() if logs.get(name) is not None]:
             tqdm.write(f"Step {state.global_step} of {state.max_steps}: {', '.join(figures)}")
