@@ -1,8 +1,12 @@
 """Transformers 4's spellings of a saved model's settings, beside 5's. The RewardBench tools pin 4.57.6."""
 
 import json
+import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
+
+from transformers import CONFIG_MAPPING
 
 Json = dict[str, Any]
 # Where version 4 looks for the RoPE base of full and of sliding attention, in families that have two.
@@ -36,7 +40,18 @@ def _with_older_rope(config: Json) -> Json:
     older |= {key: full[key] for key in full.keys() & {"partial_rotary_factor"}}
     if full.get("rope_type", "default") != "default":
         older["rope_scaling"] = {key: value for key, value in full.items() if key not in older}
-    return config | older
+    return config | older if _rope_as_read(config | older) == _rope_as_read(config) else config
+
+
+def _rope_as_read(config: Json) -> Json | None:
+    """Return the RoPE that version 5 reads. Families newer than version 4 take the older keys for the whole of it."""
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return {}
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return getattr(CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(config)), "rope_parameters", {})
+    except KeyError:
+        return None
 
 
 def _with_older_tokenizer(config: Json) -> Json:
