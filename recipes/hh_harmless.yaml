@@ -20,9 +20,9 @@ loss: regular
 max_length: 1024
 
 # Optimisation
-global_batch_size: 16
+global_batch_size: 8
 num_train_epochs: 1
-learning_rate: 5e-4
+learning_rate: 3e-4
 lr_scheduler_type: linear
 warmup_steps: 0.05
 

@@ -11,6 +11,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 use_peft: true
 lora_r: 16
 lora_alpha: 32
+head_init_std: 0
 
 # Data and method
 dataset: data/oasst1/ratings

@@ -1,5 +1,6 @@
 """Train, evaluate and use reward models."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from reward_recipes.modeling.reward_model import RewardModel
 
 __all__ = ["RewardModel", "UserError", "compare", "evaluate", "prepare", "reward_function", "train"]
+
+# On some CPUs, importing bitsandbytes advises trusting remote code, for a kernel that is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 # Imported on first use, so that `--help` and `prep` do not wait for torch.
 _MODULES = {
