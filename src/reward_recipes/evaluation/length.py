@@ -39,7 +39,7 @@ class AgainstLength:
 
     def verdict(self, subject: str = "The model") -> str:
         outcome = "beats" if self.low > 0 else "is behind" if self.high < 0 else "is not shown to beat"
-        weak = ", which is itself below chance here" if self.low > 0 and self.baseline < self.chance else ""
+        weak = ", which is itself below chance here" if self.low > 0 and self.baseline < 0.9 * self.chance else ""
         return (
             f"{subject} {outcome} length{weak}: {self.score:.1%} against {self.baseline:.1%} for always picking the "
             f"{self.rule} response, a difference of {100 * (self.score - self.baseline):+.1f} points "
