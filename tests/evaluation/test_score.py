@@ -109,6 +109,13 @@ def test_a_file_that_changes_meanwhile_is_refused(tmp_path, cli, reward_model, m
     assert not (tmp_path / "out.jsonl").exists()
 
 
+def test_an_output_named_like_another_format_is_said_to_be_json_lines(tmp_path, cli, reward_model):
+    file = write_rows(tmp_path / "rows.jsonl", ROWS[:2])
+    assert "plain JSON Lines" in cli("score", reward_model, file, "--out", tmp_path / "out.CSV")
+    assert "plain JSON Lines" not in cli("score", reward_model, file, "--out", tmp_path / "out.jsonl")
+    assert read_lines(tmp_path / "out.CSV") == read_lines(tmp_path / "out.jsonl")
+
+
 def test_a_reward_that_is_not_finite_names_its_row(tmp_path, cli):
     weights = load_file(path := tiny_model(tmp_path / "model", head=True) / "model.safetensors")
     weights["model.embed_tokens.weight"][tiny_tokenizer().convert_tokens_to_ids("~")] = float("nan")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from reward_recipes.data import Options
 from reward_recipes.data.scorable import ScorableRow, ScorableRows
-from reward_recipes.errors import UserError
+from reward_recipes.errors import UserError, warn
 from reward_recipes.evaluation.progress import Json, resume, saved_chunks, score_and_save
 from reward_recipes.evaluation.ranks import launched_ranks
 from reward_recipes.methods import load_scorer
@@ -46,6 +46,8 @@ def score_file(
     ranks, progress = launched_ranks(), out.with_name(f".{out.name}.unfinished")
     rows = ranks.each(lambda: ScorableRows(file, split, reading, pairs))
     rows.has_warned = ranks.index > 0
+    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz") and ranks.index == 0:
+        warn(f"{out} will hold plain JSON Lines, whatever its name. End the name in .jsonl for other programs.")
     check_apart(out, *rows.located.files, *(rows.located.root.iterdir() if rows.is_prepared else ()))
     with ExitStack() as stack:
         stage = ranks.first(lambda: stack.enter_context(staged_file(out, overwrite)))
