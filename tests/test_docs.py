@@ -1,0 +1,92 @@
+"""The manual's links and commands, and its tutorial as an installed package runs it."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from importlib.metadata import version
+
+import pytest
+from markdown_it import MarkdownIt
+from runs import BIN, ROOT, run_command
+from typer.main import get_command
+
+from reward_recipes.cli import app
+from reward_recipes.methods import METHODS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = get_command(app).commands
+
+
+def tokens(page):
+    return MarkdownIt("js-default").parse(page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    parsed = tokens(page)
+    titles = [parsed[at + 1].content for at, token in enumerate(parsed) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_flag_file_and_target_exists(page):
+    parsed = tokens(page)
+    inline = [child for token in parsed for child in token.children or ()]
+    for link in filter(None, (child.attrs.get("href") or child.attrs.get("src") for child in inline)):
+        name, _, anchor = link.partition("#")
+        if "://" not in name:
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), link
+    code = [token.content for token in [*parsed, *inline] if token.type == "code_inline" or token.info == "sh"]
+    keys = {f"--{key}" for method in METHODS.values() for key in method.accepted_keys()}
+    for line in "\n".join(code).replace("\\\n", " ").splitlines():
+        for path in re.findall(r"(?<![\w/])(?:recipes|data_prep|benchmarks|tests|\w+_configs)/[\w/]+\.\w+", line):
+            assert (ROOT / path).exists(), line
+        for target in re.findall(r"\bmake ([\w-]+)", line):
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text(), line
+        if called := re.match(r"\s*(?:reward-recipes (\w[\w-]*)|accelerate launch recipes/\S+)(.*)", line):
+            command = COMMANDS[called[1] or "train"]
+            flags = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+            used = {word for word in shlex.split(called[2], comments=True) if word.startswith("--")}
+            assert used <= flags | (keys if command.context_settings.get("allow_extra_args") else set()), line
+
+
+def test_what_init_writes_and_what_errors_say_need_no_checkout(tmp_path, cli):
+    cli("init", tmp_path)
+    texts = [path.read_text(encoding="utf-8") for path in tmp_path.rglob("*.*")]
+    assert not [text for text in texts if re.search(r"docs/\w+\.md|(`|#  +)make \w", text)]
+    texts += [path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py")]
+    assert not [text for text in texts if re.search(r"`make \w|See docs/", text)]
+    for page in set(re.findall(r"`reward-recipes docs (\w+)`", "".join(texts))):
+        assert cli("docs", page).startswith("# ")
+    assert "docs recipes" in cli("train", "--help") and "tutorial" in cli("docs")
+    assert cli("--version") == f"reward-recipes {version('reward-recipes')}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_package_runs_the_tutorial_as_it_is_written(tmp_path, language_model, origin):
+    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
+    if origin == "wheel":
+        run_command(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    package = next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}")
+    run_command(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, package)
+    # A folder with the model's name takes its place.
+    shutil.copytree(language_model, tmp_path / "my-rewards" / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    blocks = [token for token in tokens(ROOT / "docs" / "tutorial.md") if token.info in ("sh", "python")]
+    script = "".join(
+        block.content if block.info == "sh" else f"python <<'END'\n{block.content}END\n" for block in blocks
+    )
+    script += "python -c 'import reward_recipes; print(reward_recipes.__file__)'; reward-recipes docs recipes"
+    environment = os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}:{BIN}:{os.environ['PATH']}"}
+    printed = run_command("bash", "-ec", script, cwd=tmp_path, env=environment)
+    assert all(
+        words in printed for words in (str(site), "On validation, the model", "rewards/reward_model/mean", "# Recipes")
+    )
+    assert all(
+        (tmp_path / "my-rewards" / "outputs" / name).exists()
+        for name in ("mine_eval/report.html", "agent/adapter_config.json")
+    )
