@@ -79,11 +79,8 @@ def packed_attention(
     elif fits_one_kernel(query, value, dropout) and not (local and local.chunked):
         output = _one_kernel(query, key, value, layout, scaling, local.size if local else None)
     else:
-        # On short segments a CPU's bf16 kernel takes up to three times as long as its fp32 one.
-        dtype = torch.promote_types(query.dtype, torch.float32) if query.is_cpu else query.dtype
-        with sdpa_kernel(BACKENDS), torch.autocast("cpu", enabled=False):
-            outputs = [_segment(*(part.to(dtype) for part in states), dropout, scaling, local) for states in segments]
-        output = torch.cat(outputs).to(query.dtype)
+        with sdpa_kernel(BACKENDS):
+            output = torch.cat([_segment(*states, dropout, scaling, local) for states in segments])
     return output[None], None
 
 
