@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import datasets
 import pytest
@@ -16,8 +15,7 @@ from transformers import AutoTokenizer
 from trl import RewardConfig, RewardTrainer
 
 from reward_recipes.data import load_split, prepare, read_manifest
-from reward_recipes.modeling import examples as examples_module
-from reward_recipes.modeling.examples import TokenizedExample, tokenize_split, tokens_needed
+from reward_recipes.modeling.examples import TokenizedExample, tokens_needed
 from reward_recipes.training.steps import cut_step
 
 FORMULAS = {
@@ -168,31 +166,6 @@ def test_bf16_training_keeps_updates_smaller_than_a_bf16_step(train, cli, recipe
     start = weights(reward_model)["score.weight"]
     assert (head - (start.bfloat16() if keys else start)).abs().median().item() == pytest.approx(1e-6, rel=0.05)
     assert "would lose every update" in cli("train", recipe("pure", dtype="bfloat16"), status=2)
-
-
-def test_tokens_are_cached_by_content_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, reward_model, prepared):
-    monkeypatch.setattr(examples_module, "HF_HOME", tmp_path)
-    monkeypatch.setattr(examples_module, "CACHE_FROM", 1)
-    tokenizer, rows = AutoTokenizer.from_pretrained(reward_model), load_split(prepared / "pairs", "train")
-
-    def ids(rows):
-        return [
-            each.tolist() for example in tokenize_split(rows, tokenizer, 512, "").examples for each in example.sequences
-        ]
-
-    expected = [
-        tokenizer.apply_chat_template(row["prompt"] + row[side])["input_ids"]
-        for row in rows
-        for side in ("chosen", "rejected")
-    ]
-    assert ids(rows) == expected
-    (cached,) = tmp_path.rglob("*.npz")
-    with monkeypatch.context() as patched:
-        patched.setattr(examples_module, "encode", None)
-        assert ids(rows) == expected
-    assert ids(rows[1:]) == expected[2:]
-    shutil.copyfile(__file__, cached)
-    assert ids(rows) == expected
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)

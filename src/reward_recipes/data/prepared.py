@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,22 @@ _FEATURES = {
 }
 
 
+@dataclass(frozen=True)
+class PreparedSplit:
+    """The rows of a split, which are read from its file one at a time."""
+
+    folder: Path
+    name: str
+    rows: int
+    sha256: str
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return stream_split(self.folder, self.name)
+
+
 def is_prepared(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
@@ -35,10 +53,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def load_split(folder: Path, split: str) -> list[dict[str, Any]]:
     """Return the rows of `train` or `validation`, exactly as they were written."""
+    return list(open_split(folder, split))
+
+
+def open_split(folder: Path, split: str) -> PreparedSplit:
     if split not in SPLITS:
         raise UserError(f"{folder} has no split `{split}`. Choose train or validation.")
-    _verified(Path(folder), (split,))
-    return list(stream_split(Path(folder), split))
+    manifest = _verified(Path(folder), (split,))
+    return PreparedSplit(Path(folder), split, manifest["splits"][split], manifest["sha256"][split])
 
 
 def stream_split(folder: Path, split: str) -> Iterator[dict[str, Any]]:
@@ -56,12 +78,23 @@ def _verified(folder: Path, splits: tuple[str, ...]) -> dict[str, Any]:
         raise UserError(f"{folder} is not a prepared folder: its {MANIFEST} describes something else. {_PREPARE}")
     for split in splits:
         path = folder / f"{split}.jsonl"
-        if not path.is_file() or file_fingerprint(path) != manifest["sha256"].get(split):
+        if not path.is_file() or _sha256(path) != manifest["sha256"].get(split):
             raise UserError(
                 f"{path} was edited or removed after it was prepared. Prepare the source again with --overwrite, "
                 f"or keep your edits with `reward-recipes prep {folder} --out NEW_DIR`."
             )
     return manifest
+
+
+def _sha256(path: Path) -> str:
+    """Hash a file once for as long as it stays untouched: starting a run asks several times."""
+    status = path.stat()
+    return _sha256_of_version(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@cache
+def _sha256_of_version(path: Path, version: tuple[int, ...]) -> str:
+    return file_fingerprint(path)
 
 
 def describe_folder(folder: Path, columns: list[str], manifest: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,20 +22,21 @@ from trl.trainer.utils import add_fused_lm_head
 from reward_recipes.batching import fill_batches
 from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.local import LocalModel
-from reward_recipes.data import load_split
 from reward_recipes.data.messages import TURN_MARKERS, fakes_a_turn, text_of
+from reward_recipes.data.prepared import open_split
 from reward_recipes.data.references import with_responses_swapped
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.length import length_of
 from reward_recipes.modeling import scoring
 from reward_recipes.modeling.batches import Ids, common_prefix
 from reward_recipes.modeling.encoding import encode, encode_rendered, render, response_start
-from reward_recipes.modeling.examples import Split, TokenizedExample, groups_of
+from reward_recipes.modeling.examples import Split, TokenizedExample, groups_of, with_tuples
 from reward_recipes.modeling.implicit import FUSED_OUTPUTS, Policy
 from reward_recipes.modeling.logprobs import ResponseLogprobs
 from reward_recipes.modeling.packing import Probed
 from reward_recipes.modeling.scores import Conversation, Judgement, Tools, ToolsList, with_response
 from reward_recipes.modeling.source import find_model
+from reward_recipes.modeling.token_cache import TokenizedRow, tokenized_rows
 from reward_recipes.recipe.inputs import Inputs, prepared_manifest
 from reward_recipes.recipe.memory import logits_bytes
 from reward_recipes.recipe.plan import Plan
@@ -135,15 +136,17 @@ class JustifierRecipe(Recipe):
         prepared_manifest(self, "dataset", "pairs")
         splits = {}
         for name in ("train", "validation"):
-            rows = load_split(Path(self.dataset), name)
-            pairs = [self._tokenized(row, number, tokenizer, name == "validation") for number, row in enumerate(rows)]
+            rows, where = open_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+            tokenize = partial(map, partial(self._tokenized, tokenizer=tokenizer, with_probes=name == "validation"))
+            tokenized = tokenized_rows(rows, tokenizer, tokenize, [self.method, self.verdict_only, name], where)
+            pairs = [JudgedPair(ids, (), number, **with_tuples(facts)) for number, (ids, facts) in enumerate(tokenized)]
             kept: list[TokenizedExample] = [pair for pair in pairs if max(map(len, pair.sequences)) <= self.max_length]
             dropped = {"over max_length": len(pairs) - len(kept)} if len(kept) < len(pairs) else {}
             fix = f"Raise `max_length` from {self.max_length}: it has to hold both responses."
-            splits[name] = Split(kept, dropped).not_empty(f"The {name} split of {self.dataset}", fix)
+            splits[name] = Split(kept, dropped).not_empty(where, fix)
         return Inputs(tokenizer, splits)
 
-    def _tokenized(self, row: dict[str, Any], number: int, tokenizer: Any, with_probes: bool) -> JudgedPair:
+    def _tokenized(self, row: dict[str, Any], tokenizer: Any, with_probes: bool) -> TokenizedRow:
         orders = Case.of(row["prompt"], row["chosen"], row["rejected"], row.get("tools")).orders()
         reasons = {} if self.verdict_only else explanations(row)
         sequences, starts = [], []
@@ -159,9 +162,7 @@ class JustifierRecipe(Recipe):
             starts += [common_prefix(*probes)] * 2
         lengths = length_of(row["chosen"]), length_of(row["rejected"])
         facts: dict[str, Any] = {"strength": row.get("strength"), "lengths": lengths, "groups": groups_of(row)}
-        return JudgedPair(
-            tuple(sequences), (), number, **facts, starts=tuple(starts), trained=trained, explained=len(reasons)
-        )
+        return TokenizedRow(tuple(sequences), facts | {"starts": starts, "trained": trained, "explained": len(reasons)})
 
     def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
         if self.verdict_only:
@@ -171,7 +172,7 @@ class JustifierRecipe(Recipe):
             f"Justifications: {orders[2]:,} pairs are explained in both orders, {orders[1]:,} in their own order only, "
             f"since their references cannot be turned round safely, and {orders[0]:,} train on their verdicts alone."
         )
-        rows = load_split(Path(self.dataset), "train")
+        rows = open_split(Path(self.dataset), "train")
         if unplaced := sum("justification" in row and "chosen_position" not in row for row in rows):
             yield (
                 f"{unplaced:,} justifications are not used, because the data does not say which response was which. "

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from reward_recipes.data import load_split
+from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.examples import tokenize_split
 from reward_recipes.recipe.inputs import Inputs, prepared_manifest
@@ -58,7 +58,7 @@ class PairwiseRecipe(Recipe):
         prepared_manifest(self, "dataset", "pairs")
         splits = {}
         for name in ("train", "validation"):
-            rows, where = load_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+            rows, where = open_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
             if LOSSES[self.loss].needs_margin and any(row.get("margin") is None for row in rows):
                 raise UserError(
                     f"`loss: {self.loss}` needs strengths, which {self.dataset} lacks. Use `loss: regular`."

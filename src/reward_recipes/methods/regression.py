@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 from trl import RewardConfig
 
-from reward_recipes.data import load_split
+from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
 from reward_recipes.modeling.examples import Split, TokenizedExample, tokenize_split
@@ -68,7 +68,7 @@ class RegressionRecipe(Recipe):
     def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
         attributes, splits = self.head_labels, {}
         for name in ("train", "validation"):
-            rows, where = load_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+            rows, where = open_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
             split = tokenize_split(rows, tokenizer, self.max_length, where, ["response"], attributes)
             rated = [example for example in split.examples if not np.isnan(example.target).all()]
             unrated = {"without a rating": count} if (count := len(split.examples) - len(rated)) else {}
@@ -80,7 +80,7 @@ class RegressionRecipe(Recipe):
         if self.validation_pairs:
             folder, where = Path(self.validation_pairs), f"The validation split of {self.validation_pairs}"
             prepared_manifest(self, "validation_pairs", "pairs")
-            pairs = pairs_to_tune_on(folder) if self.attribute_weights == "fit" else load_split(folder, "validation")
+            pairs = pairs_to_tune_on(folder) if self.attribute_weights == "fit" else open_split(folder, "validation")
             splits["validation_pairs"] = tokenize_split(pairs, tokenizer, self.max_length, where)
         return Inputs(tokenizer, splits)
 

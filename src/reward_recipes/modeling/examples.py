@@ -1,18 +1,12 @@
 """Prepared rows to tokenised examples, with an account of those that cannot be used."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
-from huggingface_hub.constants import HF_HOME
 
 from reward_recipes.data.spellings import normalize_messages
 from reward_recipes.errors import UserError
@@ -20,13 +14,9 @@ from reward_recipes.evaluation.length import length_of
 from reward_recipes.hashing import json_hash
 from reward_recipes.modeling.batches import Ids, packed_length
 from reward_recipes.modeling.coverage import TOOL_CALLS, TRAINING_FIX, describe_losses, losses, turn_markers
-from reward_recipes.modeling.encoding import PROBE, TemplateRefusal, encode, render, response_start
+from reward_recipes.modeling.encoding import encode, response_start
 from reward_recipes.modeling.scores import Conversation
-from reward_recipes.outputs import staged_file
-
-CACHE_VERSION = 2  # raise it when a conversation would get other tokens than before
-CACHE_FROM = 2000
-"""Fewer conversations than this are tokenised in about a second, which is not worth a file."""
+from reward_recipes.modeling.token_cache import Rows, TokenizedRow, tokenized_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +58,7 @@ class Split:
 
 
 def tokenize_split(
-    rows: Sequence[dict[str, Any]],
+    rows: Rows,
     tokenizer: Any,
     max_length: int,
     where: str,
@@ -77,31 +67,41 @@ def tokenize_split(
     find_starts: bool = False,
 ) -> Split:
     """Encode each row's prompt with each of its `sides`. A cut could make two sides equal, so a long row is dropped."""
-    conversations = [row["prompt"] + row[side] for row in rows for side in sides]
-    try:
-        encoded = iter(_encode_cached(tokenizer, conversations, [row.get("tools") for row in rows for _ in sides]))
-    except TemplateRefusal as refusal:
-        raise UserError(f"{where}, row {refusal.index // len(sides) + 1}: {refusal}") from None
-    markers, lost_rows = turn_markers(tokenizer), Counter[str]()
+    markers = turn_markers(tokenizer)
+
+    def tokenize(batch: list[dict[str, Any]]) -> list[TokenizedRow]:
+        conversations = [row["prompt"] + row[side] for row in batch for side in sides]
+        encoded = iter(encode(tokenizer, conversations, [row.get("tools") for row in batch for _ in sides]))
+        return [with_facts(row, tuple(islice(encoded, len(sides)))) for row in batch]
+
+    def with_facts(row: dict[str, Any], sequences: tuple[Ids, ...]) -> TokenizedRow:
+        prompt, tools = row["prompt"], row.get("tools")
+        kinds = (kind for side in sides for kind in losses(tokenizer, prompt + row[side], tools, markers))
+        lost = list(dict.fromkeys(kinds))
+        facts = {
+            "target": [np.nan if row.get(key) is None else float(row[key]) for key in targets],
+            "strength": row.get("strength"),
+            "unseen_calls": TOOL_CALLS in lost and len({_calls(row[side]) for side in sides}) > 1,
+            "start": response_start(tokenizer, prompt, tools, sequences) if find_starts else 0,
+            "lengths": [length_of(row[side]) for side in sides],
+            "groups": groups_of(row),
+        }
+        return TokenizedRow(sequences, facts | {"prompt": json_hash([prompt, tools], sort_keys=False), "lost": lost})
+
     prompts: dict[str, int] = {}
-    examples, dropped = [], Counter[str]()
-    for row in rows:
-        sequences = tuple(islice(encoded, len(sides)))
+    examples, dropped, lost_rows = [], Counter[str](), Counter[str]()
+    for sequences, facts in tokenized_rows(rows, tokenizer, tokenize, [sides, targets, find_starts], where):
         if max(map(len, sequences)) > max_length:
             dropped["over max_length"] += 1
             continue
-        target = tuple(np.nan if row.get(key) is None else float(row[key]) for key in targets)
-        prompt = prompts.setdefault(json.dumps([row["prompt"], row.get("tools")]), len(prompts))
-        start = response_start(tokenizer, row["prompt"], row.get("tools"), sequences) if find_starts else 0
-        lost = dict.fromkeys(
-            kind for side in sides for kind in losses(tokenizer, row["prompt"] + row[side], row.get("tools"), markers)
-        )
-        lost_rows.update(lost.keys())
-        unseen_calls = TOOL_CALLS in lost and len({_calls(row[side]) for side in sides}) > 1
-        lengths = tuple(length_of(row[side]) for side in sides)
-        facts = row.get("strength"), unseen_calls, start, lengths, groups_of(row)
-        examples.append(TokenizedExample(sequences, target, prompt, *facts))
+        lost_rows.update(facts.pop("lost"))
+        prompt = prompts.setdefault(facts.pop("prompt"), len(prompts))
+        examples.append(TokenizedExample(sequences, prompt=prompt, **with_tuples(facts)))
     return Split(examples, dict(dropped), dict(lost_rows)).not_empty(where, f"Raise `max_length` from {max_length}.")
+
+
+def with_tuples(facts: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in facts.items()}
 
 
 def groups_of(row: dict[str, Any]) -> tuple[str, ...]:
@@ -132,21 +132,3 @@ def without_equal_pairs(split: Split, where: str) -> Split:
 
 def tokens_needed(examples: Sequence[TokenizedExample]) -> int:
     return packed_length([ids for example in examples for ids in example.sequences])
-
-
-def _encode_cached(tokenizer: Any, conversations: list[Any], tools: list[Any]) -> list[Ids]:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if len(conversations) < CACHE_FROM or backend is None:
-        return encode(tokenizer, conversations, tools)
-    digest = hashlib.sha256(
-        json.dumps([CACHE_VERSION, backend.to_str(), tokenizer.chat_template, render(tokenizer, PROBE)]).encode()
-    )
-    for row in zip(conversations, tools, strict=True):
-        digest.update(json.dumps(row).encode())
-    path = Path(HF_HOME) / "reward_recipes" / f"tokens-{digest.hexdigest()[:32]}.npz"
-    with suppress(OSError, BadZipFile, EOFError, ValueError), np.load(path) as stored:
-        return np.split(stored["ids"], stored["ends"][:-1])
-    encoded = encode(tokenizer, conversations, tools)
-    with suppress(OSError, UserError), staged_file(path, overwrite=True) as stage, stage.open("wb") as file:
-        np.savez(file, ids=np.concatenate(encoded), ends=np.cumsum([len(ids) for ids in encoded]))
-    return encoded
