@@ -2,8 +2,8 @@
 
 import json
 import warnings
-from copy import deepcopy
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 from transformers import CONFIG_MAPPING
@@ -47,11 +47,13 @@ def _rope_as_read(config: Json) -> Json | None:
     """Return the RoPE that version 5 reads. Families newer than version 4 take the older keys for the whole of it."""
     if config.get("model_type") not in CONFIG_MAPPING:
         return {}
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return getattr(CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(config)), "rope_parameters", {})
-    except KeyError:
-        return None
+    # Only a file goes through the whole of its reader, which also decodes its own spelling of infinity.
+    with NamedTemporaryFile("w") as file, warnings.catch_warnings(action="ignore", category=FutureWarning):
+        print(json.dumps(config), file=file, flush=True)
+        try:
+            return getattr(CONFIG_MAPPING[config["model_type"]].from_json_file(file.name), "rope_parameters", {})
+        except KeyError:
+            return None
 
 
 def _with_older_tokenizer(config: Json) -> Json:
