@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,11 @@ ROOT = Path(__file__).parents[1]
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
 for secret in ("OPENAI_API_KEY", "REWARD_RECIPES_TOKEN"):
     os.environ.pop(secret, None)
+
+
+def pytest_collection_finish():
+    # Every training run collects garbage, which takes half a second if it has to walk through the imported libraries.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

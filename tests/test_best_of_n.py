@@ -73,6 +73,7 @@ def test_known_values():
     assert [kl_bound(1), kl_bound(16)] == pytest.approx([0, 1.8350887])
 
 
+@pytest.mark.slow
 def test_two_models_are_compared_on_one_pool(tmp_path, cli, reward_model, candidates):
     other, referee = (tiny_model(tmp_path / f"model{seed}", head=True, seed=seed) for seed in (1, 2))
     out = tmp_path / "out"
@@ -103,6 +104,7 @@ def test_two_models_are_compared_on_one_pool(tmp_path, cli, reward_model, candid
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "pool"])
+@pytest.mark.slow
 def test_every_layout_of_candidates_gives_the_same_winners(tmp_path, cli, reward_model, candidates, layout):
     cli("best-of-n", reward_model, candidates, "--out", tmp_path / "first")
     file = tmp_path / "first" / "pool.jsonl"

@@ -43,6 +43,7 @@ def stored(tmp_path):
         return {json.loads(result).get("text") for (result,) in sql.execute("SELECT result FROM calls")} - {None}
 
 
+@pytest.mark.slow
 def test_step_1_keeps_the_prompts_on_which_the_strong_model_leads(tmp_path, cli, config, endpoint, reward_model):
     rows = [{"prompt": f"Question {n}", "Category": "Code " if n < 3 else "chat"} for n in range(30)] + [
         {"prompt": " question  0"}
@@ -248,6 +249,7 @@ def test_two_runs_do_not_share_a_folder(tmp_path, cli, config):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "collect_configs").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_every_shipped_config_runs(tmp_path, cli, endpoint, reward_model, path):
     values = read_config(path).model_dump(exclude_unset=True)
     for number, (name, model) in enumerate(values["models"].items()):

@@ -55,6 +55,7 @@ def test_the_hosted_example_names_current_models_and_runs_against_their_rules(tm
 
 
 @pytest.mark.parametrize("reason", ["abort", "error", "server_interrupted"])
+@pytest.mark.slow
 def test_an_interrupted_reply_is_asked_for_again(tmp_path, cli, config, endpoint, reason):
     half = one_choice(message={"content": "Quality 2, half a sen"}, finish_reason=reason)
     endpoint.fault = lambda body, _: half if asked(endpoint, "Question 3") == [body] else None
@@ -71,6 +72,7 @@ def test_an_interrupted_reply_is_asked_for_again(tmp_path, cli, config, endpoint
         ({"message": {"content": None, "refusal": "No."}, "finish_reason": "stop"}, "refusal"),
     ],
 )
+@pytest.mark.slow
 def test_a_reply_that_the_server_stopped_is_counted_and_paid_for_once(cli, config, endpoint, choice, cause):
     endpoint.fault = lambda body, _: one_choice(**choice) if body["messages"][0]["content"] == "Question 3" else None
     for _ in range(2):
@@ -80,6 +82,7 @@ def test_a_reply_that_the_server_stopped_is_counted_and_paid_for_once(cli, confi
 
 
 @pytest.mark.parametrize("form", ["<think>Ponder</think>\n\n{}", "Ponder\n</think>\n{}", "<thought>Ponder</thought>{}"])
+@pytest.mark.slow
 def test_reasoning_is_kept_apart_from_what_is_graded_and_labelled(tmp_path, cli, config, endpoint, form):
     ordinary = endpoint.reply
     endpoint.reply = lambda body: form.format(ordinary(body))
@@ -91,6 +94,7 @@ def test_reasoning_is_kept_apart_from_what_is_graded_and_labelled(tmp_path, cli,
 
 
 @pytest.mark.parametrize("message", [{"content": "<think>Let me see"}, {"content": None, "reasoning": "Let me see"}])
+@pytest.mark.slow
 def test_a_judge_that_runs_out_of_tokens_stops_the_run_early(cli, config, endpoint, message):
     endpoint.fault = lambda body, _: (
         one_choice(message=message, finish_reason="length") if body["model"] == "judge" else None
@@ -100,6 +104,7 @@ def test_a_judge_that_runs_out_of_tokens_stops_the_run_early(cli, config, endpoi
     assert sum(body["model"] == "judge" for body in endpoint.requests) == 8
 
 
+@pytest.mark.slow
 def test_openais_key_does_not_go_elsewhere_in_silence(tmp_path, cli, config, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     endpoint_module._warn_of_key.cache_clear()
@@ -107,6 +112,7 @@ def test_openais_key_does_not_go_elsewhere_in_silence(tmp_path, cli, config, mon
     assert cli("collect", config(output_dir=tmp_path / "new")).count("OPENAI_API_KEY is sent to 127.0.0.1") == 1
 
 
+@pytest.mark.slow
 def test_a_quota_is_waited_out_and_spent_credit_is_named(tmp_path, cli, config, endpoint, monkeypatch):
     monkeypatch.setattr("reward_recipes.clients.http.QUOTA_SECONDS", 7)
     monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0.005)

@@ -166,6 +166,7 @@ SPELLINGS = [("A", "B"), (1, 2), (0, 1), ("left", "right"), ("model_a", "model_b
     has_strength=st.booleans(),
     flags=st.sets(st.sampled_from(["column", "labels", "positive", "order", "skip_invalid"])),
 )
+@pytest.mark.slow
 def test_any_layout_and_flags_give_the_true_winners_or_a_refusal(
     tmp_path_factory, columns, winner, spelling, has_strength, flags
 ):
@@ -273,6 +274,7 @@ def test_spreadsheets_give_what_a_person_sees_or_are_refused(tmp_path, cli, out)
     assert "several sheets" in cli("prep", path, "--out", out, "--overwrite", status=2)
 
 
+@pytest.mark.slow
 def test_eval_and_score_take_the_reading_flags(tmp_path, cli, out, reward_model, prepared):
     file = write_rows(tmp_path / "rows.jsonl", [two(n) | {"label": ("A>B", "B>A")[n % 2]} for n in range(6)])
     cli("eval", reward_model, "--data", file, "--labels", "A>B,B>A", "--out", out)

@@ -72,6 +72,7 @@ def test_real_helpsteer2_and_its_overlap_with_rewardbench(cli, real_data, out):
     assert sorted(pair["chosen"][0]["content"] for pair in pairs) == sorted(winners)
 
 
+@pytest.mark.slow
 def test_real_hh_rlhf_is_accounted_for(script, real_data, out):
     script("hh_rlhf.py", real_data / "hh_rlhf")
     manifest = read_manifest(out)

@@ -28,6 +28,7 @@ def three_splits(out):
     return load_split(out / "pairs", "train"), load_split(out / "pairs", "validation"), read_lines(out / "test.jsonl")
 
 
+@pytest.mark.slow
 def test_ethics_shares_no_scenario_between_its_splits(script, real_data):
     train, validation, test = splits = three_splits(script("ethics.py", real_data / "ethics"))
     assert list(map(len, splits)) == [12495, 674, 3166]
@@ -45,6 +46,7 @@ def test_ethics_shares_no_scenario_between_its_splits(script, real_data):
     ("name", "folder", "sizes"),
     [("hh_harmless.py", "hh_rlhf", [1544, 224, 539]), ("oasst1.py", "oasst1", [332, 97, 175])],
 )
+@pytest.mark.slow
 def test_the_chat_sets_share_no_opening_between_their_splits(script, real_data, name, folder, sizes):
     splits = three_splits(script(name, real_data / folder))
     openings = [{row["prompt"][0]["content"] for row in rows} for rows in splits]

@@ -19,6 +19,7 @@ def rewards_of(path, column="reward"):
     return pytest.approx([row[column] for row in read_lines(path)], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_pairs_get_both_rewards_and_prepare_again(tmp_path, cli, reward_model, prepared):
     out, splits = tmp_path / "scored.jsonl", ("train", "validation")
     cli("score", reward_model, prepared / "pairs", "--out", out)
@@ -73,6 +74,7 @@ def test_a_file_of_pairs_keeps_its_columns_and_a_winner_decides_the_sides(tmp_pa
     assert [good] == rewards_of(out, "chosen_reward")
 
 
+@pytest.mark.slow
 def test_a_rerun_scores_only_what_is_missing(tmp_path, cli, reward_model, monkeypatch):
     file, out, real, sizes = (
         write_rows(tmp_path / "rows.jsonl", ROWS),

@@ -104,6 +104,7 @@ def test_a_ties_row_without_its_partner_is_named():
     assert "1 rows that lack their ref or tied partner" in summary.notes[0]
 
 
+@pytest.mark.slow
 def test_prior_sets_weigh_half_a_section(scored):
     results = scored(
         version_1(lambda name: name not in ("shp", "summarize", "anthropic_hhh"), CORE_SUBSETS | PRIOR_SETS)

@@ -203,6 +203,7 @@ def test_a_templates_error_names_the_row_and_its_advice_works(tmp_path, cli, rec
     assert "2 of 2 rows kept" in cli("train", path)
 
 
+@pytest.mark.slow
 def test_a_faked_turn_is_counted_and_never_wins_best_of_n(tmp_path, cli, recipe, data, reward_model):
     assert "In 1 rows of the train split, a response spells out" in cli("plan", recipe(dataset=data([(FAKED, "No")])))
     honest = [f"Answer {n}" for n in range(60)]

@@ -26,6 +26,7 @@ def test_full_models_follow_the_formula(tmp_path, train, cli, reward_model, fact
 
 @pytest.mark.parametrize("factor", [0, 1, 1.52])
 @pytest.mark.parametrize("first_stage", [LORA, {}])
+@pytest.mark.slow
 def test_adapters_extrapolate_weight_changes_from_a_folded_regression_head(
     tmp_path, train, cli, language_model, prepared, first_stage, factor
 ):

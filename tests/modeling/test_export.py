@@ -32,6 +32,7 @@ def validation_conversations(prepared):
         ("bert", LORA),
     ],
 )
+@pytest.mark.slow
 def test_the_run_and_its_export_give_the_rewards_of_training(tmp_path, train, cli, prepared, family, keys):
     base = tiny_model(tmp_path / "base", family, dtype=torch.bfloat16)
     run = train(model_name_or_path=base, **ADAM, **keys)
@@ -88,6 +89,7 @@ def test_a_fresh_process_under_another_seed_gives_the_trained_rewards(tmp_path, 
         ({"load_in_8bit": True}, 0.05),
     ],
 )
+@pytest.mark.slow
 def test_qlora_is_scored_as_trained_and_merged_into_the_dequantised_base(
     tmp_path, train, cli, prepared, keys, tolerance
 ):

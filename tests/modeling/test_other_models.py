@@ -61,6 +61,7 @@ def test_a_language_models_logit_is_its_reward_as_in_nemotron(tmp_path, cli, tie
 
 
 @pytest.mark.parametrize("program", ["OpenRLHF", "OpenRLHF with value_head", "LLaMA-Factory"])
+@pytest.mark.slow
 def test_other_trainers_heads_score_export_and_train_on(tmp_path, cli, recipe, language_model, program):
     folder, expected, bias = tmp_path / "model", head_rewards(language_model), 0.0
     if program == "LLaMA-Factory":

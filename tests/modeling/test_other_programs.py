@@ -81,6 +81,7 @@ def test_exports_give_our_rewards_in_transformers_4_and_5_and_their_pipelines(tm
 
 
 @pytest.mark.parametrize(("algorithm", "conversational"), [("GRPO", True), ("GRPO", False), ("RLOO", True)])
+@pytest.mark.slow
 def test_trl_logs_the_rewards_that_score_gives(tmp_path, cli, train, language_model, algorithm, conversational):
     run = train(**ADAM, **LORA, model_name_or_path=language_model)  # an adapter whose base pads with its EOS
     prompts = [[{"role": "user", "content": text}] if conversational else text for text in ("What is it?", "Is it?")]
@@ -124,6 +125,7 @@ def test_a_reward_function_asks_a_server_and_refuses_a_rendered_prompt(reward_mo
         reward_function(reward_model)(["<|start|>user\nHello<|end|><|start|>assistant\n"], ["Hi"])
 
 
+@pytest.mark.slow
 def test_train_from_python_and_the_card_of_its_export(tmp_path, cli, recipe, prepared, language_model):
     class Count(TrainerCallback):
         steps = 0

@@ -24,6 +24,7 @@ def real_template(name):
 
 
 @pytest.mark.parametrize("keys", [{}, LORA])
+@pytest.mark.slow
 def test_a_model_trained_from_pad_equals_eos_is_read_at_its_final_token(tmp_path, train, cli, keys):
     base = tiny_model(tmp_path / "base", pad_token_id=1)
     tokenizer = AutoTokenizer.from_pretrained(base)

@@ -61,6 +61,7 @@ def term(printed, table, name):
     return float(re.search(rf"{table}\n.*?  {name} +([\d,.]+) GiB", printed, re.DOTALL)[1].replace(",", "")) * GIB
 
 
+@pytest.mark.slow
 def test_the_70b_recipe_fits_one_node_only_with_offload(plan):
     printed = plan("llama70b_bt", 8, 80)
     assert f"{PARAMETERS_70B:,} parameters" in printed
@@ -130,6 +131,7 @@ def test_the_planned_checkpoint_is_the_size_of_a_real_one(tmp_path, recipe, trai
     assert planned == pytest.approx(written, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_suggested_change_really_fits(plan):
     remedies = re.findall(r"\* (`.*)", plan("llama70b_bt_lora", 1, 80, status=1))
     assert any("load_in_4bit" in remedy for remedy in remedies)
@@ -160,6 +162,7 @@ def test_given_the_data_it_counts_steps_and_over_length_pairs(cli, recipe):
 
 
 @pytest.mark.parametrize("keys", [{}, LORA, {"bf16": True}, LORA | {"bf16": True}])
+@pytest.mark.slow
 def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, keys):
     base = tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=64, head_dim=16, intermediate_size=224)
     plan = checks.check_before_loading(read_recipe(recipe(model_name_or_path=base, **keys)), "")

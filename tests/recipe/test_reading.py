@@ -90,6 +90,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
 
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.floats(0, 1), st.integers(1, 10**6), st.text("ab01e.-_/ ", min_size=1).filter(lambda text: text[:2] != "--"))
+@pytest.mark.slow
 def test_a_key_reads_the_same_from_the_file_and_the_command_line(tmp_path_factory, rate, size, folder):
     keys, path = (
         {"learning_rate": rate, "global_batch_size": size, "output_dir": folder},

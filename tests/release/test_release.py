@@ -63,6 +63,7 @@ def test_models_give_the_same_rewards():
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_finished_run_is_recognised_and_its_recipe_repeats_it(cli, name):
     assert "already holds this run" in cli("train", f"{name}.yaml")
     cli("train", f"{name}/recipe.yaml", "--output_dir", "again")
@@ -83,6 +84,7 @@ def test_export_and_expo_are_recognised_as_ours(cli):
     assert RewardModel.load("export").score(CONVERSATIONS) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_finished_evaluations_are_reused_compared_and_repeated(cli):
     assert "Already evaluated" in cli("eval", "full", "--data", "test.jsonl", "--out", "full_eval", "--reuse")
     cli("compare", "full_eval", "dpo_eval", "--out", "again")

@@ -52,6 +52,7 @@ def hold(service):
     return entered, go
 
 
+@pytest.mark.slow
 def test_32_clients_get_scores_rewards_with_none_lost_or_swapped(tmp_path, cli, serve, reward_model):
     chance, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(reward_model)
     rows = [

@@ -36,6 +36,7 @@ def test_each_loss_and_its_gradient_match_the_formula(train, reward_model, prepa
 
 @pytest.mark.parametrize("packing", [True, False])
 @pytest.mark.parametrize("budget", [1, 250, 10_000])
+@pytest.mark.slow
 def test_any_micro_batches_give_the_same_steps_down_to_a_last_single_pair(
     train, reward_model, prepared, packing, budget
 ):
@@ -128,6 +129,7 @@ def test_over_length_pairs_are_counted_per_split_and_an_empty_split_is_an_error(
         ("llama", LORA | {"lora_dropout": 0.5}, False),
     ],
 )
+@pytest.mark.slow
 def test_training_passes_agree_unless_the_recipe_asks_for_dropout(tmp_path, train, family, keys, agree):
     base = tiny_model(tmp_path / "base", family, head=True, attention_dropout=0.5)
     if keys.get("use_peft"):  # an adapter's dropout shows only once its factors are not zero
@@ -136,6 +138,7 @@ def test_training_passes_agree_unless_the_recipe_asks_for_dropout(tmp_path, trai
     assert (abs(first - second) < 1e-5) == agree
 
 
+@pytest.mark.slow
 def test_an_encoder_without_a_template_learns_on_padded_batches(tmp_path, cli, recipe):
     base = tiny_model(tmp_path / "bert", "bert", template=None)
     printed = cli(
@@ -160,6 +163,7 @@ def test_the_output_describes_itself_and_repeats_the_run(tmp_path, train, cli, p
 
 
 @pytest.mark.parametrize("keys", [{}, LORA, LORA | {"load_in_4bit": True}])
+@pytest.mark.slow
 def test_bf16_training_keeps_updates_smaller_than_a_bf16_step(train, cli, recipe, reward_model, keys):
     trained = weights(train(bf16=True, **ADAM | keys | {"learning_rate": 1e-6, "max_steps": 1}))
     head = next(value for name, value in trained.items() if "score" in name)

@@ -52,6 +52,7 @@ def log_probabilities(model, tokenizer, rows):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_loss_and_its_gradient_match_the_formula(
     train, dpo, language_model, prepared, loss, at_start, formula, keys
 ):
@@ -75,6 +76,7 @@ def test_each_loss_and_its_gradient_match_the_formula(
     torch.testing.assert_close(weights(run), dict(model.state_dict()), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_regular_loss_gives_stock_trls_weights_and_logs(tmp_path, train, dpo, language_model, prepared):
     run = train(**dpo, num_train_epochs=3, micro_batch_tokens=150)
     settings = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "logging_steps": 1, "bf16": False}

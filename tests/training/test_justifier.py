@@ -69,6 +69,7 @@ def keys(tmp_path, language_model):
 
 
 @pytest.mark.parametrize("more", [{"micro_batch_tokens": 100}, {"packing": False}, {"verdict_only": True}])
+@pytest.mark.slow
 def test_the_loss_is_the_mean_over_the_targets_tokens(train, keys, language_model, more):
     run, tokenizer = train(**keys | more), AutoTokenizer.from_pretrained(language_model)
     model, expected = AutoModelForCausalLM.from_pretrained(language_model), []
@@ -91,6 +92,7 @@ def test_the_loss_is_the_mean_over_the_targets_tokens(train, keys, language_mode
     torch.testing.assert_close(weights(run), dict(model.state_dict()), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_stock_trl_reaches_the_same_weights_on_the_same_text(tmp_path, cli, recipe, keys, language_model):
     assert re.search(
         "1 pairs are explained in both orders, 1 in their own order only, .* and 1 train on",
@@ -121,6 +123,7 @@ def test_two_ranks_stop_resume_and_match_one(tmp_path, train, recipe, keys, more
         assert logged(tmp_path / "run", key) == pytest.approx(logged(alone, key), abs=1e-4, rel=1e-4) != []
 
 
+@pytest.mark.slow
 def test_pairs_that_do_not_say_which_was_which_train_on_verdicts(tmp_path, cli, recipe, keys):
     rows = [row | {"split": split} for split in ("train", "validation") for row in load_split(keys["dataset"], split)]
     assert [row.get("chosen_position") for row in rows[:3]] == [1, 2, None]
@@ -153,6 +156,7 @@ def test_references_are_all_turned_round_or_none(text, swapped):
     assert swapped is None or with_responses_swapped(swapped) == text
 
 
+@pytest.mark.slow
 def test_the_fast_mode_reads_the_odds_that_validation_did(tmp_path, cli, train, keys):
     run, pairs = train(**keys | ADAM | LORA), keys["dataset"]
     cli("export", run, "--out", export := tmp_path / "export")
@@ -177,6 +181,7 @@ def test_the_fast_mode_reads_the_odds_that_validation_did(tmp_path, cli, train, 
         assert "no reward for one alone" in cli(*words, status=2)
 
 
+@pytest.mark.slow
 def test_it_writes_what_plain_transformers_does_and_shortens_both_responses(train, keys):
     run, pair = train(**keys), (chat("Why?", "It is"), chat("Why?", "no"))
     model, tokenizer = AutoModelForCausalLM.from_pretrained(run), AutoTokenizer.from_pretrained(run)
@@ -214,6 +219,7 @@ BENCHMARK_ROWS = {
 
 
 @pytest.mark.parametrize("benchmark", BENCHMARK_ROWS)
+@pytest.mark.slow
 def test_always_naming_response_1_earns_nothing(tmp_path, scripted, benchmark):
     data = write_rows(tmp_path / "data.jsonl", [{"prompt": "Why?"} | BENCHMARK_ROWS[benchmark]])
     results = evaluate(
@@ -227,6 +233,7 @@ def test_always_naming_response_1_earns_nothing(tmp_path, scripted, benchmark):
     assert evaluate(right, data, tmp_path / "right", benchmark=benchmark)["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_verdicts_are_counted_shown_and_compared_with_a_scalar_model(tmp_path, cli, scripted, reward_model):
     def answer(first, second):
         if first == "mumble":

@@ -29,6 +29,7 @@ def ratings(prepared, split):
 
 
 @pytest.mark.parametrize(("packing", "budget"), [(True, 1), (True, 200), (True, 10_000), (False, 200)])
+@pytest.mark.slow
 def test_loss_and_gradient_match_the_formula_with_missing_ratings_and_an_uneven_last_step(
     train, regression, prepared, packing, budget
 ):

@@ -111,6 +111,7 @@ def assert_is_reinforce(run, rloo, sampled, penalty):
         ({"mask_truncated_completions": True}, None),
     ],
 )
+@pytest.mark.slow
 def test_two_steps_are_reinforce_with_a_leave_one_out_baseline(train, rloo, sampled, keys, penalty):
     run = train(**rloo | keys, max_steps=2, eval_strategy="no")
     assert_is_reinforce(run, rloo, sampled, penalty)

@@ -80,6 +80,7 @@ def test_a_kill_during_a_save_loses_only_that_checkpoint(tmp_path, train, cli, r
 
 
 @pytest.mark.parametrize(("lost", "resumed"), [("checkpoint-4/optimizer.pt", 3), (None, 4)])
+@pytest.mark.slow
 def test_a_run_that_died_at_its_end_takes_no_extra_step(tmp_path, train, cli, recipe, lost, resumed):
     whole = train("whole", **FOUR_STEPS)
     run = shutil.copytree(whole, tmp_path / "run")

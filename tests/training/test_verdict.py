@@ -25,6 +25,7 @@ def bonett_price(only_model, only_baseline, rows):
     [(range(90), "beats length"), (range(5, 75), "is not shown to beat length"), (range(50), "is behind length")],
 )
 @pytest.mark.parametrize(("rule", "sign"), [("longer", 1), ("shorter", -1)])
+@pytest.mark.slow
 def test_the_verdict_is_against_the_better_rule_by_a_paired_interval(tmp_path, capsys, right, words, rule, sign):
     rows = [
         {"chosen_score": int(n in right), "rejected_score": 0.5, "rejected_length": 10}
@@ -52,6 +53,7 @@ def test_the_verdict_says_when_length_is_well_below_chance(tmp_path, equal_lengt
     assert ("below chance" in length["verdict"]) == said
 
 
+@pytest.mark.slow
 def test_a_mix_is_validated_by_source_as_eval_scores_it(tmp_path, cli, recipe, prepared):
     pairs = [
         pair | {"split": split} for split in ("train", "validation") for pair in load_split(prepared / "pairs", split)
