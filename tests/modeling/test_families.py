@@ -4,6 +4,7 @@ import json
 import re
 
 import httpx2
+import numpy as np
 import pytest
 import torch
 from families import FAMILIES, family_model
@@ -20,8 +21,9 @@ from transformers import (
 
 from reward_recipes import RewardModel
 from reward_recipes.data import load_split
-from reward_recipes.modeling.batches import head_outputs, packed_length
+from reward_recipes.modeling.batches import head_outputs, pack, packed_length
 from reward_recipes.modeling.encoding import encode
+from reward_recipes.modeling.packing import switch_to_packed
 from reward_recipes.serving.app import Limits, Service, build_app
 
 CAUSAL = [name for name, family in FAMILIES.items() if family.packs]
@@ -92,6 +94,16 @@ def test_packed_and_padded_agree_beyond_the_window_and_the_mlps_share_the_row(tr
     assert min(map(len, sequences)) > 12
     assert widths == {packed_length(sequences), packed_length(sequences[3:])}
     torch.testing.assert_close(results[True], results[False], atol=1e-4, rtol=1e-4)
+
+
+def test_a_mixers_projections_share_the_row(base, monkeypatch):
+    model, rows = AutoModelForCausalLM.from_pretrained(base("qwen3_5")), set()
+    switch_to_packed(model)
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: rows.add(x.shape[:-1]) or linear(x, *rest))
+    sequences = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8, 9], [5, 6, 7, 10], [11, 12])]
+    model.base_model(**pack(sequences, torch.device("cpu"))[0], use_cache=False)
+    assert rows == {(1, 8)}
 
 
 @pytest.mark.slow

@@ -1,13 +1,14 @@
 """Token mixers that our attention does not reproduce, such as linear attention and convolutions, on a packed row.
 
 Such a mixer gets each segment's complete sequence, as one right-padded batch, and only the outputs of the segment's own
-tokens are kept. It is called once for all segments, as ZeRO-3 and a GPU both want. Everything else in the layer, the
-MLP and the experts above all, stays on the shared row.
+tokens are kept. It is called once for all segments, as ZeRO-3 and a GPU both want. Its own projections stay on the
+shared row, and so does everything else in the layer.
 """
 
 import copy
 import inspect
 import re
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
@@ -56,10 +57,33 @@ def _forward(self: Any, *arguments: Any, layout: Layout | None = None, **keyword
     if "attention_mask" in call.signature.parameters and hasattr(self, "is_causal"):
         mask = _own_mask(self.config, call.args[0], call.arguments.get("attention_mask"))
         call.arguments["attention_mask"] = mask
-    output = self.padded_forward(*call.args, **call.kwargs)
-    states, *others = output if isinstance(output, tuple) else (output,)
-    row = states.flatten(0, 1)[back.to(states.device)][None]
-    return (row, *others) if isinstance(output, tuple) else row
+    with ExitStack() as hooks:
+        for part in self.children() if places.numel() > len(back) else ():
+            if hasattr(part, "in_features"):  # a linear layer, with or without an adapter
+                _project_on_the_row(part, places, back, hooks)
+        output = self.padded_forward(*call.args, **call.kwargs)
+    return (_to_row(output[0], back), *output[1:]) if isinstance(output, tuple) else _to_row(output, back)
+
+
+def _project_on_the_row(linear: torch.nn.Module, places: torch.Tensor, back: torch.Tensor, hooks: ExitStack) -> None:
+    """Have `linear` skip padding and repeated prefixes. In a causal mixer, a prefix's states are the same each time."""
+    is_on_row = False
+
+    def before(_: Any, arguments: tuple[Any, ...]) -> tuple[torch.Tensor] | None:
+        nonlocal is_on_row
+        is_on_row = len(arguments) == 1 and arguments[0].shape[:-1] == places.shape
+        return (_to_row(arguments[0], back),) if is_on_row else None
+
+    def after(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        return _unpack(output, places, len(back)) if is_on_row else output
+
+    hooks.enter_context(linear.register_forward_pre_hook(before))
+    hooks.enter_context(linear.register_forward_hook(after))
+
+
+def _to_row(states: torch.Tensor, back: torch.Tensor) -> torch.Tensor:
+    """Turn (segments, longest, ...) into (1, tokens, ...)."""
+    return states.flatten(0, 1).index_select(0, back.to(states.device))[None]
 
 
 def _unpack(value: Any, places: torch.Tensor, tokens: int) -> Any:
@@ -70,7 +94,9 @@ def _unpack(value: Any, places: torch.Tensor, tokens: int) -> Any:
         return {name: _unpack(item, places, tokens) for name, item in value.items()}
     for axis in range(value.ndim - 1 if isinstance(value, torch.Tensor) else 0):
         if value.shape[axis : axis + 2] == (1, tokens):
-            return value[(*[slice(None)] * axis, 0, places.to(value.device))]
+            return (
+                value.squeeze(axis).index_select(axis, places.flatten().to(value.device)).unflatten(axis, places.shape)
+            )
     return value
 
 
