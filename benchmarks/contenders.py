@@ -14,23 +14,31 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import torch
 import transformers
 from peft import LoraConfig
-from trl import RewardConfig, RewardTrainer
+from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
 from reward_recipes.data import load_split
-from reward_recipes.methods.bradley_terry import BradleyTerryRecipe
+from reward_recipes.methods import METHODS
+from reward_recipes.modeling import batches
 from reward_recipes.modeling.examples import tokens_needed
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.checks import check_before_loading
 from reward_recipes.training.run import build_trainer, trainer_arguments
 
+ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
-UPSTREAM = {
+LOSS_TOLERANCE, NORM_TOLERANCE = (0.1, 0.2) if ON_GPU else (1e-4, 1e-2)
+STOCK: dict[str, tuple[Any, Any, str]] = {
+    "bt": (RewardTrainer, RewardConfig, "SEQ_CLS"),
+    "dpo": (DPOTrainer, DPOConfig, "CAUSAL_LM"),
+}
+UPSTREAM: dict[str, Any] = {
     "learning_rate": 1e-5,
     "lr_scheduler_type": "constant",
     "train_sampling_strategy": "sequential",
@@ -50,12 +58,15 @@ class Job:
     checkpointing: bool | str = True
     warm_up: bool = False
     """Go through the pairs once untimed, so that no contender pays for meeting a new shape."""
+    method: str = "bt"
 
 
 @dataclass
 class Result:
     seconds: float = 0.0
+    step_ends: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    gradient_norms: list[float] = field(default_factory=list)
     tokens: int = 0
     """Computed, padding included."""
     peak: float = 0.0
@@ -65,19 +76,31 @@ class Result:
 
 def recipe_for(job: Job, folder: str, **keys: Any) -> Recipe:
     settings: dict[str, Any] = {"use_peft": job.lora, "gradient_checkpointing": job.checkpointing, "skip_plan": True}
-    upstream = UPSTREAM | {"num_train_epochs": 1 + job.warm_up}
-    recipe = BradleyTerryRecipe(
-        job.model, str(job.pairs), folder, loss="margin", global_batch_size=job.global_batch_size
-    )
-    return replace(recipe, upstream=upstream, **settings | keys)
+    settings |= {"global_batch_size": job.global_batch_size} | ({"loss": "margin"} if job.method == "bt" else {})
+    recipe = METHODS[job.method](job.model, str(job.pairs), folder)
+    return recipe.with_keys(UPSTREAM | {"num_train_epochs": 1 + job.warm_up} | settings | keys)
 
 
-def ours(job: Job, **keys: Any) -> Result:
+def ours(job: Job, memory: float | None = None, **keys: Any) -> Result:
+    """`memory` is the bytes that the plan is told the device has, as a container's limit would tell it."""
     with quiet_folder() as folder:
         plan = check_before_loading(recipe_for(job, folder, **keys), "the benchmark")
-        result = _timed(build_trainer(plan, trainer_arguments(plan)), job)
+        if memory:
+            limit: dict[str, Any] = {"gpu_memory" if ON_GPU else "host_memory": memory}
+            plan = replace(plan, hardware=replace(plan.hardware, **limit))
+        return run_plan(plan, job.warm_up)
+
+
+def run_plan(plan: Plan, warm_up: bool = False) -> Result:
+    result = _timed(build_trainer(plan, trainer_arguments(plan)), warm_up)
     result.plan = _facts(plan)
     return result
+
+
+def unshared(job: Job) -> Result:
+    """Our trainer, with every sequence complete in the packed row: no padding, and no shared prefix."""
+    with patch.object(batches, "common_prefix", return_value=0):
+        return replace(ours(job), plan={})
 
 
 def stock(job: Job, batch: int = 8, grouped: bool = False) -> Result:
@@ -87,25 +110,25 @@ def stock(job: Job, batch: int = 8, grouped: bool = False) -> Result:
         steps = [rows[start : start + size] for start in range(0, len(rows), size)]
         rows = [row for step in steps for row in sorted(step, key=_characters)]
     torch.backends.cuda.enable_cudnn_sdp(True)
+    trainer_class, config_class, task = STOCK[job.method]
     with quiet_folder() as folder:
-        args = RewardConfig(
+        args = config_class(
             folder,
             per_device_train_batch_size=batch,
             gradient_accumulation_steps=size // batch,
             num_train_epochs=1 + job.warm_up,
             max_length=4096,
             activation_checkpointing=bool(job.checkpointing),
-            pad_to_multiple_of=None if grouped else "auto",
             bf16=ON_GPU,
             use_cpu=not ON_GPU,
             model_init_kwargs={"dtype": "bfloat16" if ON_GPU and job.lora else "float32", "use_kernels": False},
-            **UPSTREAM,
+            **UPSTREAM | ({"pad_to_multiple_of": None} if grouped else {}),
         )
-        adapter = LoraConfig(task_type="SEQ_CLS", r=16, lora_alpha=32, target_modules="all-linear")
-        pairs = datasets.Dataset.from_list(rows)
-        return _timed(
-            RewardTrainer(job.model, args, train_dataset=pairs, peft_config=adapter if job.lora else None), job
+        adapter = LoraConfig(task_type=task, r=16, lora_alpha=32, target_modules="all-linear") if job.lora else None
+        trainer = trainer_class(
+            job.model, args=args, train_dataset=datasets.Dataset.from_list(rows), peft_config=adapter
         )
+        return _timed(trainer, job.warm_up)
 
 
 def isolated(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -119,6 +142,11 @@ def check_agreement(name: str, found: Sequence[float], expected: Sequence[float]
     if not distance <= tolerance:
         sys.exit(f"{name} gives {found}, against {expected}. The speeds cannot be compared.")
     return distance
+
+
+def check_norms(name: str, found: Result, expected: Result) -> float:
+    ratios = [norm / other for norm, other in zip(found.gradient_norms, expected.gradient_norms, strict=True)]
+    return check_agreement(f"The relative gradient norm of {name}", ratios, [1] * len(ratios), NORM_TOLERANCE)
 
 
 def matrix_product_peak() -> float:
@@ -154,14 +182,14 @@ def _facts(plan: Plan) -> dict[str, Any]:
     tokens = sum(tokens_needed(examples[start : start + size]) for start in range(0, len(examples), size))
     attended = 0.0
     for example in examples:
-        first, second = map(len, example.sequences)
-        attended += (first**2 + second**2 - (first + second - tokens_needed([example])) ** 2) / 2
+        lengths = list(map(len, example.sequences))
+        attended += (sum(length**2 for length in lengths) - (sum(lengths) - tokens_needed([example])) ** 2) / 2
     # Forward, the gradient of the inputs, and unless the weights are frozen their gradient too.
     linear = 2 * (2 * shape.linear + 3 * shape.lora_width * 16 if plan.recipe.use_peft else 3 * shape.linear)
     terms = plan.memory.gpu if ON_GPU else plan.memory.host
     return {
         "pairs": len(examples),
-        "needed": tokens,
+        "needed": tokens * (1 + plan.recipe.reference_passes),
         "flops": tokens * linear + attended * 12 * shape.queries * shape.layers,
         "terms": terms,
         "choice": tuple(plan.micro_batching),
@@ -169,26 +197,37 @@ def _facts(plan: Plan) -> dict[str, Any]:
 
 
 class _Stopwatch(transformers.TrainerCallback):
-    def __init__(self, result: Result) -> None:
-        self.result, self.start = result, 0.0
+    """It times the last epoch. The first includes all that `train` does before it, such as DPO's reference pass."""
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self.result.tokens, self.start = 0, now()
+    def __init__(self, result: Result) -> None:
+        self.result, self.start = result, now()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step:
+            self.result.tokens, self.start = 0, now()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self.result.seconds = now() - self.start
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.result.step_ends.append(now())
 
     def count(self, _: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
         self.result.tokens += inputs[0].numel()
 
 
-def _timed(trainer: Any, job: Job) -> Result:
+def _timed(trainer: Any, warm_up: bool) -> Result:
+    torch.manual_seed(0)  # the same adapter for every contender, however many random numbers it has drawn before
+    for name, weight in trainer.model.named_parameters():
+        if "lora_A" in name:
+            torch.nn.init.kaiming_uniform_(weight, a=5**0.5)
     result = Result()
     trainer.add_callback(stopwatch := _Stopwatch(result))
     trainer.model.get_input_embeddings().register_forward_pre_hook(stopwatch.count)
     trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    result.losses = losses[: len(losses) // (1 + job.warm_up)]
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    steps = steps[: len(steps) // (1 + warm_up)]
+    result.losses, result.gradient_norms = ([float(step[name]) for step in steps] for name in ("loss", "grad_norm"))
     result.peak, result.reserved = peak_memory(), torch.cuda.max_memory_reserved() if ON_GPU else 0
     return result
 

@@ -2,19 +2,35 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForSequenceClassification, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from reward_recipes.data import prepare
 
-# Width, MLP width, layers, heads, key heads and vocabulary of Llama 3.2 1B and Llama 3.1 8B.
-SHAPES = {
-    "1B": (2048, 8192, 16, 32, 8, 128256),
-    "8B": (4096, 14336, 32, 32, 8, 128256),
-    "tiny": (64, 128, 2, 4, 2, 1100),
+
+def _sizes(*numbers: int) -> dict[str, int]:
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    return dict(zip(names.split(), numbers, strict=True))
+
+
+_TINY = _sizes(64, 128, 2, 4, 2, 1100)
+_TINY_MIXER = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {  # the model type, and the published sizes
+    "1B": ("llama", _sizes(2048, 8192, 16, 32, 8, 128256)),
+    "8B": ("llama", _sizes(4096, 14336, 32, 32, 8, 128256)),
+    "70B": ("llama", _sizes(8192, 28672, 80, 64, 8, 128256)),
+    "Qwen3.5-0.8B": ("qwen3_5_text", _sizes(1024, 3584, 24, 8, 2, 248320) | {"linear_num_value_heads": 16}),
+    "Qwen3-30B-A3B": ("qwen3_moe", _sizes(2048, 6144, 48, 32, 4, 151936) | _EXPERTS | {"head_dim": 128}),
+}
+MINIATURES: dict[str, dict[str, Any]] = {  # by model type
+    "llama": _TINY,
+    "qwen3_5_text": _TINY | _TINY_MIXER | {"linear_num_value_heads": 2, "head_dim": 32, "full_attention_interval": 2},
+    "qwen3_moe": _TINY | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 WORDS = 1000
 HEADER = 30
@@ -26,26 +42,43 @@ PROMPTS = [6, 14, 19, 24, 32, 45, 77, 139, 276, 430, 548, 727, 993]
 RESPONSES = [7, 84, 132, 195, 243, 289, 337, 390, 456, 566, 688, 1076, 1321]
 
 
-def write_model(folder: Path, shape: str) -> str:
+def word_tokenizer() -> Any:
     special = ["<pad>", "<bos>", "<end>", "user", "assistant"]
     vocabulary = {word: index for index, word in enumerate([*special, *(f"w{n:03}" for n in range(WORDS))])}
     words = Tokenizer(models.WordLevel(vocabulary, unk_token="<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     header = " ".join(f"w{n:03}" for n in range(HEADER))
     template = f"<bos> {header} " + "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+    template += "{% if add_generation_prompt %}assistant {% endif %}"
     tokens = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<end>"}
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **tokens).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **tokens)
 
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-    sizes = dict(zip(names.split(), SHAPES[shape], strict=True))
-    config = LlamaConfig(**sizes, max_position_embeddings=8192, pad_token_id=0, num_labels=1)
+
+def write_config(
+    folder: Path, shape: str, tokenizer: Any = None, layers: int | None = None, miniature: bool = False
+) -> Any:
+    """Write all of a model but its weights. Given a `tokenizer`, the vocabulary is that one's."""
+    model_type, sizes = SHAPES[shape]
+    sizes = MINIATURES[model_type] if miniature else sizes | ({"num_hidden_layers": layers} if layers else {})
+    sizes = sizes | ({"vocab_size": len(tokenizer)} if tokenizer else {})
+    (tokenizer := tokenizer or word_tokenizer()).save_pretrained(folder)
+    ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    config = AutoConfig.for_model(model_type, **sizes, **ids, max_position_embeddings=8192, num_labels=1)
+    config.save_pretrained(folder)
+    return config
+
+
+def write_model(folder: Path, shape: str, head: bool = True, **options: Any) -> str:
+    config = write_config(folder, shape, **options)
+    model_class: Any = AutoModelForSequenceClassification if head else AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForSequenceClassification.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return str(folder)
 
 
-def write_pairs(folder: Path, count: int, scale: float = 1.0) -> Path:
+def write_pairs(folder: Path, count: int, scale: float = 1.0, longest: int | None = None) -> Path:
+    """Given `longest`, both sequences of the last training pair have that many tokens, and a prompt of one word."""
     random = np.random.default_rng(0)
 
     def text(quantiles: list[int], share: float) -> str:
@@ -59,6 +92,13 @@ def write_pairs(folder: Path, count: int, scale: float = 1.0) -> Path:
         sides = {"chosen": text(RESPONSES, first), "rejected": text(RESPONSES, second)}
         row = {"prompt": text(PROMPTS, random.random()), **sides, "strength": 1 + index % 3}
         rows.append(row | {"split": "train" if index < count else "validation"})
+    if longest:
+        words = longest - HEADER - 6  # and <bos>, two roles, two ends and the prompt
+        rows[count - 1] |= {
+            "prompt": "w000",
+            "chosen": " ".join(["w001"] * words),
+            "rejected": " ".join(["w002"] * words),
+        }
     return write_prepared(folder, rows)
 
 

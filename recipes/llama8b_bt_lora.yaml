@@ -35,6 +35,7 @@ max_grad_norm: 1.0
 # Hardware
 accelerate_config: accelerate_configs/ddp.yaml
 bf16: true
+torch_compile: auto  # on if the run is long enough to repay it
 
 # Output
 output_dir: outputs/llama8b_bt_lora

@@ -1,12 +1,14 @@
 """The benchmarks in miniature. They check that the contenders' results agree; no time is asserted."""
 
+import re
 import sys
 
 import pytest
 from runs import ROOT, run_command, write_rows
 
-from benchmarks import memory, scoring, serving
+from benchmarks import memory, scoring, training
 from benchmarks.contenders import Job, check_agreement
+from benchmarks.synthetic import write_model, write_pairs
 from reward_recipes.data import load_split
 
 
@@ -25,7 +27,9 @@ def test_speeds_are_not_compared_when_losses_differ():
 @pytest.mark.slow
 def test_the_gpu_check_passes_on_a_cpu():
     printed = run_command(sys.executable, "-m", "benchmarks.gpu", cwd=ROOT)
-    assert all(words in printed for words in ("packed fp32", "stock, batch 8", "QLoRA", "ZeRO-3", "Passed"))
+    for words in ("stock, batch 8", "QLoRA", "ZeRO-3", "stock's default", "gradient norm", "rewards agree", "Passed"):
+        assert words in printed
+    assert (printed.count("gradients, distance"), printed.count("the second step")) == (3, 2)
     assert "not run" not in printed
 
 
@@ -39,6 +43,9 @@ def test_the_cpu_benchmark_scores_as_plain_transformers_does(tmp_path, reward_mo
 
 
 @pytest.mark.slow
-def test_the_serving_benchmark_gets_the_offline_rewards(reward_model, prepared, capsys):
-    serving.compare(str(reward_model), load_split(prepared / "pairs", "train"), 1)
-    assert float(capsys.readouterr().out.rpartition("agree to ")[2].rstrip(".\n")) < 1e-4
+def test_each_contender_trains_alike_and_sharing_saves_tokens(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(training, "isolated", lambda run, **limit: run(**limit))
+    model = write_model(tmp_path / "model", "1B", miniature=True)
+    training.compare(training.best(Job(model, write_pairs(tmp_path / "pairs", 8, 0.05), 4)), 1)
+    needed = dict(re.findall(r"^(\S.*?) +[\d.]+ \(.* (\d+)%", capsys.readouterr().out, re.M))
+    assert int(needed["ours"]) > 1.5 * int(needed["no shared prefix"]) > 0

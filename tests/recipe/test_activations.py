@@ -53,4 +53,4 @@ def test_planned_activations_are_within_a_tenth_of_autograds(tmp_path, recipe, n
         return sum(tensor.untyped_storage().nbytes() for tensor in kept.values() if tensor.numel() not in weights)
 
     assert not activations(plan).is_guess
-    assert TOKENS * activations(plan).all_layers == pytest.approx(kept_bytes(TOKENS), rel=0.1)
+    assert TOKENS * sum(activations(plan).layers) == pytest.approx(kept_bytes(TOKENS), rel=0.1)

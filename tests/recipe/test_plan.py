@@ -8,7 +8,7 @@ from runs import ADAM, LORA, ROOT
 from tiny import tiny_model, tiny_tokenizer
 from transformers import LlamaConfig
 
-from benchmarks.synthetic import SHAPES
+from benchmarks.synthetic import write_config, write_pairs
 from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.methods import read_recipe
 from reward_recipes.modeling.batches import head_outputs
@@ -17,6 +17,8 @@ from reward_recipes.recipe.activations import activations
 from reward_recipes.recipe.distributed import choose_sharding
 from reward_recipes.recipe.plan import make_plan
 from reward_recipes.training import checks
+from reward_recipes.training.activation_checkpointing import checkpoint_as_needed
+from reward_recipes.training.planning import checked_plan
 from reward_recipes.training.run import build_trainer, trainer_arguments
 
 PARAMETERS_70B = 69_503_041_536
@@ -116,8 +118,7 @@ def test_the_70b_states_are_what_deepspeeds_own_estimator_gives(plan, gpus, offl
 )
 def test_the_plan_covers_the_gib_that_were_allocated_on_an_h200(tmp_path, recipe, shape, keys, allocated):
     """The runs are those of `make gpu-check`, as docs/planning.md records them."""
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-    LlamaConfig(**dict(zip(names.split(), SHAPES[shape], strict=True))).save_pretrained(tmp_path / "model")
+    write_config(tmp_path / "model", shape)
     settings = read_recipe(recipe(global_batch_size=64, max_length=4096, **{"gradient_checkpointing": True} | keys))
     h200 = Hardware(1, 1, 139 * GIB, None)
     terms = make_plan(settings, find_model(tmp_path / "model"), choose_sharding(settings), h200, None).memory.gpu
@@ -152,7 +153,33 @@ def test_four_bit_weights_are_counted_whole_while_loading(plan):
 
 def test_checkpointing_is_left_off_where_there_is_room(plan):
     assert "checkpointing off" in plan("llama8b_bt_lora", 1, 141)
-    assert "checkpointing on" in plan("llama8b_bt_lora", 1, 40)
+    counts = [
+        int(re.search(r"checkpointing on for up to (\d+) of 32 layers", plan("llama8b_bt_lora", 1, memory))[1])
+        for memory in (48, 32, 24)
+    ]
+    assert 0 < counts[0] < counts[1] < counts[2]
+
+
+@pytest.mark.parametrize(
+    ("keys", "card", "expected"),
+    [
+        ({}, 79 * GIB, True),
+        ({"num_train_epochs": 1}, 79 * GIB, False),
+        ({}, None, False),
+        ({"load_in_4bit": True}, 79 * GIB, False),
+        ({"accelerate_config": "accelerate_configs/zero3.yaml"}, 79 * GIB, False),
+        ({"torch_compile": False}, 79 * GIB, False),
+        ({"torch_compile": True, "num_train_epochs": 1}, None, True),
+    ],
+)
+def test_auto_compiles_only_a_long_plain_run_on_a_gpu(tmp_path, recipe, keys, card, expected):
+    """An epoch of these pairs is about 3e15 operations for 8B."""
+    write_config(tmp_path / "model", "8B")
+    run = {"model_name_or_path": tmp_path / "model", "dataset": write_pairs(tmp_path / "pairs", 128), "use_peft": True}
+    run |= {"max_length": 4096, "torch_compile": "auto", "num_train_epochs": 100}
+    planned = checked_plan(read_recipe(recipe(**run | keys)), "", Hardware(1, 1, card, None))
+    assert planned.compiles == expected
+    assert any("torch_compile" in line for line in checks.notices(planned)) == (not keys and bool(card))
 
 
 def test_given_the_data_it_counts_steps_and_over_length_pairs(cli, recipe):
@@ -161,13 +188,17 @@ def test_given_the_data_it_counts_steps_and_over_length_pairs(cli, recipe):
     assert f"{3 * ((kept + 1) // 2)} steps of 2" in printed
 
 
-@pytest.mark.parametrize("keys", [{}, LORA, {"bf16": True}, LORA | {"bf16": True}])
+@pytest.mark.parametrize("keys", [{}, LORA, {"bf16": True}, LORA | {"bf16": True}, LORA | {"lora_dropout": 0.1}])
+@pytest.mark.parametrize("checkpointed", [0, 4])
 @pytest.mark.slow
-def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, keys):
+def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, keys, checkpointed):
     base = tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=64, head_dim=16, intermediate_size=224)
     plan = checks.check_before_loading(read_recipe(recipe(model_name_or_path=base, **keys)), "")
     model = build_trainer(plan, trainer_arguments(plan)).model
-    model.set_attn_implementation("packed")
+    model.train().set_attn_implementation("packed")
+    if checkpointed:
+        model.activation_checkpointing_enable()
+        checkpoint_as_needed(model, lambda _: checkpointed)
     kept, ids = {}, torch.randint(4, 384, (1000,), dtype=torch.int32).numpy()
 
     def note(tensor):
@@ -180,8 +211,8 @@ def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, 
         torch.autocast("cpu", enabled="bf16" in keys),
     ):
         head_outputs(model, [ids], packed=True, pad_id=3, device=torch.device("cpu"))
-    planned = activations(plan).total(1000, False, 12)
-    assert planned == pytest.approx(sum(kept.values()), rel=0.05)
+    planned = activations(plan).total(1000, checkpointed)
+    assert planned == pytest.approx(sum(kept.values()), rel=0.1 if "lora_dropout" in keys else 0.05)
 
 
 def test_launch_stops_early_with_every_fault_and_what_would_fit(tmp_path, cli, configs, monkeypatch):

@@ -34,7 +34,11 @@ SIZES = [
     "num_key_value_heads",
     "vocab_size",
 ]
-SHAPES = {"70b": (8192, 28672, 80, 64, 8, 128256), "8b": synthetic.SHAPES["8B"], "135m": (576, 1536, 30, 9, 3, 49152)}
+SHAPES = {
+    "70b": (8192, 28672, 80, 64, 8, 128256),
+    "8b": (4096, 14336, 32, 32, 8, 128256),
+    "135m": (576, 1536, 30, 9, 3, 49152),
+}
 NODE = "--gpus", 8, "--gpu", "h100", "--host-memory", 1397  # 1.5 TB
 
 
@@ -143,13 +147,10 @@ def test_the_cost_is_the_hours_of_all_gpus_at_the_price(plan, prepared):
     ("shape", "lora", "checkpointing", "pairs_a_second"),
     [("1B", False, True, 54.8), ("1B", False, False, 70.0), ("8B", True, True, 12.5), ("8B", True, False, 16.9)],
 )
-def test_the_range_holds_the_recorded_h200_runs(
-    tmp_path, recipe, monkeypatch, shape, lora, checkpointing, pairs_a_second
-):
+def test_the_range_holds_the_recorded_h200_runs(tmp_path, recipe, shape, lora, checkpointing, pairs_a_second):
     """These are the runs of `make gpu-check` in docs/speed.md, on the same pairs."""
-    config_only = SimpleNamespace(from_config=lambda config, **_: config)
-    monkeypatch.setattr(synthetic, "AutoModelForSequenceClassification", config_only)
-    keys = {"model_name_or_path": synthetic.write_model(tmp_path / "model", shape), "use_peft": lora}
+    synthetic.write_config(tmp_path / "model", shape)
+    keys = {"model_name_or_path": tmp_path / "model", "use_peft": lora}
     keys |= {"dataset": synthetic.write_pairs(tmp_path / "pairs", 128), "gradient_checkpointing": checkpointing}
     settings = read_recipe(recipe(**keys, global_batch_size=64, max_length=4096, eval_strategy="no"))
     low, high = duration.seconds(checked_plan(settings, "", Hardware(1, 1, 139 * GIB, None)), 989e12)["compute"]

@@ -53,6 +53,10 @@ def load(*arguments, **keywords):
     return loaded
 model.load_classifier = load
 """
+CHECKPOINT_ONE_LAYER = """
+from reward_recipes.recipe import plan
+plan.Plan.micro_batching = plan.MicroBatching(1, 110)
+"""
 POISON_ONE_RANK = """
 from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 real = BradleyTerryTrainer.losses
@@ -89,9 +93,9 @@ def test_a_launcher_with_deepspeed_wins_and_matches_one_process(
     tmp_path, train, recipe, language_model, config, adapter
 ):
     keys = UNEVEN | ADAM | adapter | {"model_name_or_path": language_model, "learning_rate": 0.001, "weight_decay": 0.1}
-    printed = run_command(
-        *deepspeed_ranks(config), with_preamble(recipe(**keys, accelerate_config=CONFIGS / "ddp.yaml"), WATCH_LOADING)
-    )
+    path = recipe(**keys | {"gradient_checkpointing": "auto"}, accelerate_config=CONFIGS / "ddp.yaml")
+    printed = run_command(*deepspeed_ranks(config), with_preamble(path, WATCH_LOADING + CHECKPOINT_ONE_LAYER))
+    assert "checkpointing on for up to 1 of 2 layers" in printed
     assert printed.count(f"holds {384 * 32 // (2 if 'zero3' in config else 1)}") == 2
     assert ("optimiser offload" in printed) == ("offload" in config)
     run, alone = tmp_path / "run", train("alone", **keys)

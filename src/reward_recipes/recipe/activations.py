@@ -27,25 +27,29 @@ KEY_COPIES = 1.4
 class Activations(NamedTuple):
     """Bytes for each token of a micro-batch."""
 
-    all_layers: float
-    largest_layer: float
+    layers: tuple[float, ...]
     largest_tensor: float
-    inputs: float  # of all layers, which is what checkpointing keeps
-    weight_copies: float = 0.0  # not for each token: the experts' weights with LoRA's change added, in all layers
+    layer_input: float  # all that a checkpointed layer keeps
+    weight_copies: float = 0.0  # not for each token: frozen weights, cast or with LoRA's change added, in all layers
     is_guess: bool = False
 
-    def total(self, tokens: int, checkpointing: bool, layers: int) -> float:
-        """Return what backward needs of `tokens`, plus the gradients in flight through one layer."""
-        kept = self.inputs + self.largest_layer if checkpointing else self.all_layers
-        in_flight = 3 * self.largest_tensor + 2 * self.inputs / layers
-        return tokens * (kept + in_flight) + self.weight_copies / (layers if checkpointing else 1)
+    def total(self, tokens: int, checkpointed: int) -> float:
+        """Return what backward needs of `tokens` when that many of the first layers are checkpointed.
+
+        Backward has freed the later layers by the time that it recomputes one, so the two never add up.
+        """
+        recomputed, count = max(self.layers[:checkpointed], default=0), len(self.layers)
+        kept = checkpointed * self.layer_input + max(sum(self.layers[checkpointed:]), recomputed)
+        gradients_in_flight = 3 * self.largest_tensor + 2 * self.layer_input
+        return tokens * (kept + gradients_in_flight) + self.weight_copies * max(count - checkpointed, 1) / count
 
 
 def activations(plan: "Plan") -> Activations:
     recipe, config = plan.recipe, plan.source.config.get_text_config()
     length = plan.longest_example // recipe.sequences_per_example
     has_masks = recipe.attn_implementation == "eager" or (getattr(config, "sliding_window", None) or length) < length
-    if config.model_type in LLAMA_LIKE and not has_masks:
+    is_plain = not (has_masks or (recipe.use_peft and (recipe.lora_dropout or recipe.use_dora)))
+    if config.model_type in LLAMA_LIKE and is_plain:
         return _by_arithmetic(plan)
     key = (plan.precision, recipe.use_peft, length)
     if key not in plan.shape.traces:
@@ -56,6 +60,12 @@ def activations(plan: "Plan") -> Activations:
     return plan.shape.traces[key]
 
 
+def _cast_weights(plan: "Plan") -> float:
+    """Return the bytes of autocast's bf16 copies of frozen fp32 weights."""
+    is_cast = plan.recipe.use_peft and plan.precision.bf16 and plan.precision.weights == "float32"
+    return 2 * plan.shape.linear if is_cast and not plan.recipe.quantized else 0
+
+
 def _by_arithmetic(plan: "Plan") -> Activations:
     shape, recipe = plan.shape, plan.recipe
     size, stream = 2 if plan.precision.bf16 else 4, plan.precision.weight_bytes
@@ -64,7 +74,7 @@ def _by_arithmetic(plan: "Plan") -> Activations:
         norms += 2 * shape.hidden * stream + (shape.hidden * (5 * size - 2 * stream) if size < stream else 0)
     attention = size * (2 * shape.queries + 2 * KEY_COPIES * shape.keys)
     layer = norms + attention + size * (4 * shape.intermediate + 7 * recipe.lora_r * recipe.use_peft)
-    return Activations(shape.layers * layer, layer, size * shape.intermediate, shape.layers * stream * shape.hidden)
+    return Activations((layer,) * shape.layers, size * shape.intermediate, stream * shape.hidden, _cast_weights(plan))
 
 
 class _Traced(Exception):
@@ -111,20 +121,18 @@ def _by_tracing(plan: "Plan", length: int) -> Activations:
             text_backbone(model)(**(inputs if is_packed else {"input_ids": inputs["input_ids"]}), use_cache=False)
 
     weight_sizes = {weight.numel() for weight in model.parameters()}
-    expert_sizes = {weight.numel() for weight in model.parameters() if weight.ndim == 3}
+    copied_sizes = {weight.numel() for weight in model.parameters() if weight.ndim == 3 or not weight.requires_grad}
     owned = {weight.untyped_storage()._cdata for weight in model.parameters()}
     totals, layer_sizes, largest = Counter[str](), [], 0
     for kind in kinds:
         trace = traced[kinds.index(kind)]
         stored = [(t.untyped_storage().nbytes(), t.itemsize) for key, t in trace.kept.items() if key not in owned]
         sizes = [size for size, itemsize in stored if size // itemsize not in weight_sizes]
-        copies = [size for size, itemsize in stored if size // itemsize in expert_sizes]
+        copies = [size for size, itemsize in stored if size // itemsize in copied_sizes]
         totals.update(inputs=trace.inputs, copies=sum(copies) * plan.recipe.use_peft)
         layer_sizes.append(sum(sizes) / length)
         largest = max(largest, *sizes)
-    return Activations(
-        sum(layer_sizes), max(layer_sizes), largest / length, totals["inputs"] / length, totals["copies"]
-    )
+    return Activations(tuple(layer_sizes), largest / length, totals["inputs"] / len(kinds) / length, totals["copies"])
 
 
 @torch.autocast("cpu", enabled=False)

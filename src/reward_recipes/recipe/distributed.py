@@ -117,7 +117,7 @@ def set_up_problems(recipe: Recipe, sharding: Sharding, precision: Precision) ->
         yield "Under DeepSpeed `bf16` decides the weights' type. Remove `dtype`."
     if sharding.offload_optimizer and recipe.setting("optim") not in ("adamw_torch", "adamw_torch_fused"):
         yield "Optimiser offload always runs DeepSpeed's AdamW. Remove `optim`."
-    if recipe.torch_compile and (sharding.stage == 3 or recipe.quantized):
+    if recipe.torch_compile is True and (sharding.stage == 3 or recipe.quantized):
         yield "`torch_compile` does not work with ZeRO-3 or quantised weights. Remove it."
     if sharding.stage == 3 and recipe.load_in_8bit:
         yield "ZeRO-3 cannot shard 8-bit weights. Use `load_in_4bit`."

@@ -108,7 +108,7 @@ def logits_bytes(shape: Shape, recipe: Recipe, tokens: int) -> float:
     return block + (0 if recipe.use_peft else 4 * shape.vocabulary * shape.hidden)
 
 
-def estimate(plan: "Plan", tokens: int, checkpointing: bool) -> Memory:
+def estimate(plan: "Plan", tokens: int, checkpointed_layers: int) -> Memory:
     shape, recipe, sharding, precision, hardware = plan.shape, plan.recipe, plan.sharding, plan.precision, plan.hardware
     size = precision.weight_bytes
     stage, ranks = sharding.stage, hardware.ranks
@@ -138,7 +138,7 @@ def estimate(plan: "Plan", tokens: int, checkpointing: bool) -> Memory:
         working += 2 * size * shape.hidden * shape.intermediate
 
     gpu = {"weights": weights, "gradients": gradients, "optimiser": optimiser}
-    gpu |= {"activations": activations(plan).total(tokens, checkpointing, shape.layers), "working copies": working}
+    gpu |= {"activations": activations(plan).total(tokens, checkpointed_layers), "working copies": working}
     gpu |= recipe.memory_terms(plan, tokens)
     host: dict[str, float] = {"processes": hardware.ranks_per_host * (1 if hardware.gpu_memory is None else 4) * GIB}
     offloaded = ["optimiser", "gradients"] if sharding.offload_optimizer else []

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.modeling.loading import skeleton
 from reward_recipes.modeling.source import ModelSource
+from reward_recipes.recipe.activations import LLAMA_LIKE, activations
 from reward_recipes.recipe.distributed import Precision, Sharding, choose_precision
+from reward_recipes.recipe.flops import flops
 from reward_recipes.recipe.inputs import Inputs
 from reward_recipes.recipe.memory import Memory, Shape, estimate, measure_shape
 from reward_recipes.recipe.schema import Recipe
@@ -18,6 +20,10 @@ from reward_recipes.recipe.schema import Recipe
 CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
 ROOM = 0.9
 """An `auto` setting takes the faster choice only if it leaves a tenth of the memory free."""
+COMPILED_FAMILIES = (*LLAMA_LIKE, "qwen3")
+"""Their norms and MLPs, which are all that is compiled, are Llama's."""
+FLOPS_THAT_REPAY_COMPILING = 2e17
+"""Eight minutes of an H100 at 40% utilisation. Compiling takes up to one minute, and saves 13% to 15%."""
 SHIPPED_NEEDS = [  # the largest first: GPUs, GiB on each, and GiB on the host beyond its processes
     ("llama70b_bt_lora", (4, 79, 131)),
     ("llama70b_bt_qlora", (1, 79, 0)),
@@ -30,7 +36,7 @@ SHIPPED_NEEDS = [  # the largest first: GPUs, GiB on each, and GiB on the host b
 
 
 class MicroBatching(NamedTuple):
-    checkpointing: bool
+    checkpointed_layers: int  # for the longest row
     token_budget: int
 
 
@@ -57,13 +63,46 @@ class Plan:
     @cached_property
     def micro_batching(self) -> MicroBatching:
         """The fastest choice that leaves room, or else the leanest."""
-        checkpointing, tokens = self.recipe.gradient_checkpointing, self.recipe.micro_batch_tokens
-        budgets = CPU_BUDGETS if self.hardware.gpu_memory is None else GPU_BUDGETS
-        settings = (False, True) if checkpointing == "auto" else (checkpointing,)
-        choices = [MicroBatching(*pair) for pair in product(settings, budgets if tokens == "auto" else (tokens,))]
+        setting, tokens = self.recipe.gradient_checkpointing, self.recipe.micro_batch_tokens
+        budgets = (tokens,) if tokens != "auto" else CPU_BUDGETS if self.hardware.gpu_memory is None else GPU_BUDGETS
+        choices = [] if setting is True else [MicroBatching(0, budget) for budget in budgets]
+        if setting is not False:
+            layers = len(activations(self).layers)
+            counts = range(1, layers + 1) if self.checkpoints_as_needed else (layers,)
+            # A smaller micro-batch spares more layers. That is the better trade, unless each one pays for gathering
+            # or dequantising the weights, or spreads its tokens over many experts.
+            wants_large = self.sharding.stage is not None or self.recipe.quantized or self.shape.experts
+            budgets = budgets if wants_large or not self.checkpoints_as_needed else budgets[-1:]
+            choices += [MicroBatching(count, budget) for budget in budgets for count in counts]
         # The choice changes only the memory of the device that computes, so a full host is no reason to slow a GPU.
         device = self.hardware if self.hardware.gpu_memory is None else replace(self.hardware, host_memory=None)
         return next((choice for choice in choices if not _excess(self._memory(*choice), device, ROOM)), choices[-1])
+
+    @property
+    def checkpoints_as_needed(self) -> bool:
+        """Whether only some layers may be checkpointed. That fills the memory, so it takes a plan to rely on."""
+        has_own_pattern = "every_n_layers" in (self.recipe.setting("activation_checkpointing_kwargs") or ())
+        is_auto = self.recipe.gradient_checkpointing == "auto" and not has_own_pattern
+        return is_auto and not self.sharding.fsdp and not activations(self).is_guess
+
+    def layers_to_checkpoint(self, choice: MicroBatching, tokens: int) -> int:
+        """Return the fewest with which `tokens` take no more memory than `choice` gives the longest row."""
+        if not self.checkpoints_as_needed or self.sharding.stage is not None:
+            return choice.checkpointed_layers  # DeepSpeed needs the same order of layers on every rank
+        sizes = activations(self)
+        limit, layers = sizes.total(self.row_tokens(choice.token_budget), choice.checkpointed_layers), len(sizes.layers)
+        return next((count for count in range(layers) if sizes.total(tokens, count) <= limit), layers)
+
+    @cached_property
+    def compiles(self) -> bool:
+        """Whether to compile. `auto` does where the gain was measured, if the run is long enough to repay it."""
+        if self.recipe.torch_compile != "auto":
+            return self.recipe.torch_compile
+        if not (self.inputs and self.hardware.gpu_memory and self.precision.bf16 and self.recipe.packs):
+            return False
+        is_plain = self.sharding.stage is None and not (self.sharding.fsdp or self.recipe.quantized)
+        is_known = self.source.config.model_type in COMPILED_FAMILIES and not self.recipe.use_dora
+        return is_plain and is_known and flops(self) / self.hardware.ranks >= FLOPS_THAT_REPAY_COMPILING
 
     @cached_property
     def memory(self) -> Memory:
@@ -112,8 +151,8 @@ class Plan:
     def row_tokens(self, budget: int) -> int:
         return max(min(budget, self.rank_share * self.longest_example), self.longest_example)
 
-    def _memory(self, checkpointing: bool, budget: int) -> Memory:
-        return estimate(self, self.row_tokens(budget), checkpointing)
+    def _memory(self, checkpointed_layers: int, budget: int) -> Memory:
+        return estimate(self, self.row_tokens(budget), checkpointed_layers)
 
 
 def _excess(memory: Memory, hardware: Hardware, share: float) -> list[str]:

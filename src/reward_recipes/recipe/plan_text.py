@@ -1,8 +1,9 @@
 """A plan in words: what `reward-recipes plan` prints."""
 
 from reward_recipes.modeling.examples import tokens_needed
+from reward_recipes.recipe.activations import activations
 from reward_recipes.recipe.disk import gb
-from reward_recipes.recipe.plan import Plan, gib, remedies
+from reward_recipes.recipe.plan import MicroBatching, Plan, gib, remedies
 
 
 def verdict(plan: Plan) -> str:
@@ -15,13 +16,25 @@ def table(title: str, rows: dict[str, str]) -> str:
     return "\n".join([title, *(f"  {name:<26}{value:>20}" for name, value in rows.items())])
 
 
+def checkpointing(plan: Plan, choice: MicroBatching) -> str:
+    if not choice.checkpointed_layers:
+        return "checkpointing off"
+    if not plan.checkpoints_as_needed:
+        return "checkpointing on"
+    return f"checkpointing on for up to {choice.checkpointed_layers} of {len(activations(plan).layers)} layers"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def describe(plan: Plan) -> str:
-    recipe, memory, (checkpointing, budget) = plan.recipe, plan.memory, plan.micro_batching
+    recipe, memory, choice = plan.recipe, plan.memory, plan.micro_batching
     tuning = "QLoRA" if recipe.quantized else "LoRA" if recipe.use_peft else "full-parameter"
     lines = [
         f"{recipe.model_name_or_path}: {plan.shape.parameters:,} parameters, {tuning}, {plan.precision.weights}",
-        f"{plan.hardware}, {plan.sharding}, activation checkpointing {'on' if checkpointing else 'off'}, "
-        f"micro-batches of up to {plan.row_tokens(budget):,} tokens",
+        f"{plan.hardware}, {plan.sharding}, activation {checkpointing(plan, choice)}, "
+        f"micro-batches of up to {plan.row_tokens(choice.token_budget):,} tokens",
     ]
     tables = {"Each host": memory.host | {"total": memory.host_peak}}
     if plan.hardware.gpu_memory is not None:
@@ -33,6 +46,7 @@ def describe(plan: Plan) -> str:
     if plan.inputs:
         examples = plan.inputs.splits["train"].examples
         tokens = sum(tokens_needed([example]) for example in examples)
+        steps = counted(plan.steps or 0, "step")
         lines += ["", "Data", *(f"  {name}: {split}" for name, split in plan.inputs.splits.items())]
-        lines.append(f"  {tokens:,} tokens of data an epoch; {plan.steps:,} steps of {recipe.global_batch_size}")
+        lines.append(f"  {tokens:,} tokens of data an epoch; {steps} of {recipe.global_batch_size}")
     return "\n".join(lines)

@@ -34,7 +34,7 @@ class Recipe:
     packing: bool | Auto = "auto"
     gradient_checkpointing: bool | Auto = "auto"
     accelerate_config: str | None = None
-    torch_compile: bool = False
+    torch_compile: bool | Auto = False
     bf16: bool | Auto = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 

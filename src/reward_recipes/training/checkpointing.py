@@ -18,6 +18,7 @@ from reward_recipes.modeling.loading import load_pretrained
 from reward_recipes.modeling.source import RewardModelMetadata, find_model
 from reward_recipes.outputs import explaining_a_full_disk, sync
 from reward_recipes.recipe.plan import Plan
+from reward_recipes.recipe.plan_text import counted
 from reward_recipes.training import checkpoints, stopping
 from reward_recipes.training.model import quantization
 from reward_recipes.training.progress import show_progress
@@ -69,8 +70,9 @@ class CheckpointingMixin(Trainer):
         if not all(gather_object([bool(finite)])):
             last = checkpoints.complete_checkpoints(Path(self.args.output_dir))
             kept = f"{last[-1]} is the last good checkpoint" if last else "No checkpoint had been saved"
+            steps = counted(self.state.global_step, "step")
             raise UserError(
-                f"Training diverged after {self.state.global_step} steps: {what} is not finite (NaN or infinite). "
+                f"Training diverged after {steps}: {what} is not finite (NaN or infinite). "
                 f"{kept}. Lower `learning_rate` or lengthen `warmup_steps`, and start again with --overwrite."
             )
 

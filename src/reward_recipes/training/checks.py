@@ -81,8 +81,10 @@ def notices(plan: Plan) -> Iterator[str]:
     yield from _tuning_notices(plan)
     if inputs is None:
         return
+    if plan.compiles and recipe.torch_compile == "auto":
+        yield "The run is long enough to repay `torch_compile`, so its first step takes about a minute longer."
     if plan.steps and plan.steps <= recipe.setting("warmup_steps"):
-        yield f"The run's {plan.steps} steps all lie within `warmup_steps`, and the first has a learning rate of 0."
+        yield "The whole run lies within `warmup_steps`, and its first step has a learning rate of 0."
     for name, split in inputs.splits.items():
         yield from describe_losses(split.losses, f"rows of the {name} split", TRAINING_FIX)
     yield from recipe.notices(plan, inputs)

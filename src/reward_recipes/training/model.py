@@ -124,8 +124,8 @@ def build_model(plan: Plan, pad_token_id: int, device: torch.device) -> Any:
         model = get_peft_model(model, config, autocast_adapter_dtype=fp32, revision=source.root.revision)
     _prepare_trained_parameters(model, recipe, trained_dtype)
     streamline_lora(model)
-    if recipe.torch_compile:
-        _compile_layers(model)
+    if plan.compiles:
+        _compile_layers(model, required=recipe.torch_compile is True)
     return model
 
 
@@ -180,8 +180,9 @@ def _disable_dropout(model: Any) -> None:
                 setattr(module, name, 0.0)
 
 
-def _compile_layers(model: Any) -> None:
+def _compile_layers(model: Any, required: bool) -> None:
     """Compile norms and MLPs for any number of tokens, so that one compilation serves every layer and row."""
+    torch._dynamo.config.suppress_errors = not required  # without a C compiler, `auto` warns and runs uncompiled
     mixers = unpacked_mixers(model)
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):

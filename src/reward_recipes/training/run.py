@@ -14,10 +14,12 @@ from reward_recipes.errors import UserError
 from reward_recipes.hardware import use_all_cores
 from reward_recipes.modeling.source import ModelSource, find_model
 from reward_recipes.outputs import lock, remove
+from reward_recipes.recipe import plan_text
 from reward_recipes.recipe.distributed import start_ranks
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training import checkpoints, record, run_folder, stopping
+from reward_recipes.training.activation_checkpointing import checkpoint_as_needed
 from reward_recipes.training.checkpointing import CheckpointingMixin, StopInTime
 from reward_recipes.training.checks import check_before_loading, is_finished, notices
 from reward_recipes.training.model import build_model
@@ -73,6 +75,9 @@ def trainer_arguments(plan: Plan) -> TrainingArguments:
     hidden_size = plan.shape.hidden
     settings = {"ddp_find_unused_parameters": False, "ddp_timeout": plan.timeout} | recipe.passed_on
     settings |= recipe.trainer_arguments(plan)
+    # Reentrant checkpointing drops the gradient of what one layer hands to another on the side, like Gemma 4's keys.
+    checkpointing = recipe.setting("activation_checkpointing_kwargs") or {}
+    settings["activation_checkpointing_kwargs"] = checkpointing | {"use_reentrant": False}
     if hasattr(recipe.trl_config, "disable_dropout"):
         settings["disable_dropout"] = False  # done as the model is built, sparing `lora_dropout`
     settings |= start_ranks(plan.sharding, plan.hardware, hidden_size, plan.timeout)
@@ -102,11 +107,13 @@ def _try_optimiser(args: TrainingArguments) -> None:
 
 def build_trainer(plan: Plan, args: TrainingArguments) -> CheckpointingMixin:
     assert plan.inputs is not None
-    checkpointing, budget = gather_object([plan.micro_batching])[0]  # ranks must cut a step alike, whatever their cards
-    args.activation_checkpointing = args.gradient_checkpointing = checkpointing
+    choice = gather_object([plan.micro_batching])[0]  # ranks must cut a step alike, whatever their cards
+    args.activation_checkpointing = args.gradient_checkpointing = choice.checkpointed_layers > 0
     torch.backends.cuda.enable_cudnn_sdp(False)  # for padded batches too: their shapes seldom repeat
     model = build_model(plan, plan.inputs.tokenizer.pad_token_id, args.device)
-    return plan.recipe.build_trainer(model, args, plan, budget)
+    if choice.checkpointed_layers and plan.checkpoints_as_needed:
+        checkpoint_as_needed(model, partial(plan.layers_to_checkpoint, choice))
+    return plan.recipe.build_trainer(model, args, plan, choice.token_budget)
 
 
 def _train(plan: Plan, args: TrainingArguments, callbacks: Sequence[Any]) -> tuple[Result, Callable[[], None] | None]:
@@ -138,8 +145,11 @@ def _train(plan: Plan, args: TrainingArguments, callbacks: Sequence[Any]) -> tup
         return stopped
     start = on_first_rank(prepare_folder)  # only now, so that a model that fails to load replaces nothing
 
-    checkpointing = "on" if args.activation_checkpointing else "off"
-    say(f"{run['hardware']}: {plan.steps} steps, {trainer.budget} tokens a micro-batch, checkpointing {checkpointing}.")
+    steps, checkpointing = (
+        plan_text.counted(plan.steps or 0, "step"),
+        plan_text.checkpointing(plan, plan.micro_batching),
+    )
+    say(f"{run['hardware']}: {steps}, {trainer.budget} tokens a micro-batch, {checkpointing}.")
     if start:
         say(f"Resuming from {start}.")
         args.eval_on_start = False

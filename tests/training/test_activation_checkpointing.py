@@ -1,0 +1,89 @@
+"""`gradient_checkpointing: auto` recomputes only the layers that the memory calls for, and changes no gradient."""
+
+from collections import Counter
+
+import pytest
+import torch
+from families import family_model
+from runs import LORA, Reference, assert_same_weights
+from tiny import tiny_model
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from reward_recipes.hardware import Hardware
+from reward_recipes.methods import read_recipe
+from reward_recipes.recipe.memory import estimate
+from reward_recipes.recipe.plan import ROOM
+from reward_recipes.training import checks
+
+LAYERS = 6
+
+
+@pytest.fixture
+def leave_room_for(monkeypatch):
+    """Give the machine just the memory that a recipe's longest row needs with so many layers checkpointed."""
+
+    def limit(path, layers):
+        plan = checks.check_before_loading(read_recipe(path), "")
+        needed = estimate(plan, plan.row_tokens(plan.micro_batching.token_budget), layers).host_peak
+        monkeypatch.setattr(checks, "this_hardware", lambda _: Hardware(1, 1, None, needed / ROOM + 1, bf16=False))
+        return path
+
+    return limit
+
+
+@pytest.fixture
+def recomputed(monkeypatch):
+    """The tokens of each backward pass that ran layers again, with the number of those layers."""
+    passes, real = Counter(), LlamaMLP.forward
+
+    def forward(self, states):
+        if (backward := torch._C._current_graph_task_id()) >= 0:
+            passes[backward, states.shape[:2].numel()] += 1
+        return real(self, states)
+
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    return lambda: sorted((tokens, layers) for (_, tokens), layers in passes.items())
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_longer_rows_recompute_more_layers_and_the_gradient_is_the_same(
+    tmp_path, cli, recipe, prepared, leave_room_for, recomputed, packing
+):
+    base = tiny_model(tmp_path / "base", head=True, num_hidden_layers=LAYERS)
+    path = leave_room_for(recipe(model_name_or_path=base, micro_batch_tokens=1, packing=packing), 4)
+    assert f"checkpointing on for up to 4 of {LAYERS} layers" in cli("train", path)
+    counts = [layers for _, layers in recomputed()]
+    assert counts == sorted(counts) and counts[0] < counts[-1] <= 4
+    reference = Reference(base)
+    reference.step(torch.log(1 + torch.exp(-reference.pairs(prepared / "pairs", "train")[0])).mean())
+    reference.assert_equals(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("keys", "layers"),
+    [({"gradient_checkpointing": True}, LAYERS), ({"activation_checkpointing_kwargs": {"every_n_layers": 2}}, 3)],
+)
+def test_a_recipes_own_choice_stands(tmp_path, cli, recipe, leave_room_for, recomputed, keys, layers):
+    base = tiny_model(tmp_path / "base", head=True, num_hidden_layers=LAYERS)
+    cli("train", leave_room_for(recipe(model_name_or_path=base, micro_batch_tokens=1, **keys), 4))
+    assert [count for _, count in recomputed()] == [layers] * 9
+
+
+@pytest.mark.slow
+def test_rloo_keeps_to_the_plan_after_it_has_generated(tmp_path, cli, recipe, reward_model, leave_room_for, recomputed):
+    base = tiny_model(tmp_path / "base", num_hidden_layers=LAYERS)
+    keys = {"method": "rloo", "model_name_or_path": base, "reward_model": reward_model, "max_completion_length": 4}
+    cli("train", leave_room_for(recipe(**keys, global_batch_size=2, max_steps=2, eval_strategy="no"), 4))
+    assert recomputed() and max(layers for _, layers in recomputed()) <= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5_moe", "modernbert"])
+def test_other_families_get_the_gradient_that_they_get_without_it(tmp_path, cli, recipe, train, leave_room_for, name):
+    """Gemma 4's last layers read the keys of earlier ones, which reentrant checkpointing would leave untrained."""
+    keys = LORA | {"model_name_or_path": family_model(tmp_path / "base", name), "eval_strategy": "no"}
+    plain = train("plain", **keys, gradient_checkpointing=False)
+    path = recipe(**keys, micro_batch_tokens=300, activation_checkpointing_kwargs={"use_reentrant": True})
+    layers = checks.check_before_loading(read_recipe(path), "").shape.layers
+    assert "checkpointing on" in cli("train", leave_room_for(path, layers - 1))
+    assert_same_weights(tmp_path / "run", plain, 1e-5)
