@@ -19,7 +19,7 @@ SAME_KEYS = "learning_rate lr_scheduler_type warmup_steps num_train_epochs max_l
 STOCK_BATCH = 8  # its default
 
 
-def compare(model: str, source: str | None, folder: Path, pairs: int = 2000, test_pairs: int = 600) -> None:
+def compare(model: str, source: str | None, folder: Path, pairs: int = 2000, test_pairs: int = 400) -> None:
     _run(ROOT / "data_prep" / "ethics.py", *([source] if source else []), "--out", folder)
     draw = random.Random(0).sample
     rows = [row | {"split": "train"} for row in draw(load_split(folder / "pairs", "train"), pairs)]

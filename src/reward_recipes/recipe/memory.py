@@ -152,7 +152,9 @@ def estimate(plan: "Plan", tokens: int, checkpointed_layers: int) -> Memory:
         # Under ZeRO-3 the first rank reads the whole model, and gathers the trained weights for each save.
         gathered = (trained if recipe.quantized else shape.parameters) * size if stage == 3 else 0
         host["loading, saving, resuming"] = max(gathered, resuming)
-    if hardware.gpu_memory is not None:
+    if hardware.gpu_memory is None:
+        host["fragmentation"] = 0.5 * host["activations"]  # malloc seldom reuses the gaps between them
+    else:
         gpu["CUDA and fragmentation"] = (1 if ranks == 1 else 3) * GIB + 0.06 * sum(gpu.values())
 
     # Quantised weights are loaded whole on every rank, and sharded only afterwards.
