@@ -1,5 +1,7 @@
 """From launch to saved model: `recipes/ethics.yaml` beside TRL's own script, on the same pairs, then both tested."""
 
+import math
+import os
 import random
 import subprocess
 import sys
@@ -29,9 +31,12 @@ def compare(model: str, source: str | None, folder: Path, pairs: int = 2000, tes
     test = draw(read_pairs(str(folder / "test.jsonl"))[0], test_pairs)
     conversations = [row["prompt"] + row[side] for row in test for side in ("chosen", "rejected")]
 
-    seconds, correct = {}, {}
+    seconds, correct, steps = {}, {}, math.ceil(pairs / read_recipe(RECIPE).global_batch_size)
+    os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")  # so that stock tokenises the pairs
     for name, command in _commands(model, data).items():
         seconds[name] = _run(*command, "--output_dir", folder / name)
+        if not (folder / name / f"checkpoint-{steps}").is_dir():
+            sys.exit(f"{name} did not take {steps} steps. The speeds cannot be compared.")
         rewards = np.reshape(RewardModel.load(folder / name).score(conversations), (-1, 2))
         correct[name] = rewards[:, 0] > rewards[:, 1]
         print(f"{name}: {seconds[name]:.0f} s, {correct[name].mean():.1%} of {len(test)} test pairs", flush=True)

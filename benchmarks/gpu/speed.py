@@ -50,7 +50,8 @@ def utilisation(job: Job) -> None:
     job = replace(job, checkpointing="auto")
     fastest = ours(job, torch_compile=ON_GPU)
     share = fastest.plan["flops"] / fastest.seconds / H100_PEAK
-    print(f"compiled: {share:.1%} of an H100's peak, which {'meets' if share >= TARGET else 'MISSES'} {TARGET:.0%}")
+    verdict = "meets" if share >= TARGET else "MISSES"
+    print(f"{share:.1%} of an H100's peak{', compiled' if ON_GPU else ''}, which {verdict} the target of {TARGET:.0%}")
     for card in ("a100-40", "rtx4090"):
         result = ours(job, memory := CARDS[card][0] * GIB)
         check_agreement(card, result.losses, fastest.losses, LOSS_TOLERANCE)

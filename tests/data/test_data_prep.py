@@ -330,6 +330,16 @@ def test_datasets_gives_back_what_was_written(prep, out, tmp_path):
 
 
 @pytest.mark.slow
+def test_datasets_does_not_serve_the_rows_that_a_folder_held_before(prep, out, tmp_path):
+    import datasets
+
+    for prompt in ("old", "new"):
+        prep([pair(prompt), pair("held out", split="val")], "--overwrite")
+        (row,) = datasets.load_dataset(str(out), cache_dir=str(tmp_path / "cache"))["train"]
+        assert row["prompt"][0]["content"] == prompt
+
+
+@pytest.mark.slow
 def test_token_lengths(prep, out, tmp_path):
     from tiny import chat, tiny_tokenizer
 

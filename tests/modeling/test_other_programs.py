@@ -123,6 +123,8 @@ def test_a_reward_function_asks_a_server_and_refuses_a_rendered_prompt(reward_mo
         assert reward_function(url)(["Hello"], ["Hi"]) == pytest.approx(model.score([chat("Hello", "Hi")]), abs=1e-5)
     with pytest.raises(UserError, match="template twice"):
         reward_function(reward_model)(["<|start|>user\nHello<|end|><|start|>assistant\n"], ["Hi"])
+    with pytest.raises(UserError, match="The assistant's turn is None"):
+        reward_function(reward_model)(["Hello"], [None])
 
 
 @pytest.mark.slow

@@ -60,7 +60,11 @@ def reward_function(path_or_url: str | Path, name: str = "reward_model", **loadi
     return RewardFunction(rewards, name)
 
 
-def _messages(text: Text, role: str) -> list[dict[str, Any]]:
+def _messages(text: Text | None, role: str) -> list[dict[str, Any]]:
     if isinstance(text, str):
         return [{"role": role, "content": text}]
+    if text is None:
+        raise UserError(
+            f"The {role}'s turn is None. Give each prompt and completion as text, or as a list of messages."
+        )
     return [message | {"content": message.get("content") or ""} for message in text]

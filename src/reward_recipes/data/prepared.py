@@ -99,13 +99,14 @@ def _sha256_of_version(path: Path, version: tuple[int, ...]) -> str:
 
 def describe_folder(folder: Path, columns: list[str], manifest: dict[str, Any]) -> None:
     """Write the card and the manifest for the split files in `folder`."""
+    hashes = {split: file_fingerprint(folder / f"{split}.jsonl") for split in SPLITS}
+    fingerprint = hashlib.sha256("".join(hashes.values()).encode()).hexdigest()
     files = [{"split": name, "path": f"{name}.jsonl"} for name in SPLITS]
     card = {
-        "configs": [{"config_name": "default", "data_files": files}],
+        # `datasets` caches by the folder's name and this card, and without the hash would serve other rows.
+        "configs": [{"config_name": "default", "data_files": files, "description": f"Fingerprint {fingerprint}"}],
         "dataset_info": {"features": [{"name": name, **_FEATURES.get(name, {"dtype": "float64"})} for name in columns]},
     }
     text = f"Prepared by reward-recipes. {MANIFEST} names the sources, whose licences and credit apply to these rows."
     (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card, sort_keys=False)}---\n\n{text}\n", encoding="utf-8")
-    hashes = {split: file_fingerprint(folder / f"{split}.jsonl") for split in SPLITS}
-    fingerprint = hashlib.sha256("".join(hashes.values()).encode()).hexdigest()
     write_versioned(folder / MANIFEST, FORMAT_VERSION, {"fingerprint": fingerprint, **manifest, "sha256": hashes})

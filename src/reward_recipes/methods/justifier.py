@@ -37,7 +37,7 @@ from reward_recipes.modeling.packing import Probed
 from reward_recipes.modeling.scores import Conversation, Judgement, Tools, ToolsList, with_response
 from reward_recipes.modeling.source import find_model
 from reward_recipes.modeling.token_cache import TokenizedRow, tokenized_rows
-from reward_recipes.recipe.inputs import Inputs, prepared_manifest
+from reward_recipes.recipe.inputs import Inputs, prepared_manifest, prepared_splits
 from reward_recipes.recipe.memory import logits_bytes
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
@@ -133,10 +133,8 @@ class JustifierRecipe(Recipe):
         return {"dataset": prepared_manifest(self, "dataset", "pairs")["fingerprint"]}
 
     def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        prepared_manifest(self, "dataset", "pairs")
         splits = {}
-        for name in ("train", "validation"):
-            rows, where = open_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+        for name, rows, where in prepared_splits(self, "pairs"):
             tokenize = partial(map, partial(self._tokenized, tokenizer=tokenizer, with_probes=name == "validation"))
             tokenized = tokenized_rows(rows, tokenizer, tokenize, [self.method, self.verdict_only, name], where)
             pairs = [JudgedPair(ids, (), number, **with_tuples(facts)) for number, (ids, facts) in enumerate(tokenized)]

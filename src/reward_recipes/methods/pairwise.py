@@ -7,16 +7,14 @@ All three tensors are (pairs,).
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError
 from reward_recipes.modeling.examples import tokenize_split
-from reward_recipes.recipe.inputs import Inputs, prepared_manifest
+from reward_recipes.recipe.inputs import Inputs, prepared_manifest, prepared_splits
 from reward_recipes.recipe.schema import Recipe
 
 
@@ -55,10 +53,8 @@ class PairwiseRecipe(Recipe):
         return {"dataset": prepared_manifest(self, "dataset", "pairs")["fingerprint"]}
 
     def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        prepared_manifest(self, "dataset", "pairs")
         splits = {}
-        for name in ("train", "validation"):
-            rows, where = open_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+        for name, rows, where in prepared_splits(self, "pairs"):
             if LOSSES[self.loss].needs_margin and any(row.get("margin") is None for row in rows):
                 raise UserError(
                     f"`loss: {self.loss}` needs strengths, which {self.dataset} lacks. Use `loss: regular`."

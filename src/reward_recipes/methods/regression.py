@@ -18,7 +18,7 @@ from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
 from reward_recipes.modeling.examples import Split, TokenizedExample, tokenize_split
-from reward_recipes.recipe.inputs import Inputs, prepared_manifest
+from reward_recipes.recipe.inputs import Inputs, prepared_manifest, prepared_splits
 from reward_recipes.recipe.plan import Plan
 from reward_recipes.recipe.schema import Recipe
 from reward_recipes.training.steps import MicroBatch, by_prompt
@@ -67,8 +67,7 @@ class RegressionRecipe(Recipe):
 
     def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
         attributes, splits = self.head_labels, {}
-        for name in ("train", "validation"):
-            rows, where = open_split(Path(self.dataset), name), f"The {name} split of {self.dataset}"
+        for name, rows, where in prepared_splits(self, "ratings"):
             split = tokenize_split(rows, tokenizer, self.max_length, where, ["response"], attributes)
             rated = [example for example in split.examples if not np.isnan(example.target).all()]
             unrated = {"without a rating": count} if (count := len(split.examples) - len(rated)) else {}

@@ -1,11 +1,13 @@
 """A recipe's tokenizer, and its data as tokenised examples."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reward_recipes.data import read_manifest
+from reward_recipes.data.prepared import PreparedSplit, open_split
 from reward_recipes.errors import UserError
 from reward_recipes.modeling import encoding
 from reward_recipes.modeling.examples import Split, without_equal_pairs
@@ -31,6 +33,13 @@ def prepared_manifest(recipe: Recipe, key: str, kind: str) -> dict[str, Any]:
         need = f"`{key}` needs {kind} for `method: {recipe.method}`"
         raise UserError(f"{folder} holds {manifest['kind']}, and {need}. Name a folder of {kind}.")
     return manifest
+
+
+def prepared_splits(recipe: Recipe, kind: str) -> Iterator[tuple[str, PreparedSplit, str]]:
+    """Yield the name and rows of the training and the validation split, with the words by which an error names it."""
+    prepared_manifest(recipe, "dataset", kind)
+    for name in ("train", "validation"):
+        yield name, open_split(Path(recipe.dataset), name), f"The {name} split of {recipe.dataset}"
 
 
 def recipe_tokenizer(recipe: Recipe, source: ModelSource) -> Any:
