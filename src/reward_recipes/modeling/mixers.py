@@ -18,6 +18,7 @@ from transformers import masking_utils
 from reward_recipes.modeling.adapters import text_backbone, text_layers
 from reward_recipes.modeling.attention import PACKED, LocalMask
 from reward_recipes.modeling.batches import Layout
+from reward_recipes.modeling.delta_rule import accept_layout
 
 _MIXING_CLASS = re.compile("Indexer|Compressor|LightningAttention")
 
@@ -42,7 +43,7 @@ def unpack_for_mixers(model: torch.nn.Module) -> None:
             module.config = configs.setdefault(id(module.config), copy.copy(module.config))
         if not hasattr(mixer, "padded_forward"):
             vars(mixer).update(padded_forward=mixer.forward, forward=MethodType(_forward, mixer))
-            vars(mixer)["model_config"] = text_backbone(model).config
+            vars(mixer).update(model_config=text_backbone(model).config, takes_layout=accept_layout(mixer))
 
 
 def _forward(self: Any, *arguments: Any, layout: Layout | None = None, **keywords: Any) -> Any:
@@ -57,11 +58,13 @@ def _forward(self: Any, *arguments: Any, layout: Layout | None = None, **keyword
     if "attention_mask" in call.signature.parameters and hasattr(self, "is_causal"):
         mask = _own_mask(self.config, call.args[0], call.arguments.get("attention_mask"))
         call.arguments["attention_mask"] = mask
+    has_spare_tokens = places.numel() > len(back)
+    shared = {"layout": layout} if has_spare_tokens and self.takes_layout and places.is_cpu else {}
     with ExitStack() as hooks:
-        for part in self.children() if places.numel() > len(back) else ():
+        for part in self.children() if has_spare_tokens else ():
             if hasattr(part, "in_features"):  # a linear layer, with or without an adapter
                 _project_on_the_row(part, places, back, hooks)
-        output = self.padded_forward(*call.args, **call.kwargs)
+        output = self.padded_forward(*call.args, **call.kwargs, **shared)
     return (_to_row(output[0], back), *output[1:]) if isinstance(output, tuple) else _to_row(output, back)
 
 
