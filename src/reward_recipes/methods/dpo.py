@@ -16,7 +16,7 @@ from reward_recipes.methods.pairwise import LOSSES, PairwiseRecipe
 from reward_recipes.modeling.batches import Ids
 from reward_recipes.modeling.examples import TokenizedExample
 from reward_recipes.modeling.implicit import ImplicitReward
-from reward_recipes.modeling.logprobs import ResponseLogprobs, ResponseSums
+from reward_recipes.modeling.logprobs import CPU_BLOCK, ResponseLogprobs, ResponseSums
 from reward_recipes.modeling.packing import Probed
 from reward_recipes.outputs import read_versioned, write_versioned
 from reward_recipes.recipe.memory import logits_bytes
@@ -49,7 +49,7 @@ class DpoRecipe(PairwiseRecipe):
             yield "`beta` is 0, with which DPO has no gradient. Raise it: 0.1 is usual."
 
     def memory_terms(self, plan: Plan, tokens: int) -> dict[str, float]:
-        return {"logits": logits_bytes(plan.shape, self, tokens)}
+        return {"logits": logits_bytes(plan, tokens, CPU_BLOCK)}
 
     def build_trainer(self, *arguments: Any) -> "DpoTrainer":
         return DpoTrainer(*arguments)

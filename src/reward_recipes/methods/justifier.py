@@ -32,7 +32,7 @@ from reward_recipes.modeling.batches import Ids, common_prefix
 from reward_recipes.modeling.encoding import encode, encode_rendered, render, response_start
 from reward_recipes.modeling.examples import Split, TokenizedExample, groups_of, with_tuples
 from reward_recipes.modeling.implicit import FUSED_OUTPUTS, Policy
-from reward_recipes.modeling.logprobs import ResponseLogprobs
+from reward_recipes.modeling.logprobs import CPU_BLOCK, ResponseLogprobs
 from reward_recipes.modeling.packing import Probed
 from reward_recipes.modeling.scores import Conversation, Judgement, Tools, ToolsList, with_response
 from reward_recipes.modeling.source import find_model
@@ -178,7 +178,7 @@ class JustifierRecipe(Recipe):
             )
 
     def memory_terms(self, plan: Plan, tokens: int) -> dict[str, float]:
-        return {"logits": logits_bytes(plan.shape, self, tokens)}
+        return {"logits": logits_bytes(plan, tokens, CPU_BLOCK)}
 
     def build_trainer(self, *arguments: Any) -> "JustifierTrainer":
         return JustifierTrainer(*arguments)

@@ -122,7 +122,7 @@ class RlooRecipe(Recipe):
         shape, size, sharded = plan.shape, plan.precision.weight_bytes, plan.sharding.stage == 3
         policy = shape.parameters * size
         kv_cache = plan.rank_share * plan.longest_example * 2 * shape.layers * shape.keys * size
-        terms = {"logits": logits_bytes(shape, self, tokens), "generation": kv_cache + (policy if sharded else 0)}
+        terms = {"logits": logits_bytes(plan, tokens), "generation": kv_cache + (policy if sharded else 0)}
         if self.reward_model and not is_address(self.reward_model):
             on_cpu = plan.hardware.gpu_memory is None
             terms["reward model"] = _model_bytes(self.reward_model, plan.source.name, self.trust_remote_code, on_cpu)

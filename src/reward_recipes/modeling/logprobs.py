@@ -1,8 +1,10 @@
 """The log-probabilities of responses under a language model, for DPO's training and for its implicit reward."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,6 +12,9 @@ from peft import PeftModel
 
 from reward_recipes.modeling.batches import Ids, pack, pad
 from reward_recipes.modeling.packing import Probed
+
+CPU_BLOCK = 512
+"""How many of a token's logits a CPU makes at a time. TRL passes over a block often, so it should fit the cache."""
 
 
 class ResponseSums(NamedTuple):
@@ -41,7 +46,9 @@ class ResponseLogprobs:
         before = np.concatenate([path[start - 1 : -1] for path, start in zip(positions, starts, strict=True)])
         labels = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
         targets = torch.from_numpy(np.concatenate(labels, dtype=np.int64)).to(self.device)
-        output = model(**inputs, keep=torch.from_numpy(before), shift_labels=targets[None], fused_lm_head=True)
+        # The patch can go once `add_fused_lm_head` takes the block's size.
+        with patch("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", CPU_BLOCK) if targets.is_cpu else nullcontext():
+            output = model(**inputs, keep=torch.from_numpy(before), shift_labels=targets[None], fused_lm_head=True)
         logged = torch.stack([output.entropy, output.mean_logits, output.is_top1, output.label_mask], dim=-1).detach()
         table = torch.cat([output.log_probs[..., None], logged], dim=-1)[0].to(self.dtype)  # (tokens, 5)
         return ResponseSums(*torch.stack([part.sum(dim=0) for part in table.split(list(map(len, labels)))]).T)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 ZERO_SUBGROUP = 10**9
 """ZeRO-3 makes fp32 gradients for this many parameters at a time."""
+TRL_BLOCK = 32768
+"""TRL makes this many of a token's logits at a time."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +104,11 @@ def measure_shape(model: Any, recipe: Recipe) -> Shape:
     )
 
 
-def logits_bytes(shape: Shape, recipe: Recipe, tokens: int) -> float:
+def logits_bytes(plan: "Plan", tokens: int, cpu_block: int = TRL_BLOCK) -> float:
     """Return a policy's bytes for logits. TRL makes them a block at a time, and sums their layer's gradient in fp32."""
-    block = 12 * min(tokens, 4096) * min(shape.vocabulary, 32768)
-    return block + (0 if recipe.use_peft else 4 * shape.vocabulary * shape.hidden)
+    shape, width = plan.shape, cpu_block if plan.hardware.gpu_memory is None else TRL_BLOCK
+    block = 12 * min(tokens, 4096) * min(shape.vocabulary, width)
+    return block + (0 if plan.recipe.use_peft else 4 * shape.vocabulary * shape.hidden)
 
 
 def estimate(plan: "Plan", tokens: int, checkpointed_layers: int) -> Memory:
