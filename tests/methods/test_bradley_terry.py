@@ -1,4 +1,5 @@
 import json
+from itertools import combinations
 
 import datasets
 import pytest
@@ -194,3 +195,18 @@ def test_a_step_is_cut_into_whole_rounds_within_the_budget(sizes, budget, ranks,
     for batch in filter(lambda batch: len(batch) > 1, batches):
         widest = max(len(each) for example in batch for each in example.sequences)
         assert (tokens_needed(batch) if packed else 2 * len(batch) * widest) <= budget
+
+
+@pytest.mark.parametrize(("rankings", "ranks", "most_responses"), [(1, 8, 5), (2, 8, 6), (3, 4, 8), (8, 8, 8)])
+def test_rankings_are_split_between_ranks_only_where_the_slowest_rank_gains(rankings, ranks, most_responses):
+    def ids(prompt, response):
+        return torch.tensor([prompt] * 10 + [100 + response] * 100, dtype=torch.int32).numpy()
+
+    cells = sorted(combinations(range(8), 2), key=lambda pair: (pair[0] // 4, pair[1] // 4, pair[0] // 2))
+    examples = [
+        TokenizedExample((ids(prompt, a), ids(prompt, b)), (1.0,), prompt, responses=(8 * prompt + a, 8 * prompt + b))
+        for prompt in range(rankings)
+        for a, b in cells
+    ]
+    (batches,) = cut_step(examples, 16384, ranks, packed=True)
+    assert max(map(tokens_needed, batches)) <= 10 + 100 * most_responses

@@ -91,10 +91,20 @@ def cut_step(examples: Sequence[TokenizedExample], budget: int, ranks: int, pack
 
 
 def _packed_batches(examples: Sequence[TokenizedExample], budget: int, ranks: int) -> list[MicroBatch]:
-    """Use the fewest rounds that fit, filled evenly and sorted: in a round, every rank waits for the slowest."""
+    """Split prompts between ranks only as far as that shortens the step, since each part repeats the shared tokens."""
     groups = by_prompt(examples)
-    share = min(budget, sum(map(tokens_needed, groups)) / ranks)
-    units = [unit for group in groups for unit in _split(group, share)]
+    costs = [tokens_needed(group) for group in groups]
+    limit, whole = min(budget, sum(costs) / ranks), min(budget, max(costs))
+    choices = [_balanced_batches(groups, whole, budget, ranks)]
+    while limit < whole:
+        choices.append(_balanced_batches(groups, limit, budget, ranks))
+        limit *= 1.25
+    return min(choices, key=lambda batches: sum(map(tokens_needed, batches[::ranks])))  # each round's slowest
+
+
+def _balanced_batches(groups: list[list[TokenizedExample]], limit: float, budget: int, ranks: int) -> list[MicroBatch]:
+    """Use the fewest rounds that fit, filled evenly and sorted: in a round, every rank waits for the slowest."""
+    units = [unit for group in groups for unit in _split(group, limit)]
     costs = sorted(((tokens_needed(unit), index) for index, unit in enumerate(units)), reverse=True)
     rounds = math.ceil(sum(min(cost, budget) for cost, _ in costs) / budget / ranks)
     while True:
