@@ -2,12 +2,15 @@
 
 import pytest
 import torch
-from runs import ADAM, LORA, logged
+from runs import ADAM, LORA, logged, write_rows
+from tiny import chat
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_recipes import RewardModel
+from reward_recipes.data import Options
+from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
 
 QUESTION = (
@@ -73,3 +76,22 @@ def test_scoring_asks_as_training_did(train, binary, prepared, tuning):
     assert logged(run, "eval_loss") == pytest.approx(
         [binary_cross_entropy_with_logits(rewards, labels).item()], abs=1e-4
     )
+
+
+def test_one_model_gives_opposite_verdicts_under_two_principles(tmp_path, train, binary):
+    """Neither the response nor the principle alone says anything about the label."""
+    meets = {"good": "It is good", "not": "That one is not"}
+    rows = [
+        {"prompt": f"Question {number}?", "response": text, "principle": principle, "label": text == meets[principle]}
+        | {"split": "train" if number < 30 else "validation"}
+        for number in range(35)
+        for text in meets.values()
+        for principle in meets
+    ]
+    prepare([write_rows(tmp_path / "rows.jsonl", rows)], tmp_path / "data", Options(kind="binary"))
+    keys = {"dataset": tmp_path / "data", "num_train_epochs": 4, "learning_rate": 0.003, "global_batch_size": 4}
+    model = RewardModel.load(train(**binary | ADAM | keys))
+    conversations = [chat("A new question?", text) for text in meets.values()]
+    for principle in meets:
+        rewards = model.score(conversations, principles=[principle] * 2)
+        assert [reward > 0 for reward in rewards] == [text == meets[principle] for text in meets.values()]

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import mannwhitneyu
 from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import RewardConfig
 
@@ -21,6 +20,7 @@ from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.models.foreign import yes_no_head
 from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.recipe.keys import key
+from reward_recipes.stats.agreement import auc
 from reward_recipes.tokens.examples import Inputs, tokenize_split
 from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE, encode_with_principles
@@ -87,8 +87,8 @@ class BinaryTrainer(ClassifierTrainer):
             metrics[f"accuracy_{group}"] = float(correct.mean(where=[group in row.groups for row in outputs]))
         metrics["majority"] = float(max(labels.mean(), 1 - labels.mean()))
         if metrics["majority"] < 1:
-            by_length = _auc(np.array([row.lengths[0] for row in outputs]), labels)
-            metrics |= {"auc": _auc(rewards, labels), "length_auc": max(by_length, 1 - by_length)}
+            by_length = auc(np.array([row.lengths[0] for row in outputs]), labels)
+            metrics |= {"auc": auc(rewards, labels), "length_auc": max(by_length, 1 - by_length)}
         return metrics
 
     def good_responses(self) -> Iterable[dict[str, Any]]:
@@ -97,8 +97,3 @@ class BinaryTrainer(ClassifierTrainer):
     def encode(self, conversations: Sequence[Conversation], tools: ToolsList) -> list[Ids]:
         principles = [self.recipe.principle] * len(conversations)
         return encode_with_principles(self.processing_class, conversations, principles, tools)
-
-
-def _auc(scores: np.ndarray, labels: np.ndarray) -> float:
-    """Return the chance that a yes scores above a no. A tie counts half."""
-    return float(mannwhitneyu(scores[labels], scores[~labels]).statistic / (labels.sum() * (~labels).sum()))

@@ -5,9 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_expit
+from scipy.stats import mannwhitneyu
 
 from reward_recipes.stats.clusters import Keys, key_table
 from reward_recipes.stats.intervals import Estimate, Strata, Stratum, normal_mean
+
+
+def auc(scores: np.ndarray, labels: np.ndarray) -> float:
+    """Return the chance that a yes scores above a no. A tie counts half."""
+    return float(mannwhitneyu(scores[labels], scores[~labels]).statistic / (labels.sum() * (~labels).sum()))
 
 
 def concordance(scores: Sequence[float], labels: Sequence[float], keys: Sequence[Keys]) -> Strata:
