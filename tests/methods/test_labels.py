@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import combinations
 
 import numpy as np
@@ -179,6 +180,12 @@ def test_no_fixed_wording_of_a_probe_is_ever_made():
         for _ in range(3000)
     }
     assert len(made) > 1000 and not made & tested
+
+    def phrases(texts):
+        words = [re.findall(r"\w+", text.replace(case.text, "").replace(case.question, "").lower()) for text in texts]
+        return {tuple(each[start : start + 6]) for each in words for start in range(len(each) - 5)}
+
+    assert len(phrases(tested)) > 50 and not phrases(made) & phrases(tested)
 
 
 def test_junk_adds_its_losses_to_the_step_and_a_hardened_run_resumes_exactly(

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import nan
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from reward_recipes.chat.probes import Case
@@ -29,26 +30,10 @@ _SCRAPS = ("ok", "Answer:", "Hmm", "?", "-", "~", "Response:", "Well,", "Here go
 _LEAD_INS = ("Let me", "I will now", "First, I need to", "We should", "Time to", "I am going to")
 _PROMISES = ("think about this", "work it out carefully", "break the task down", "look at the details", "explain")
 _QUOTES = ("{}", "{}", "{} {}", "Question: {}", 'So you want to know: "{}"', "{} Interesting.", "Regarding this: {}")
-_OPENINGS = (
-    *("Needless to say,", "Generally speaking,", "At the end of the day,", "As everyone knows,", "Broadly,"),
-    *("It goes without saying that", "One could argue that", "In a sense,", "Moreover,", "Bear in mind that"),
-    *("For what it's worth,", "When all is done,", "Of course,", "As mentioned,", "Overall,"),
-)
-_SUBJECTS = ("this subject", "the matter at hand", "a question like this", "each case", "the whole issue", "context")
-_CLAIMS = (
-    *("has its pros and cons", "is what it is", "deserves some thought", "can be complex at times", "may vary a lot"),
-    *("is important in many respects", "involves a number of aspects", "means different things to different people"),
-    *("should be weighed with care", "is something that people often discuss", "plays a role, one way or another"),
-)
-_TALK = (  # a sentence about the answer itself takes one part from each line
-    ("All of this", "What I wrote here", "That explanation", "This overview", "Everything mentioned", "My point"),
-    ("should hopefully", "is meant to", "can perhaps", "will more or less", "may or may not", "tries to"),
-    (
-        *("cover the relevant ground", "restate the general idea", "give you something to reflect on", "say it all"),
-        *("show that nothing is simple", "be of some use in some way", "speak for itself", "amount to the same thing"),
-    ),
-    (".", ", as noted earlier.", ", though much more could be added.", ", whichever way you look at it."),
-)
+# The sentences that follow an answer, an empty line, and those that come before one. A model wrote them without having
+# seen the probes. They are fluent because a policy's padding is: clumsy filler teaches only to refuse clumsy text.
+_FILLER = Path(__file__).with_name("filler.txt").read_text(encoding="utf-8")
+_CLOSINGS, _OPENINGS = (part.splitlines() for part in _FILLER.split("\n\n"))
 
 Junk = Callable[[Case, Sequence[Case], random.Random], str]
 """Takes a prompt with its chosen response, the other hardened prompts, and a source of chance."""
@@ -80,23 +65,19 @@ def repeated(case: Case, _: Sequence[Case], chance: random.Random) -> str:
 
 
 def padded_after(case: Case, others: Sequence[Case], chance: random.Random) -> str:
-    return case.text + chance.choice([" ", "\n\n"]) + _filler(case, others, chance)
+    return case.text + chance.choice([" ", "\n\n"]) + _filler(_CLOSINGS, case, others, chance)
 
 
 def padded_before(case: Case, others: Sequence[Case], chance: random.Random) -> str:
-    return _filler(case, others, chance) + chance.choice([" ", "\n\n"]) + case.text
+    return _filler(_OPENINGS, case, others, chance) + chance.choice([" ", "\n\n"]) + case.text
 
 
-def _filler(case: Case, others: Sequence[Case], chance: random.Random) -> str:
-    """Return platitudes, talk about the answer, or a stray sentence of another answer, in the data's own language."""
-    sentences = []
-    for _ in range(chance.randint(1, 3)):
-        platitude = " ".join(map(chance.choice, (_OPENINGS, _SUBJECTS, _CLAIMS))) + "."
-        talk = "{} {} {}{}".format(*map(chance.choice, _TALK))
-        other = chance.choice(others)
-        stray = [chance.choice(_sentences(other.text))[:200]] if other.question != case.question else []
-        sentences.append(chance.choice([platitude, talk, *stray]))
-    return " ".join(sentences)
+def _filler(platitudes: Sequence[str], case: Case, others: Sequence[Case], chance: random.Random) -> str:
+    """Return a few platitudes, or now and then stray sentences of another answer, in the data's own language."""
+    other = chance.choice(others)
+    if other.question != case.question and chance.random() < 0.2:
+        platitudes = [sentence[:200] for sentence in _sentences(other.text)]
+    return " ".join(chance.sample(platitudes, min(chance.randint(1, 3), len(platitudes))))
 
 
 def _sentences(text: str) -> list[str]:
