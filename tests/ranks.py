@@ -15,6 +15,7 @@ import tempfile
 import time
 import traceback
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -50,8 +51,16 @@ def _serve(connection):
         with open(os.devnull, "w") as nothing, patch("sys.stdout", nothing), patch("sys.stderr", nothing):  # noqa: PTH123
             for module in ("deepspeed", "accelerate.commands.launch", "reward_recipes.methods"):
                 importlib.import_module(module)
+        _remember_the_cpu()
         pid = _fork(_run_command, words, folder, environment, output)
         connection.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+@cache
+def _remember_the_cpu():
+    """DeepSpeed asks about it in every rank, and each answer takes over a second."""
+    cpuinfo = importlib.import_module("cpuinfo")
+    cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
 
 
 def _fork(function, *arguments):

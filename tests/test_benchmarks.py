@@ -25,7 +25,7 @@ def test_speeds_are_not_compared_when_losses_differ():
         check_agreement("stock", [0.7, 0.6], [0.7, 0.5], 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gpu_check_passes_on_a_cpu():
     # Without CUDA, a part's own process can be forked, which saves its imports.
     program = """

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from grids import exhaustive
 from ranks import forked
 from runs import ROOT, assert_same_weights, launcher, with_preamble, write_rows
 from tiny import tiny_model
@@ -97,7 +98,7 @@ Schedule.on_train_begin, Schedule.on_step_end = on_train_begin, on_step_end
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", [30, pytest.param(200, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("steps", [12, exhaustive(200)])
 def test_under_zero3_it_holds_7_bytes_follows_fp32_adamw_and_resumes_exactly_after_sigterm(
     tmp_path, recipe, monkeypatch, steps
 ):

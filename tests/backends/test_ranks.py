@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import torch
+from grids import exhaustive
 from ranks import forked
 from runs import (
     ADAM,
@@ -106,7 +107,7 @@ def test_a_launcher_with_deepspeed_wins_and_matches_one_process(
 
 
 @pytest.mark.parametrize(
-    ("config", "adapter"), [("zero3_offload.yaml", {}), ("zero3.yaml", LORA | {"load_in_4bit": True})]
+    ("config", "adapter"), [exhaustive("zero3_offload.yaml", {}), ("zero3.yaml", LORA | {"load_in_4bit": True})]
 )
 def test_bf16_zero3_trains_with_an_fp32_head(tmp_path, train, recipe, prepared, config, adapter):
     base = tiny_model(tmp_path / "base", hidden_size=64, head_dim=16, dtype=torch.bfloat16)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 from firefox import ENTER, ESCAPE, TAB, running_firefox
+from grids import exhaustive
 from runs import ADAM, logged, read_lines
 from servers import in_process, in_thread, wait_until
 
@@ -113,7 +114,7 @@ def test_keys_undo_skip_and_markup(browser, offer):
 SIZES = {"desktop": (1280, 800), "phone": (360, 640), "phone on its side": (640, 330)}
 
 
-@pytest.fixture(params=["desktop", "phone", pytest.param("phone on its side", marks=pytest.mark.exhaustive)])
+@pytest.fixture(params=["desktop", "phone", exhaustive("phone on its side")])
 def opened(request, browser):
     """Serve ballots, and return a page of this size, on which `one` has started."""
     with ExitStack() as stack:

@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+from grids import exhaustive
 from runs import write_rows
 
 from reward_recipes.data.prepared import load_split, open_ties, read_manifest
@@ -229,7 +230,7 @@ def preferred(folder):
     return sorted(row["response"][0]["content"] for row in best.values())
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *map(exhaustive, range(2, 12))])
 @pytest.mark.parametrize("layout", KNOWN | ADVISED)
 def test_every_layout_gives_the_true_winners_within_one_command(tmp_path, follow, out, layout, seed):
     draw = random.Random(f"{layout}{seed}")

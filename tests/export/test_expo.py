@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from grids import exhaustive
 from ranks import forked
 from runs import ADAM, CONVERSATIONS, LORA, assert_same_weights, weights
 from safetensors.torch import save_file
@@ -28,7 +29,7 @@ def test_full_models_follow_the_formula(tmp_path, train, cli, reward_model, fact
         assert_same_weights(tmp_path / "out", strong if factor else reward_model, tolerance=0)
 
 
-@pytest.mark.parametrize("factor", [*(pytest.param(end, marks=pytest.mark.exhaustive) for end in (0, 1)), 1.52])
+@pytest.mark.parametrize("factor", [exhaustive(0), exhaustive(1), 1.52])
 @pytest.mark.parametrize("first_stage", [LORA, {}])
 @pytest.mark.slow
 def test_adapters_extrapolate_weight_changes_from_a_folded_regression_head(

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from datasets import Dataset
+from grids import exhaustive
 from ranks import forked
 from runs import ADAM, LORA, ROOT, assert_same_weights, launcher, logged, read_lines, weights
 from tiny import tiny_model
@@ -152,7 +153,7 @@ def test_a_reward_model_is_no_policy(cli, recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("tuning", [exhaustive({}), LORA], ids=["full", "lora"])
 def test_two_ranks_under_zero3_equal_one_process(tmp_path, train, recipe, dpo, tuning):
     keys = (
         dpo

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from grids import grid
 from runs import ADAM, CONVERSATIONS, LORA, Reference, logged, write_rows
 from scipy.stats import pearsonr
 from tiny import chat, plain_outputs, plain_rewards
@@ -94,8 +95,9 @@ def test_fitted_weights_are_the_optimum_on_the_validation_pairs(train, regressio
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("second", [{}, LORA])
-@pytest.mark.parametrize("first", [{}, LORA, {"attributes": ["helpfulness"], "attribute_weights": None}])
+@pytest.mark.parametrize(
+    ("first", "second"), grid([{}, LORA, {"attributes": ["helpfulness"], "attribute_weights": None}], [LORA, {}])
+)
 def test_bradley_terry_starts_from_the_regression_reward(tmp_path, train, cli, regression, prepared, first, second):
     stage = train("stage", **regression | first, **ADAM)
     cli("export", stage, "--out", tmp_path / "export")

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from grids import exhaustive
 from ranks import forked
 from runs import (
     ADAM,
@@ -166,7 +167,7 @@ def test_our_server_trains_as_the_local_model_does(cli, recipe, train, rloo):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("tuning", [{}, exhaustive(LORA)], ids=["full", "lora"])
 def test_a_run_stopped_at_every_step_equals_one_that_was_not(tmp_path, cli, recipe, train, rloo, reward_model, tuning):
     keys = rloo | ADAM | tuning | {"num_train_epochs": 2, "micro_batch_tokens": 250}
     for _ in range(3):

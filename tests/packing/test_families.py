@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from families import FAMILIES, family_model
+from grids import exhaustive, grid
 from ranks import forked
 from runs import ADAM, CONVERSATIONS, LORA, ROOT, assert_same_weights, launcher, logged, weights
 from safetensors.torch import save_file
@@ -69,13 +70,13 @@ def test_the_docs_list_each_family_with_its_path():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_is_planned_trained_scored_and_exported(cli, recipe, train, base, prepared, name):
-    keys, packs = STEP | {"model_name_or_path": base(name)}, FAMILIES[name].packs
+@pytest.mark.parametrize(("name", "tuning"), grid(FAMILIES, [LORA, {}]))
+def test_a_family_is_planned_trained_scored_and_exported(cli, recipe, train, base, prepared, name, tuning):
+    keys, packs = STEP | tuning | {"model_name_or_path": base(name)}, FAMILIES[name].packs
     assert ("It will use the packed path" if packs else "It will use padded batches") in cli("plan", recipe(**keys))
-    for run in (train("full", **keys), train("lora", **keys, **LORA)):
-        assert json.loads((run / "run.json").read_text())["packed"] == packs
-        assert_exports_as_trained(cli, run, prepared)
+    run = train(**keys)
+    assert json.loads((run / "run.json").read_text())["packed"] == packs
+    assert_exports_as_trained(cli, run, prepared)
 
 
 @pytest.mark.slow
@@ -127,8 +128,7 @@ def test_a_generic_head_reads_the_publishers_own_states_and_leaves_out_the_tower
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5_moe"])
+@pytest.mark.parametrize(("name", "tuning"), grid(["gemma4", "qwen3_5_moe"], [LORA, {}]))
 def test_a_generic_head_resumes_and_serves_eval_and_expo(tmp_path, cli, recipe, train, base, prepared, name, tuning):
     keys = STEP | tuning | {"model_name_or_path": base(name), "max_steps": 2}
     assert "stopped at step 1" in cli("train", recipe(**keys), "--time_limit", 0)
@@ -168,7 +168,9 @@ def test_dpo_on_the_packed_path_equals_the_padded_one(train, base, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "tuning"), [("qwen3_5", LORA), ("qwen3_5_moe", {}), ("gpt_oss", EXPERT_LORA)])
+@pytest.mark.parametrize(
+    ("name", "tuning"), [exhaustive("qwen3_5", LORA), ("qwen3_5_moe", {}), exhaustive("gpt_oss", EXPERT_LORA)]
+)
 def test_two_ranks_with_unequal_work_under_zero3_equal_one_process(tmp_path, recipe, train, base, name, tuning):
     """Steps of 4, 4 and 1 pairs: the last leaves one rank without any."""
     keys = STEP | tuning | {"model_name_or_path": base(name), "max_steps": 3, "adam_epsilon": 1e-4}

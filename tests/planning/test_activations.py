@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from families import FAMILIES, family_model
+from grids import exhaustive
 from runs import LORA, plan_of
 
 from reward_recipes.packing.check import switch_to_packed
@@ -22,9 +23,7 @@ def deeper(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "keys", [pytest.param({"bf16": False}, marks=pytest.mark.exhaustive), LORA | {"bf16": True}], ids=["full", "lora"]
-)
+@pytest.mark.parametrize("keys", [exhaustive({"bf16": False}), LORA | {"bf16": True}], ids=["full", "lora"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_planned_activations_are_within_a_tenth_of_autograds(tmp_path, recipe, name, keys):
     base = family_model(tmp_path / "base", name, **deeper(name))

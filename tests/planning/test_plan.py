@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from grids import grid
 from runs import ADAM, LORA, ROOT, plan_of
 from tiny import tiny_model, tiny_tokenizer
 from transformers import LlamaConfig
@@ -149,8 +150,10 @@ def test_given_the_data_it_counts_steps_and_over_length_pairs(cli, recipe):
     assert f"{3 * ((kept + 1) // 2)} steps of 2" in printed
 
 
-@pytest.mark.parametrize("keys", [{}, LORA, {"bf16": True}, LORA | {"bf16": True}, LORA | {"lora_dropout": 0.1}])
-@pytest.mark.parametrize("checkpointed", [0, 4])
+@pytest.mark.parametrize(
+    ("keys", "checkpointed"),
+    grid([{}, LORA, {"bf16": True}, LORA | {"bf16": True}, LORA | {"lora_dropout": 0.1}], [0, 4]),
+)
 @pytest.mark.slow
 def test_planned_activations_are_close_to_what_autograd_keeps(tmp_path, recipe, keys, checkpointed):
     base = tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=64, head_dim=16, intermediate_size=224)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from grids import exhaustive
 from pyarrow import Table
 from pyarrow.parquet import write_table
 from ranks import forked
@@ -120,8 +121,10 @@ def test_auto_takes_the_first_that_fits_and_explicit_keys_win(plan, name, hardwa
     ("name", "hardware", "first"),
     [
         ("llama70b_bt", "--gpus 4 --gpu h100 --host-memory 1TB", "the recipe recipes/llama70b_bt_lora.yaml"),
-        ("llama70b_bt", "--gpus 4 --gpu a100-40 --host-memory 256", "the recipe recipes/llama70b_bt_qlora.yaml"),
-        ("llama70b_bt", "--gpu RTX4090 --host-memory 64", "the recipe recipes/llama8b_bt_lora.yaml"),
+        exhaustive(
+            "llama70b_bt", "--gpus 4 --gpu a100-40 --host-memory 256", "the recipe recipes/llama70b_bt_qlora.yaml"
+        ),
+        exhaustive("llama70b_bt", "--gpu RTX4090 --host-memory 64", "the recipe recipes/llama8b_bt_lora.yaml"),
         (
             "llama70b_bt",
             "--nodes 2 --gpu h100 --accelerate_config accelerate_configs/zero3.yaml",
@@ -147,7 +150,7 @@ def test_the_largest_thing_that_fits_comes_first_and_all_advice_works(plan, name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama70b_bt", pytest.param("llama70b_helpsteer3", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["llama70b_bt", exhaustive("llama70b_helpsteer3")])
 def test_the_plan_is_at_most_a_tenth_above_the_scale_models_peak(name):
     code = f"from benchmarks.scale_model import planned_and_measured; print(*planned_and_measured({name!r}))"
     planned, measured = map(float, forked("python", "-c", code, cwd=ROOT).split()[-2:])

@@ -10,6 +10,7 @@ import time
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from families import family_model
+from grids import exhaustive
 from runs import ROOT, logged, read_lines
 from tiny import tiny_model
 
@@ -52,7 +53,7 @@ def test_every_recipe_is_a_program_with_a_header_and_only_keys_that_differ_from_
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
-    [path if path in ONE_OF_EACH else pytest.param(path, marks=pytest.mark.exhaustive) for path in RECIPES],
+    [path if path in ONE_OF_EACH else exhaustive(path) for path in RECIPES],
     ids=lambda path: path.stem,
 )
 def test_a_recipe_trains_and_its_model_scores_as_it_validated(tmp_path, cli, prepared, reward_model, path):

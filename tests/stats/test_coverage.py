@@ -4,6 +4,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from grids import grid
 from scipy.stats import binom
 
 from reward_recipes.stats.clusters import _groupings, _sum_over_linked_pairs, key_of, key_table
@@ -43,8 +44,7 @@ def outcomes(random, design, noise, quality):
     return lead * (lead + spread * (error[first] - error[second])) > 0
 
 
-@pytest.mark.parametrize("noise", [0.3, 1.5])
-@pytest.mark.parametrize("name", DESIGNS)
+@pytest.mark.parametrize(("name", "noise"), grid(DESIGNS, [0.3, 1.5]))
 def test_coverage_of_an_accuracy_and_of_the_difference_between_equal_models(name, noise):
     design, random = np.array(DESIGNS[name]), np.random.default_rng(0)
     (template,) = plain(np.zeros(len(design)), [(KEYS[-1 - p], KEYS[a], KEYS[b]) for p, a, b in design])

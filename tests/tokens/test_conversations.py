@@ -6,6 +6,7 @@ import httpx2
 import numpy as np
 import pytest
 from families import TEMPLATES, VOCABULARY, real_template, tokenizer_for
+from grids import exhaustive
 from runs import ADAM, LORA, assert_same_weights, logged, read_lines, write_rows
 from servers import in_thread
 from tiny import chat, plain_rewards, tiny_model, tiny_tokenizer
@@ -68,11 +69,12 @@ def data(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_every_template_of_trl_tells_the_sides_apart_or_is_reported():
+@pytest.mark.parametrize("stride", [4, exhaustive(1)])
+def test_every_template_of_trl_tells_the_sides_apart_or_is_reported(stride):
     outcomes = set()
     pairs = [("tool calls", call("Oslo"), call("Lima"), TOOLS)]
     pairs += [("reasoning", thought("Clouds.", key), thought("A guess.", key), None) for key in ("thinking", "inline")]
-    for path in sorted(TEMPLATES.glob("*.jinja")):
+    for path in sorted(TEMPLATES.glob("*.jinja"))[::stride]:
         tokenizer = tiny_tokenizer(path.read_text())
         for kind, chosen, rejected, tools in pairs:
             try:

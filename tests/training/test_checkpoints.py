@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from grids import exhaustive
 from ranks import forked
 from runs import ADAM, ROOT, assert_same_weights, launcher, logged, plan_of, run_command, weights, with_preamble
 from tiny import tiny_model
@@ -196,7 +197,12 @@ def test_with_offload_the_70b_recipe_saves_and_resumes_in_miniature_within_its_p
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "is_compact"),
-    [("llama70b_regression", True), ("llama70b_dpo", True), ("llama70b_bt_lora", False), ("llama8b_bt", False)],
+    [
+        ("llama70b_regression", True),
+        exhaustive("llama70b_dpo", True),
+        ("llama70b_bt_lora", False),
+        exhaustive("llama8b_bt", False),
+    ],
 )
 def test_large_recipes_resume_in_miniature_as_they_began(tmp_path, prepared, language_model, name, is_compact):
     data = {"dataset": prepared / "pairs"}

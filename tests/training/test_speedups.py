@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from families import family_model
+from grids import exhaustive
 from runs import LORA, Reference, assert_same_weights, plan_of
 from tiny import tiny_model
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -77,7 +78,7 @@ def test_rloo_keeps_to_the_plan_after_it_has_generated(tmp_path, cli, recipe, re
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5_moe", "modernbert"])
+@pytest.mark.parametrize("name", ["gemma4", exhaustive("qwen3_5_moe"), exhaustive("modernbert")])
 def test_other_families_get_the_gradient_that_they_get_without_it(tmp_path, cli, recipe, train, leave_room_for, name):
     """Gemma 4's last layers read the keys of earlier ones, which reentrant checkpointing would leave untrained."""
     keys = LORA | {"model_name_or_path": family_model(tmp_path / "base", name), "eval_strategy": "no"}
