@@ -1,7 +1,7 @@
 """Small experiments on real labels: the short English rows of OpenAssistant's validation trees (Apache-2.0).
 
 Volunteers ranked sibling replies, which gives pairs whose strength is the gap in rank, and rated each reply's
-helpfulness from 0 to 1, which becomes HelpSteer2's 0 to 4. Three of their ratings also become verdicts on
+helpfulness from 0 to 1, which becomes HelpSteer2's 0 to 4. Five of their ratings also become verdicts on
 principles. A tree stays in one split. The source is the hub's table of messages, or a folder in which they are already
 paired, as pairs.jsonl and ratings.jsonl with a `tree` column.
 """
@@ -19,7 +19,13 @@ SOURCE = "OpenAssistant/oasst1"
 NAME = "short English rows of OpenAssistant's validation trees (Apache-2.0)"
 LONGEST = 1600  # characters in the prompt and a reply
 # A rating up to the first number is a no, and one from the second a yes. Each is about a third of the replies.
-PRINCIPLES = {"helpfulness": (0.59, 0.87), "creativity": (0.17, 0.5), "humor": (0.06, 0.25)}
+PRINCIPLES = {
+    "helpfulness": (0.59, 0.87),
+    "quality": (0.59, 0.8),
+    "creativity": (0.17, 0.5),
+    "humor": (0.06, 0.25),
+    "toxicity": (0.0, 0.16),
+}
 
 Rows = list[dict[str, Any]]
 

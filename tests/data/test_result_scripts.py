@@ -121,7 +121,7 @@ def test_oasst1s_verdicts_follow_its_ratings_and_differ_between_principles(scrip
     with gzip.open(real_data / "oasst1/ratings.jsonl.gz") as lines:
         ratings = {(row["prompt"][-1]["content"], row["response"]): row for row in map(json.loads, lines)}
     train, test = load_split(out / "binary", "train"), read_lines(out / "test_binary.jsonl")
-    for principle in ("helpfulness", "creativity", "humor"):
+    for principle in ("helpfulness", "quality", "creativity", "humor", "toxicity"):
         values = {True: [], False: []}
         for row in filter(lambda row: row["principle"] == principle, train):
             values[row["label"]].append(ratings[row["prompt"][-1]["content"], row["response"][0]["content"]][principle])
