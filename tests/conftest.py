@@ -151,6 +151,7 @@ def hub(tmp_path, monkeypatch):
     settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     for name, value in settings.items():
         monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)  # PEFT asks this client
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it would keep an earlier test's address
     yield server
     server.go_down()
