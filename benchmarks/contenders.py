@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import torch
@@ -233,7 +234,9 @@ def timed(trainer: Any, warm_up: bool) -> Result:
     result = Result()
     trainer.add_callback(stopwatch := _Stopwatch(result))
     trainer.model.get_input_embeddings().register_forward_pre_hook(stopwatch.count)
-    trainer.train()
+    # On a CPU, TRL makes logits for the prompts too, which it skips on a GPU. That would flatter us several times over.
+    with patch("trl.trainer.utils._use_triton", return_value=True):
+        trainer.train()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     steps = steps[: len(steps) // (1 + warm_up)]
     result.losses, result.gradient_norms = ([float(step[name]) for step in steps] for name in ("loss", "grad_norm"))

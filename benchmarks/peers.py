@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -70,11 +69,7 @@ def regression(job: Job, batch: int) -> Result:
 
 
 def justifier(job: Job, batch: int) -> Result:
-    """TRL's `SFTTrainer`, with the loss on the completions.
-
-    On a GPU it makes logits only for those, and elsewhere for the prompts too. That would flatter us several times
-    over, so here it takes the GPU's choice on any device.
-    """
+    """TRL's `SFTTrainer`, with the loss on the completions."""
     pairs: list[Any] = _examples(job)
     rows = [
         {"input_ids": ids.tolist(), "completion_mask": [0] * start + [1] * (len(ids) - start)}
@@ -82,7 +77,7 @@ def justifier(job: Job, batch: int) -> Result:
         for ids, start in zip(pair.sequences, pair.starts, strict=True)
     ]
     step = job.global_batch_size * len(pairs[0].sequences)
-    with quiet_folder() as folder, patch("trl.trainer.utils._use_triton", return_value=True):
+    with quiet_folder() as folder:
         settings = _arguments(job, batch, step) | {"completion_only_loss": True, "max_length": None}
         settings |= {"model_init_kwargs": {"dtype": "float32", "use_kernels": False}, "pad_to_multiple_of": None}
         adapter = LoraConfig(task_type="CAUSAL_LM", target_modules=PROJECTIONS, **LORA)
