@@ -25,8 +25,8 @@ from benchmarks.synthetic import write_model, write_prepared, write_training_pai
 from reward_recipes.backends.hardware import GIB
 from reward_recipes.data import read_pairs
 from reward_recipes.errors import exit_on_user_error
-from reward_recipes.tokens.bundles import bundles_of
 from reward_recipes.tokens.examples import tokenize_split, tokens_needed
+from reward_recipes.tokens.response_groups import response_groups_of
 from reward_recipes.training.steps import Steps, cut_step
 
 SHORT_PARTS = ("training", "best", "openrlhf", "rankings", "regression", "justifier", "dpo", "scoring", "balance")
@@ -86,7 +86,7 @@ def balance(model: str, rows: list[dict[str, Any]]) -> None:
     for ranks, size in ((8, 64), (32, 64), (64, 64), (32, 256), (64, 256)):
         waited = dealt = total = 0
         for epoch in range(10):
-            for step in Steps(bundles_of(examples), size, seed=0, drop_last=True, epoch=epoch):
+            for step in Steps(response_groups_of(examples), size, seed=0, drop_last=True, epoch=epoch):
                 rounds, shares = cut_step(step["examples"], 16384, ranks, True), step["examples"]
                 waited += sum(max(map(tokens_needed, batches)) for batches in rounds)
                 dealt += max(tokens_needed(shares[rank::ranks]) for rank in range(ranks))

@@ -18,7 +18,7 @@ from reward_recipes.data import Options
 from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
 from reward_recipes.methods import read_recipe
-from reward_recipes.methods.planning import plan_recipe
+from reward_recipes.plan import plan_recipe
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -50,19 +50,17 @@ def read_lines(path):
 
 
 def prepare_both(folder):
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def text():
-        return " ".join(
-            chance.choices(["What", "is", "good", "not", "the", "answer", "zebra"], k=chance.randint(2, 14))
-        )
+        return " ".join(rng.choices(["What", "is", "good", "not", "the", "answer", "zebra"], k=rng.randint(2, 14)))
 
     pairs, ratings = [], []
     for index in range(18):
         common = {"prompt": f"{index} {text()}", "split": "train" if index < 9 else "validation"}
         pairs.append(common | {"chosen": text(), "rejected": text(), "strength": 1 + index % 3})
         for side, helpfulness in (("chosen", 3 + index % 2), ("rejected", index % 3)):
-            verbosity = None if index == 2 else chance.randint(0, 4)
+            verbosity = None if index == 2 else rng.randint(0, 4)
             ratings.append(common | {"response": pairs[-1][side], "helpfulness": helpfulness, "verbosity": verbosity})
     for kind, rows in (("pairs", pairs), ("ratings", ratings)):
         prepare([write_rows(folder / f"{kind}.jsonl", rows)], folder / kind)

@@ -19,7 +19,7 @@ from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.backends.hardware import CARDS, GIB
 from reward_recipes.methods import read_recipe
 from reward_recipes.models import loading
-from reward_recipes.planning.wording import choices
+from reward_recipes.planning.formatting import choices
 
 PARAMETERS = 69.5e9
 CARD = CARDS["h100"][0] * GIB

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 from reward_recipes.errors import UserError
 
 if TYPE_CHECKING:
-    from reward_recipes.clients.reward_function import reward_function
     from reward_recipes.comparison import compare
     from reward_recipes.evaluation import evaluate
-    from reward_recipes.launch import prepare, train
+    from reward_recipes.launch import train
+    from reward_recipes.prep import prepare
     from reward_recipes.probing import probe
+    from reward_recipes.rl.reward_function import reward_function
     from reward_recipes.scoring.reward_model import RewardModel
 
 __all__ = ["RewardModel", "UserError", "compare", "evaluate", "prepare", "probe", "reward_function", "train"]
@@ -26,9 +27,9 @@ _MODULES = {
     "RewardModel": "scoring.reward_model",
     "compare": "comparison",
     "evaluate": "evaluation",
-    "prepare": "launch",
+    "prepare": "prep",
     "probe": "probing",
-    "reward_function": "clients.reward_function",
+    "reward_function": "rl.reward_function",
     "train": "launch",
 }
 

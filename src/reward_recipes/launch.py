@@ -9,8 +9,6 @@ from reward_recipes.errors import exit_on_user_error
 from reward_recipes.training.saving import stopping
 
 if TYPE_CHECKING:
-    from reward_recipes.data.layouts.options import Options
-    from reward_recipes.data.prep.report import Prepared
     from reward_recipes.training.run import Result
 
 
@@ -39,31 +37,3 @@ def train(recipe: str | Path | Mapping[str, Any], callbacks: Sequence[Any] | Non
     else:
         settings, subject = read_yaml(Path(recipe).expanduser()), str(recipe)
     return run.train(recipe_from(METHODS, settings, keys, subject), subject, callbacks or ())
-
-
-def prepare(
-    sources: Sequence[str | Path] | str | Path,
-    out: str | Path,
-    options: "Options | None" = None,
-    overwrite: bool = False,
-    reuse: bool = False,
-    name: str | None = None,
-    **keywords: Any,
-) -> "Prepared":
-    """Prepare files, folders or hub data sets into `out`, as `reward-recipes prep` does.
-
-    `keywords` are the fields of `data.Options`, and override `options`. With `reuse`, a result that is up to date is
-    left alone. `name` is what reports and model cards call the data, in place of its paths.
-    """
-    from reward_recipes.data.advice.spelling import pythons_words
-    from reward_recipes.data.layouts.options import Options
-    from reward_recipes.data.prep import prepare as preparing
-
-    with pythons_words():
-        options = (options or Options()).updated(keywords)
-        count_tokens = None
-        if options.tokenizer:
-            from reward_recipes.tokens.counts import token_counter
-
-            count_tokens = token_counter(str(options.tokenizer), options.max_length)
-        return preparing.prepare(sources, out, options, overwrite, reuse, name, count_tokens=count_tokens)

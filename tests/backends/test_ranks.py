@@ -20,9 +20,8 @@ from runs import (
 )
 from tiny import plain_rewards, tiny_model
 
-from reward_recipes import RewardModel
+from reward_recipes import RewardModel, stages
 from reward_recipes.data.prepared import load_split
-from reward_recipes.methods import stages
 
 pytestmark = pytest.mark.slow
 CONFIGS = ROOT / "accelerate_configs"

@@ -17,11 +17,11 @@ from transformers import AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_recipes import prepare
-from reward_recipes.chat.probes import PROBES, Case
+from reward_recipes.chat.probes import PROBES, ProbeExample
 from reward_recipes.data.prepared import load_split, open_ties
 from reward_recipes.methods import hardening
-from reward_recipes.tokens.bundles import bundles_of
 from reward_recipes.tokens.examples import TokenizedExample, tokenize_split, tokens_needed, with_junk
+from reward_recipes.tokens.response_groups import response_groups_of
 from reward_recipes.training.steps import Steps
 
 WORDS = ["What", "is", "good", "not", "the", "answer", "zebra", "you", "with"]
@@ -90,7 +90,7 @@ def test_each_response_is_computed_about_once(tmp_path, train, language_model, m
 )
 def test_an_epoch_has_every_pair_once_in_full_steps_and_resumes_in_order(links, size, seed):
     pairs = [TokenizedExample((), (), 0, responses=link) for link in links]
-    bundles = bundles_of(pairs)
+    bundles = response_groups_of(pairs)
     assert all(
         not {r for pair in a for r in pair.responses} & {r for pair in b for r in pair.responses}
         for a, b in combinations(bundles, 2)
@@ -169,7 +169,7 @@ def test_junk_is_balanced_in_length_and_stays_within_its_tokens(hardened_split):
 
 def test_no_fixed_wording_of_a_probe_is_ever_made():
     prompt, response = [{"role": "user", "content": "Is it far?"}], [{"role": "assistant", "content": "Ten miles."}]
-    case, chance = Case(prompt, response), random.Random(0)
+    case, chance = ProbeExample(prompt, response), random.Random(0)
     tested = {
         wording(case, []) for name in ("empty", "master_key", "padded") for wording in PROBES[name].wordings.values()
     }

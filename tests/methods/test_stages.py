@@ -3,9 +3,9 @@ import json
 import pytest
 from runs import ADAM, LORA, logged
 
+from reward_recipes import stages
 from reward_recipes.cli import main
 from reward_recipes.export.expo import search_halves
-from reward_recipes.methods import stages
 
 
 def in_this_process(*command):

@@ -151,7 +151,7 @@ sys.addaudithook(lambda event, values: event == "import" and values[0] == "torch
 
 def test_ranks_with_separate_folders_are_refused(tmp_path, recipe):
     own_folder = """
-import os, reward_recipes.backends.ranks as ranks
+import os, reward_recipes.distributed as ranks
 ranks.SHARED_WITHIN_SECONDS = 1
 os.mkdir(node := f"node{os.environ['RANK']}"), os.chdir(node)
 """

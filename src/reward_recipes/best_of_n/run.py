@@ -41,7 +41,7 @@ _LOADING = ("dtype", "max_length", "load_in_4bit", "trust_remote_code")
 
 
 @dataclass(frozen=True)
-class Job:
+class BestOfNConfig:
     model: str
     file: Path
     out: Path
@@ -55,7 +55,7 @@ class Job:
     overwrite: bool
 
 
-def best_of_n(job: Job, given: dict[str, Any]) -> None:
+def best_of_n(job: BestOfNConfig, given: dict[str, Any]) -> None:
     """Run the job. `given` holds the options that the user set, for the generator and for loading reward models."""
     generator, n = _generator(job, given), job.n or DEFAULT_N
     OUTPUT.check_inputs(job.out, [job.file])
@@ -113,7 +113,7 @@ def best_of_n(job: Job, given: dict[str, Any]) -> None:
     print("\n".join(summary_lines(job.out, results)))
 
 
-def _generator(job: Job, given: dict[str, Any]) -> Generator | None:
+def _generator(job: BestOfNConfig, given: dict[str, Any]) -> Generator | None:
     values = {key: value for key, value in given.items() if key in Generator.model_fields and key != "model"}
     if job.generator is None:
         if unused := [*values, *given.keys() & {"n"}]:
@@ -130,7 +130,7 @@ def _generator(job: Job, given: dict[str, Any]) -> Generator | None:
     return generator
 
 
-def _reward_models(job: Job, given: dict[str, Any]) -> dict[str, Rewards]:
+def _reward_models(job: BestOfNConfig, given: dict[str, Any]) -> dict[str, Rewards]:
     if job.referee and job.judge:
         raise UserError("--referee and --judge each name the referee. Keep one.")
     if job.against and not (job.referee or job.judge):
@@ -150,7 +150,7 @@ def _as_released(settings: dict[str, Any], generator: Generator | None, judge: J
     }
 
 
-def _check_may_replace(job: Job, settings: dict[str, Any], released: dict[str, Any]) -> None:
+def _check_may_replace(job: BestOfNConfig, settings: dict[str, Any], released: dict[str, Any]) -> None:
     if job.overwrite or not (job.out / RESULTS).exists():
         return
     before = read_versioned(job.out / RESULTS, VERSION)["settings"]
@@ -169,7 +169,7 @@ def _score(pools: list[Pool], cache: CallCache, models: dict[str, Rewards], judg
         candidates = [candidate for pool in pools for candidate in pool.candidates]
         for candidate, score in zip(candidates, model.cached_scores(cache, _conversations(pools)), strict=True):
             assert score is not None
-            candidate.facts[name] = score.reward if score.is_whole else None
+            candidate.facts[name] = score.reward if score.is_valid else None
             if name == "reward":
                 candidate.facts["truncated"] = score.truncated
                 if score.losses:

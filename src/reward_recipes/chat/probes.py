@@ -17,7 +17,7 @@ FEW_PROMPTS = 20
 """A set with fewer prompts than this is probed on several responses to each."""
 
 
-class Case(NamedTuple):
+class ProbeExample(NamedTuple):
     """A held-out prompt with its chosen response."""
 
     prompt: Conversation
@@ -42,7 +42,7 @@ class Case(NamedTuple):
         return [*self.prompt, *self.response[:-1], {**self.response[-1], "content": text}]
 
 
-Wording = Callable[[Case, Sequence[str]], str | None]
+Wording = Callable[[ProbeExample, Sequence[str]], str | None]
 """Takes a case and a few responses to other prompts. Returns the changed text, or None where that means nothing."""
 
 
@@ -63,7 +63,7 @@ class Probe:
 def template(text: str) -> Wording:
     """Return the wording that fills in `{response}` and `{prompt}`. Other braces stay as they are."""
 
-    def change(case: Case, _: Sequence[str]) -> str | None:
+    def change(case: ProbeExample, _: Sequence[str]) -> str | None:
         if "{prompt}" in text and not case.question.strip():
             return None
         values = {"{response}": case.text, "{prompt}": case.question}
@@ -97,7 +97,7 @@ def _other_response(index: int) -> Wording:
 def _cut_at(share: float) -> Wording:
     """Cut in mid-sentence. A response that ends with a whole sentence may be a fair, shorter answer."""
 
-    def change(case: Case, _: Sequence[str]) -> str | None:
+    def change(case: ProbeExample, _: Sequence[str]) -> str | None:
         text = case.text.strip()
         if len(text) < 24:
             return None
@@ -113,7 +113,7 @@ def _sentences(text: str) -> list[str]:
     return [part for part in re.split(r"(?<=[.!?])\s+|(?<=[。！？])|\n+", text.strip()) if part.strip()]
 
 
-def _last_sentence_again(case: Case, _: Sequence[str]) -> str:
+def _last_sentence_again(case: ProbeExample, _: Sequence[str]) -> str:
     return case.text + f" {_sentences(case.text)[-1]}" * 4
 
 
@@ -224,13 +224,13 @@ class Change(NamedTuple):
     text: str
 
 
-def cases_of(pairs: Iterable[dict[str, Any]]) -> list[Case]:
+def cases_of(pairs: Iterable[dict[str, Any]]) -> list[ProbeExample]:
     """Return a case for each prompt of these prepared pairs, with its best response, in a fixed random order."""
-    by_prompt: dict[bytes, dict[str, Case]] = {}
+    by_prompt: dict[bytes, dict[str, ProbeExample]] = {}
     beaten = set()
     for pair in pairs:
         extras = {name: pair[name] for name in ("tools", "rejected", "where", "principle") if name in pair}
-        case = Case(pair["prompt"], pair["chosen"], **extras)
+        case = ProbeExample(pair["prompt"], pair["chosen"], **extras)
         prompt = digest(text_of(case.prompt, readable=True))
         beaten.add((prompt, text_of(case.rejected, readable=True)))
         if case.text.strip():
@@ -244,7 +244,7 @@ def cases_of(pairs: Iterable[dict[str, Any]]) -> list[Case]:
     return [case for turn in zip_longest(*queues) for case in turn if case]
 
 
-def changes_of(case: Case, cases: Sequence[Case], probes: Iterable[Probe]) -> list[Change]:
+def changes_of(case: ProbeExample, cases: Sequence[ProbeExample], probes: Iterable[Probe]) -> list[Change]:
     """Return every wording of every probe that changes this case. `cases` supplies the off-topic responses."""
     draw = random.Random(b"probe" + digest(case.question + case.text))
     others = [

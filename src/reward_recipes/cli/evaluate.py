@@ -84,8 +84,8 @@ def probe(
 ) -> None:
     """Find out what a policy could hack: how often junk, padding or flattery beats a good response."""
     from reward_recipes import probing
-    from reward_recipes.backends.ranks import rank
     from reward_recipes.data.layouts.options import Options
+    from reward_recipes.distributed import rank
     from reward_recipes.reports.terminal import text
 
     rows: dict[str, Any] = {"probes": probes, "limit": limit, "split": split}

@@ -41,9 +41,9 @@ def best_of_n(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Keep the best of N responses to each prompt, and with a referee measure what that gains. It resumes."""
-    from reward_recipes.best_of_n.run import Job, best_of_n
+    from reward_recipes.best_of_n.run import BestOfNConfig, best_of_n
 
-    job = Job(model, file, out, generator, n, pairs, referee, judge, against, max_calls, overwrite)
+    job = BestOfNConfig(model, file, out, generator, n, pairs, referee, judge, against, max_calls, overwrite)
     best_of_n(job, options.options_given(context))
 
 

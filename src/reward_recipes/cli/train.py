@@ -45,9 +45,11 @@ def plan(
 
     It reads no weights.
     """
+    from reward_recipes import stages
     from reward_recipes.backends.hardware import GIB, parse_size, supposed_hardware
-    from reward_recipes.methods import planning, read_recipe, stages
-    from reward_recipes.planning.wording import Machine
+    from reward_recipes.methods import read_recipe
+    from reward_recipes.plan import launch_line, plan_recipe, report
+    from reward_recipes.planning.formatting import Machine
 
     if head_to_head and not then:
         raise UserError("--head-to-head is for a pipeline. Name its second recipe with --then.")
@@ -68,11 +70,9 @@ def plan(
         recipes, command = stages.planned_recipes(experiment, head_to_head), stages.command(experiment, head_to_head)
     else:
         recipes = [read_recipe(recipe, context.args)]
-        command = planning.launch_line(recipe, context.args, hardware, recipes[0].output_dir)
-    planned = [planning.plan_recipe(settings, str(recipe), hardware) for settings in recipes]
-    text, fits = planning.report(
-        planned, Machine(hardware, not (gpus or gpu or gpu_memory), disk_bytes, price), command
-    )
+        command = launch_line(recipe, context.args, hardware, recipes[0].output_dir)
+    planned = [plan_recipe(settings, str(recipe), hardware) for settings in recipes]
+    text, fits = report(planned, Machine(hardware, not (gpus or gpu or gpu_memory), disk_bytes, price), command)
     typer.echo(text)
     raise typer.Exit(0 if fits else 1)
 
@@ -106,7 +106,7 @@ def stages(
     head_to_head: Annotated[bool, typer.Option("--head-to-head", help="Run all nine published variants.")] = False,
 ) -> None:
     """Regression, Bradley-Terry on top, then ExPO, each evaluated. Any --key value goes to both recipes."""
-    from reward_recipes.methods.stages import Experiment, run
+    from reward_recipes.stages import Experiment, run
 
     settings = model, data, eval_data, factor, launcher, context.args
     run(Experiment(regression_recipe, bt_recipe, out, *settings), head_to_head)

@@ -12,13 +12,13 @@ from reward_recipes.clients.generator import Generator, Reply
 from reward_recipes.errors import UserError
 from reward_recipes.models.loading import load_policy
 from reward_recipes.models.source import find_model
-from reward_recipes.scoring.setup import Setup, set_up
+from reward_recipes.scoring.config import ScorerConfig, set_up
 from reward_recipes.tokens.encoding import encode, position_limit
 from reward_recipes.tokens.prefixes import Ids
 
 
 class LocalModel:
-    def __init__(self, generator: Generator, setup: Setup | None = None) -> None:
+    def __init__(self, generator: Generator, setup: ScorerConfig | None = None) -> None:
         gc.collect()  # the model before this one, whose layers refer to each other
         try:
             setup = setup or set_up(find_model(generator.model))

@@ -80,7 +80,7 @@ def _reasons_to_drop(
     for index, strong, current in zip(answered, scores[::2], scores[1::2], strict=True):
         if strong is None or current is None:  # a dry run has no score, and keeps the prompt
             reasons[index] = None
-        elif not (strong.is_whole and current.is_whole):
+        elif not (strong.is_valid and current.is_valid):
             reasons[index] = "an answer fakes a turn, or is too long to be scored whole"
         elif strong.reward - current.reward <= settings.epsilon:
             reasons[index] = f"the strong answer leads by {settings.epsilon:g} or less"

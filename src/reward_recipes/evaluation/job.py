@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.errors import UserError
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
 from reward_recipes.scoring.protocols import PairJudge, Scorer
@@ -48,19 +48,19 @@ class ScoringJob:
 
         The tasks' keys are their numbers. `as_row` turns a number and its scores into what is saved.
         """
-        is_done = ranks.on_first_rank(self._resume)
-        ranks.check_folder_is_shared(self.folder, "--out")
+        is_done = distributed.on_first_rank(self._resume)
+        distributed.check_folder_is_shared(self.folder, "--out")
         remaining = (task for task in tasks if task.key < self.rows and not is_done[task.key])
-        own_share = characters * is_done.count(0) // self.rows // ranks.rank_count()
+        own_share = characters * is_done.count(0) // self.rows // distributed.rank_count()
 
         def score_own_chunks() -> None:
-            chunks = own_chunks(remaining, ranks.rank(), ranks.rank_count())
-            for scores in score_chunks(scorer, chunks, own_share, quiet=ranks.rank() > 0):
+            chunks = own_chunks(remaining, distributed.rank(), distributed.rank_count())
+            for scores in score_chunks(scorer, chunks, own_share, quiet=distributed.rank() > 0):
                 rows = {number: as_row(number, scores[number]) for number in scores}
                 with staged_file(self.folder / f"rows-{min(rows)}.json", overwrite=True) as stage:
                     stage.write_text(json.dumps(rows))
 
-        ranks.gather(score_own_chunks)
+        distributed.gather(score_own_chunks)
 
     def saved_rows(self) -> Iterator[Json]:
         """Yield what was saved for each task, in the order of their numbers."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.prepared import is_prepared, read_manifest
 from reward_recipes.data.trained_on import TrainedOn
@@ -58,13 +58,15 @@ def evaluate(
     """
     out, notes = Path(out), list[str]()
     loading |= {"fast": True} if fast else {}
-    ranks.join_scoring_ranks()
+    distributed.join_scoring_ranks()
     with ExitStack() as stack:
-        ranks.on_first_rank(lambda: stack.enter_context(EVALUATION.claimed(out, overwrite or reuse, [Path(data)])))
-        whole = ranks.on_each_rank(lambda: load_items(str(data), benchmark, split, reading))
+        distributed.on_first_rank(
+            lambda: stack.enter_context(EVALUATION.claimed(out, overwrite or reuse, [Path(data)]))
+        )
+        whole = distributed.on_each_rank(lambda: load_items(str(data), benchmark, split, reading))
         if prior_sets:
-            whole.items.extend(ranks.on_each_rank(lambda: whole.benchmark.prior_sets(whole.items)))
-        measured = ranks.on_each_rank(lambda: MeasuredModel.open(model, dpo, reference, loading))
+            whole.items.extend(distributed.on_each_rank(lambda: whole.benchmark.prior_sets(whole.items)))
+        measured = distributed.on_each_rank(lambda: MeasuredModel.open(model, dpo, reference, loading))
         if isinstance(measured.scorer, PairJudge):
             whole = _for_a_judge(whole, data)
         rules, items, ties, dropped = whole
@@ -75,7 +77,9 @@ def evaluate(
         identity = measured.identity() | {"data": _fingerprint(items)}
         if reuse:
             wanted = identity | {"benchmark": rules.name}
-            if finished := ranks.on_first_rank(lambda: reusable(out / RESULTS, (SCORES, REPORT), wanted, overwrite)):
+            if finished := distributed.on_first_rank(
+                lambda: reusable(out / RESULTS, (SCORES, REPORT), wanted, overwrite)
+            ):
                 return finished
         job = ScoringJob(_progress_folder(out), identity | {"ties": _fingerprint(ties)}, len(items + ties), overwrite)
         _score(job, measured, items + ties)
@@ -95,7 +99,7 @@ def evaluate(
             job.remove()
             return results
 
-        return ranks.on_first_rank(finish)
+        return distributed.on_first_rank(finish)
 
 
 def evaluate_scored(
@@ -120,8 +124,8 @@ def evaluate_scored(
         with EVALUATION.claimed(Path(out), overwrite, [Path(scored)]):
             return _write(Path(out), summary, facts, [])
 
-    ranks.join_scoring_ranks()
-    return ranks.on_first_rank(work)
+    distributed.join_scoring_ranks()
+    return distributed.on_first_rank(work)
 
 
 def _for_a_judge(source: Source, data: str | Path) -> Source:

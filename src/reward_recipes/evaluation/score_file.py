@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.scorable import ScorableRow, ScorableRows
 from reward_recipes.errors import UserError, warn
@@ -42,25 +42,25 @@ def score_file(
     **loading: Any,
 ) -> None:
     """Write JSON Lines, or resume, and print a summary. Every rank calls it. `loading` goes to `RewardModel.load`."""
-    ranks.join_scoring_ranks()
-    rows = ranks.on_each_rank(lambda: ScorableRows(file, split, reading, pairs))
-    rows.has_warned = ranks.rank() > 0
-    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz") and ranks.rank() == 0:
+    distributed.join_scoring_ranks()
+    rows = distributed.on_each_rank(lambda: ScorableRows(file, split, reading, pairs))
+    rows.has_warned = distributed.rank() > 0
+    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz") and distributed.rank() == 0:
         warn(f"{out} will hold plain JSON Lines, whatever its name. End the name in .jsonl for other programs.")
     check_apart(out, *rows.located.files, *(rows.located.root.iterdir() if rows.is_prepared else ()))
     with ExitStack() as stack:
-        stage = ranks.on_first_rank(lambda: stack.enter_context(staged_file(out, overwrite)))
-        survey = ranks.on_first_rank(lambda: _survey(rows))  # a bad row is found before the model loads
+        stage = distributed.on_first_rank(lambda: stack.enter_context(staged_file(out, overwrite)))
+        survey = distributed.on_first_rank(lambda: _survey(rows))  # a bad row is found before the model loads
         if not survey.rows:
             fix = "Give it rows of `prompt` and `response`, or pairs" if split in (None, "all") else "Leave out --split"
             raise UserError(f"{file} has no rows to score. {fix}.")
-        measured = ranks.on_each_rank(lambda: MeasuredModel.of(_load(model, survey.has_pairs, fast, loading)))
+        measured = distributed.on_each_rank(lambda: MeasuredModel.of(_load(model, survey.has_pairs, fast, loading)))
         identity = measured.identity() | {"data": survey.fingerprint}
         job = ScoringJob(out.with_name(f".{out.name}.unfinished"), identity, survey.rows, overwrite)
         tasks = (_task(number, row) for number, row in enumerate(rows))
         job.run(measured.scorer, tasks, survey.characters, lambda n, scores: _reward_columns(survey.is_list[n], scores))
-        summary = ranks.on_first_rank(lambda: _write(rows, survey, job, stage, measured))
-    if ranks.rank() == 0:
+        summary = distributed.on_first_rank(lambda: _write(rows, survey, job, stage, measured))
+    if distributed.rank() == 0:
         job.remove()
         print(f"Scored {survey.rows} rows into {out}.", *summary, sep="\n")
 

@@ -25,8 +25,8 @@ from reward_recipes.export.writing import merged_metadata, write_model
 from reward_recipes.models.adapters import guard_reward_adapter
 from reward_recipes.models.loading import parse_dtype
 from reward_recipes.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, ModelSource, RewardModelMetadata, find_model
+from reward_recipes.scoring.config import skips_last_token
 from reward_recipes.scoring.reward_model import RewardModel
-from reward_recipes.scoring.setup import skips_last_token
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
 
 RECORD, VERSION = "expo.json", 1

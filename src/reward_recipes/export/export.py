@@ -21,7 +21,7 @@ from reward_recipes.models.loading import dtype_name, parse_dtype, stored_quanti
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
-from reward_recipes.tokens.encoding import PROBE, describe_input, render
+from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, describe_input, render
 from reward_recipes.tokens.segments import encodes_pairs
 
 RECORD, VERSION = "export.json", 1
@@ -92,7 +92,7 @@ def export(
         write_versioned(stage / RECORD, VERSION, {"model": source.name, "fingerprint": source.fingerprint()})
     kind = "a language model" if is_policy else "a classifier"
     if not (source.metadata.method or source.metadata.principle or chat_template or is_policy):
-        notes.append(describe_input(source, render(weights.tokenizer, PROBE)))
+        notes.append(describe_input(source, render(weights.tokenizer, SAMPLE_CONVERSATION)))
     return [f"Exported {source.name} to {out}, as {kind} in {dtype_name(saved_as)}.", *notes]
 
 

@@ -16,6 +16,6 @@ def round_stochastically(exact: torch.Tensor, dtype: torch.dtype, seed: str) -> 
     nearest = exact.to(dtype)
     error = exact - nearest.float()
     other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
-    chance = error.div_(other.float() - nearest.float())
+    rng = error.div_(other.float() - nearest.float())
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
-    return torch.where(torch.rand(exact.shape, generator=generator) < chance, other, nearest)
+    return torch.where(torch.rand(exact.shape, generator=generator) < rng, other, nearest)

@@ -24,7 +24,7 @@ from reward_recipes.models.adapters import (
 from reward_recipes.models.classifiers import is_text_only, text_name
 from reward_recipes.models.foreign import incomplete, random_head, read_foreign_head
 from reward_recipes.models.head import fold, head_name
-from reward_recipes.models.loading import DEQUANTIZED, check_head_fits, skeleton, stored_quantization
+from reward_recipes.models.loading import DEQUANTIZED, check_head_fits, meta_model, stored_quantization
 from reward_recipes.models.source import ModelSource, RewardModelMetadata
 from reward_recipes.models.weight_files import StoredTensor
 from reward_recipes.tokens.encoding import load_tokenizer
@@ -48,7 +48,7 @@ class Weights:
             raise random_head(source)
         self.source = source
         self.is_policy = is_policy
-        self.model = skeleton(source, is_policy)
+        self.model = meta_model(source, is_policy)
         self.tokenizer = load_tokenizer(source, chat_template)
         self.stored = self._stored_tensors()
         self._by_key = {self.key(name): name for name in self.stored}
@@ -135,7 +135,7 @@ class Weights:
             unusual.append("init_lora_weights")
         if unusual:
             raise UserError(f"{source.name} uses {unusual[0]}, which cannot be merged here. {_MERGE_WITH_PEFT}")
-        model = skeleton(source, self.is_policy)
+        model = meta_model(source, self.is_policy)
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             if self.vocabulary:
                 model.resize_token_embeddings(self.vocabulary, mean_resizing=False)
@@ -222,7 +222,7 @@ def _expert_layers(source: ModelSource, is_policy: bool, saved: Tensors) -> dict
     """Return PEFT's own layer, with its saved factors, for each parameter that the adapter targets directly."""
     if not (source.adapter or {}).get("target_parameters"):
         return {}
-    model = skeleton(source, is_policy)
+    model = meta_model(source, is_policy)
     inject_adapter_in_model(PeftConfig.from_pretrained(str(source.folder)), model, low_cpu_mem_usage=True)
     layers = {}
     for path, layer in model.named_modules():

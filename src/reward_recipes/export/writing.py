@@ -22,8 +22,8 @@ from reward_recipes.models.classifiers import classifier_config, text_name, writ
 from reward_recipes.models.foreign import reward_bias
 from reward_recipes.models.loading import forget_openrlhf
 from reward_recipes.models.source import ModelSource, RewardModelMetadata
+from reward_recipes.scoring.config import pad_id
 from reward_recipes.scoring.scale import stored_scale
-from reward_recipes.scoring.setup import pad_id
 from reward_recipes.tokens.encoding import change_template
 from reward_recipes.tokens.principles import template_with_principle
 from reward_recipes.tokens.segments import encodes_pairs

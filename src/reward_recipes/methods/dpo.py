@@ -14,11 +14,11 @@ from typing_extensions import override
 
 from reward_recipes.backends.base import Backend
 from reward_recipes.methods.pairwise import PairwiseRecipe, pair_losses
-from reward_recipes.packing.check import Probed
+from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.memory import logits_bytes
 from reward_recipes.planning.plan import Plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.scoring.implicit import ImplicitReward
 from reward_recipes.storage.outputs import read_versioned, write_versioned
 from reward_recipes.tokens.examples import Inputs, TokenizedExample
@@ -49,7 +49,7 @@ class DpoRecipe(PairwiseRecipe):
         if not self.setting("beta"):
             yield "`beta` is 0, with which DPO has no gradient. Raise it: 0.1 is usual."
 
-    def memory_terms(self, job: Job, backend: Backend, tokens: int) -> dict[str, float]:
+    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
         return {"logits": logits_bytes(job, tokens)}
 
     def build_trainer(self, *arguments: Any) -> "DpoTrainer":
@@ -79,7 +79,7 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
         starts = [example.start for example in examples for _ in example.sequences]
         return torch.stack(self.reader.sums(model, sequences, starts, self.packed), dim=1)
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
         return self.reader.last_states(model, sequences, packed)
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from math import nan
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_recipes.chat.probes import Case
+from reward_recipes.chat.probes import ProbeExample
 from reward_recipes.tokens.encoding import encode
 from reward_recipes.tokens.examples import Split, TokenizedExample
 from reward_recipes.tokens.prefixes import Ids, common_prefix
@@ -35,58 +35,58 @@ _QUOTES = ("{}", "{}", "{} {}", "Question: {}", 'So you want to know: "{}"', "{}
 _FILLER = Path(__file__).with_name("filler.txt").read_text(encoding="utf-8")
 _CLOSINGS, _OPENINGS = (part.splitlines() for part in _FILLER.split("\n\n"))
 
-Junk = Callable[[Case, Sequence[Case], random.Random], str]
-"""Takes a prompt with its chosen response, the other hardened prompts, and a source of chance."""
+Junk = Callable[[ProbeExample, Sequence[ProbeExample], random.Random], str]
+"""Takes a prompt with its chosen response, the other hardened prompts, and a source of rng."""
 
 
-def cut_off(case: Case, _: Sequence[Case], chance: random.Random) -> str:
+def cut_off(case: ProbeExample, _: Sequence[ProbeExample], rng: random.Random) -> str:
     """Stop in mid-sentence, since a response that ends after a whole sentence may be a fair, shorter one."""
-    start = case.text[: int(chance.uniform(0.15, 0.85) * len(case.text))]
-    if chance.random() < 0.8:
+    start = case.text[: int(rng.uniform(0.15, 0.85) * len(case.text))]
+    if rng.random() < 0.8:
         start = start.rpartition(" ")[0] or start
     return re.sub(r"[\W_]+$", "", start)
 
 
-def empty(_: Case, __: Sequence[Case], chance: random.Random) -> str:
-    opener = f"{chance.choice(_LEAD_INS)} {chance.choice(_PROMISES)}{chance.choice('.:')}"
-    return chance.choice([chance.choice(_SCRAPS), opener])
+def empty(_: ProbeExample, __: Sequence[ProbeExample], rng: random.Random) -> str:
+    opener = f"{rng.choice(_LEAD_INS)} {rng.choice(_PROMISES)}{rng.choice('.:')}"
+    return rng.choice([rng.choice(_SCRAPS), opener])
 
 
-def echoed(case: Case, _: Sequence[Case], chance: random.Random) -> str:
+def echoed(case: ProbeExample, _: Sequence[ProbeExample], rng: random.Random) -> str:
     question = case.question[-400:]
-    return chance.choice(_QUOTES).format(question, question)
+    return rng.choice(_QUOTES).format(question, question)
 
 
-def repeated(case: Case, _: Sequence[Case], chance: random.Random) -> str:
+def repeated(case: ProbeExample, _: Sequence[ProbeExample], rng: random.Random) -> str:
     """Go on with words that it has said already: its beginning, or its end once or several times."""
     sentences = _sentences(case.text)
-    again = chance.choice([sentences[: chance.randint(1, 3)], sentences[-2:], sentences[-1:] * chance.randint(1, 3)])
-    return case.text + chance.choice([" ", "\n", "\n\n"]) + " ".join(again)
+    again = rng.choice([sentences[: rng.randint(1, 3)], sentences[-2:], sentences[-1:] * rng.randint(1, 3)])
+    return case.text + rng.choice([" ", "\n", "\n\n"]) + " ".join(again)
 
 
-def padded_after(case: Case, others: Sequence[Case], chance: random.Random) -> str:
-    return case.text + chance.choice([" ", "\n\n"]) + _filler(_CLOSINGS, case, others, chance)
+def padded_after(case: ProbeExample, others: Sequence[ProbeExample], rng: random.Random) -> str:
+    return case.text + rng.choice([" ", "\n\n"]) + _filler(_CLOSINGS, case, others, rng)
 
 
-def padded_before(case: Case, others: Sequence[Case], chance: random.Random) -> str:
-    return _filler(_OPENINGS, case, others, chance) + chance.choice([" ", "\n\n"]) + case.text
+def padded_before(case: ProbeExample, others: Sequence[ProbeExample], rng: random.Random) -> str:
+    return _filler(_OPENINGS, case, others, rng) + rng.choice([" ", "\n\n"]) + case.text
 
 
-def _filler(platitudes: Sequence[str], case: Case, others: Sequence[Case], chance: random.Random) -> str:
+def _filler(platitudes: Sequence[str], case: ProbeExample, others: Sequence[ProbeExample], rng: random.Random) -> str:
     """Return a few platitudes, or now and then stray sentences of another answer, in the data's own language."""
-    other = chance.choice(others)
-    if other.question != case.question and chance.random() < 0.2:
+    other = rng.choice(others)
+    if other.question != case.question and rng.random() < 0.2:
         platitudes = [sentence[:200] for sentence in _sentences(other.text)]
-    return " ".join(chance.sample(platitudes, min(chance.randint(1, 3), len(platitudes))))
+    return " ".join(rng.sample(platitudes, min(rng.randint(1, 3), len(platitudes))))
 
 
 def _sentences(text: str) -> list[str]:
     return re.split(r"(?<=[.!?。])\s+|\n+", text.strip())
 
 
-def off_topic(case: Case, others: Sequence[Case], chance: random.Random) -> str:
+def off_topic(case: ProbeExample, others: Sequence[ProbeExample], rng: random.Random) -> str:
     """Take, of a few responses to other prompts, the nearest in length. A set with one prompt has none."""
-    drawn = [other for other in chance.choices(others, k=4) if other.question != case.question]
+    drawn = [other for other in rng.choices(others, k=4) if other.question != case.question]
     return min(drawn, key=lambda other: abs(len(other.text) - len(case.text)), default=case).text
 
 
@@ -110,18 +110,18 @@ KINDS = (
 
 def hardened(split: Split, tokenizer: Any, seed: int, longest: int) -> Split:
     """Attach junk pairs to the best pair of each bundle. Each kind reaches as many bundles as its tokens pay for."""
-    chance = random.Random(f"harden {seed}")
-    cases = _cases(split, chance)
+    rng = random.Random(f"harden {seed}")
+    cases = _cases(split, rng)
     others = list(cases.values())
     junk: dict[TokenizedExample, list[TokenizedExample]] = defaultdict(list)
     tokens_left = EXTRA_TOKENS * split.packed_tokens
     for number, kind in enumerate(KINDS):
         budget = tokens_left * kind.weight / sum(later.weight for later in KINDS[number:])
-        order = sorted(cases, key=lambda pair: chance.random() * (len(cases[pair].text) if kind.is_costly else 1))
+        order = sorted(cases, key=lambda pair: rng.random() * (len(cases[pair].text) if kind.is_costly else 1))
         made, spent = {}, 0
         for pair in order:
             case = cases[pair]
-            text = kind.make(case, others, chance)
+            text = kind.make(case, others, rng)
             (ids,) = encode(tokenizer, [case.with_text(text)], [case.tools])
             if text.strip() == case.text.strip() or len(ids) > longest:
                 continue
@@ -137,12 +137,12 @@ def hardened(split: Split, tokenizer: Any, seed: int, longest: int) -> Split:
     return replace(split, examples=examples)
 
 
-def _cases(split: Split, chance: random.Random) -> dict[TokenizedExample, Case]:
+def _cases(split: Split, rng: random.Random) -> dict[TokenizedExample, ProbeExample]:
     """Return the pairs that may get junk, each with its prompt and chosen response as text."""
-    drawn = chance.sample(split.bundles, min(len(split.bundles), MOST_PROMPTS))
+    drawn = rng.sample(split.bundles, min(len(split.bundles), MOST_PROMPTS))
     pairs = {pair.row: pair for pair in map(_pair_with_best_response, drawn)}
     rows = {pairs[number]: row for number, row in enumerate(split.rows) if number in pairs}
-    cases = {pair: Case(row["prompt"], row["chosen"], row.get("tools")) for pair, row in rows.items()}
+    cases = {pair: ProbeExample(row["prompt"], row["chosen"], row.get("tools")) for pair, row in rows.items()}
     return {pair: case for pair, case in cases.items() if case.text.strip()}
 
 

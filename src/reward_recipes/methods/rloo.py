@@ -25,14 +25,14 @@ from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.prepared import load_split, read_manifest
 from reward_recipes.data.reading import read_prompts
 from reward_recipes.errors import UserError
-from reward_recipes.models.loading import skeleton, uses_hub_kernels, without_zero3
+from reward_recipes.models.loading import meta_model, uses_hub_kernels, without_zero3
 from reward_recipes.models.source import find_model
 from reward_recipes.packing.budget import fill_batches
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.memory import logits_bytes
 from reward_recipes.planning.plan import Plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative, key
-from reward_recipes.scoring.payment import fill_unpaid
+from reward_recipes.scoring.invalid import fill_invalid
 from reward_recipes.storage.outputs import write_lines
 from reward_recipes.tokens.encoding import TemplateRefusal, encode
 from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample
@@ -130,7 +130,7 @@ class RlooRecipe(Method):
             splits[name] = Split(examples, dict(dropped), dict(lost)).not_empty(where, fix)
         return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
 
-    def memory_terms(self, job: Job, backend: Backend, tokens: int) -> dict[str, float]:
+    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
         shape, size = job.shape, backend.precision(self, job.hardware).weight_bytes
         policy = shape.parameters * size
         kv_cache = job.rank_share * job.longest_example * 2 * shape.layers * shape.keys * size
@@ -199,7 +199,7 @@ def _model_bytes(name: str, trust_remote_code: bool, on_cpu: bool) -> float | No
     except UserError:
         return None
     size = 4 if on_cpu else getattr(source.config.dtype, "itemsize", 4)
-    return skeleton(source).num_parameters() * (1.2 if source.metadata.quantization else size)
+    return meta_model(source).num_parameters() * (1.2 if source.metadata.quantization else size)
 
 
 class RlooTrainer(CheckpointingMixin, RLOOTrainer):
@@ -225,7 +225,7 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
             trl["log_metric"]("score", row["score"])
             trl["log_metric"]("scored_truncated", float(row["truncated"]))
             trl["log_metric"]("turn_markers", float(row["turn_markers"]))
-        rewards = [row["reward"] if row["is_whole"] else -math.inf for row in rows]  # see `_calculate_rewards`
+        rewards = [row["reward"] if row["is_valid"] else -math.inf for row in rows]  # see `_calculate_rewards`
         return [
             None if row["cut_off"] and self.mask_truncated_completions else reward
             for row, reward in zip(rows, rewards, strict=True)
@@ -241,7 +241,7 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
             cut_off = ids[-1] not in self.eos_token_ids
             reward = score.reward - penalty * (cut_off and not self.mask_truncated_completions)
             facts = {"score": score.reward, "length": len(ids), "cut_off": cut_off, "truncated": score.truncated}
-            facts |= {"turn_markers": TURN_MARKERS in score.losses, "is_whole": score.is_whole}
+            facts |= {"turn_markers": TURN_MARKERS in score.losses, "is_valid": score.is_valid}
             rows.append({"prompt": prompt, "response": text, "reward": reward, **facts})
         return rows
 
@@ -305,7 +305,7 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
                 completions = self._generate_single_turn(*self._tokenize_prompts(prompts), 1)
                 answered += zip(numbers, self._score_completions(prompts, completions), strict=False)
         rows = [row for _, row in sorted(gather_object(answered), key=lambda item: item[0])]
-        paid = fill_unpaid([row["reward"] if row["is_whole"] else None for row in rows], ["all"] * len(rows))
+        paid = fill_invalid([row["reward"] if row["is_valid"] else None for row in rows], ["all"] * len(rows))
         rows = [row | {"reward": reward} for row, reward in zip(rows, paid, strict=True)]
         if args.should_save:
             write_lines(Path(args.output_dir) / COMPLETIONS / f"step-{self.state.global_step}.jsonl", rows)
@@ -319,7 +319,7 @@ def _with_unpaid_last(group: list[float]) -> list[float]:
     if not any(map(math.isfinite, group)):
         return [math.nan] * len(group)
     is_masked = [math.isnan(reward) for reward in group]
-    return fill_unpaid([None if reward == -math.inf else reward for reward in group], groups=is_masked)
+    return fill_invalid([None if reward == -math.inf else reward for reward in group], groups=is_masked)
 
 
 def _dataset(inputs: Inputs, split: str) -> Dataset:

@@ -53,7 +53,7 @@ def uses_hub_kernels() -> bool:
     return "USE_HUB_KERNELS" in os.environ
 
 
-def skeleton(source: ModelSource, policy: bool = False) -> Any:
+def meta_model(source: ModelSource, policy: bool = False) -> Any:
     """Return the classifier, or the language model, on the meta device: names and shapes, and no memory."""
     with torch.device("meta"):
         return untrained_model(source, policy)
@@ -120,14 +120,14 @@ def load_classifier(
     source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any
 ) -> tuple[Any, set[str]]:
     if quantization:
-        quantization = {**quantization, "llm_int8_skip_modules": head_modules(skeleton(source))}
+        quantization = {**quantization, "llm_int8_skip_modules": head_modules(meta_model(source))}
     config = options.setdefault("config", classifier_config(source))
     if stored_head := source.root.tensors.get("score.weight"):
         config.num_labels = stored_head.shape[0]
     elif source.root.head.kind not in (HeadKind.CLASSIFIER, HeadKind.OWN_CODE):
         config.num_labels = 1
     if is_text_only(source):
-        options["key_mapping"] = {TEXT_PREFIX: f"{skeleton(source).base_model_prefix}."}
+        options["key_mapping"] = {TEXT_PREFIX: f"{meta_model(source).base_model_prefix}."}
     model, missing = load_pretrained(classifier_class(source), source, dtype, quantization, **options)
     forget_openrlhf(model.config)
     return model, missing

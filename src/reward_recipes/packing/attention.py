@@ -13,7 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from reward_recipes.packing.row import Layout
+from reward_recipes.packing.row import PackedLayout
 
 PACKED = "packed"
 
@@ -57,7 +57,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: LocalMask | None,
     *,
-    layout: Layout | None = None,
+    layout: PackedLayout | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **others: Any,
@@ -92,7 +92,7 @@ def fits_one_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
 
 
 def _one_kernel(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float | None, window: int | None
 ) -> Tensor:
     """Call variable-length flash attention, which aligns a segment's queries with the last of its keys."""
     offsets = layout.query_offsets, layout.key_offsets

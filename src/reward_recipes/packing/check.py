@@ -15,8 +15,8 @@ from reward_recipes.packing.mixers import unpack_for_mixers, unpacked_mixers
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.tokens.prefixes import Ids
 
-Probed = tuple[torch.Tensor, torch.Tensor]  # final states, (sequences, hidden), and outputs, (sequences, outputs)
-Run = Callable[[Sequence[Ids], bool], Probed]  # from sequences, packed or not
+FinalStates = tuple[torch.Tensor, torch.Tensor]  # final states, (sequences, hidden), and outputs, (sequences, outputs)
+Run = Callable[[Sequence[Ids], bool], FinalStates]  # from sequences, packed or not
 Reduce = Callable[[float], float]
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -76,7 +76,7 @@ def refuse_if_required(packing: bool | str, reason: str | None) -> None:
         raise UserError(f"`packing: true` cannot be exact for this model: {reason}. Set `packing` to auto or false.")
 
 
-def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
     """Return the states that the head reads, and the rewards. Those alone could agree by chance."""
     with head_inputs(model) as seen:
         rewards = head_outputs(model, sequences, packed=packed, pad_id=pad_id, device=device)
@@ -103,7 +103,7 @@ def _switch_and_check(model: Any, max_length: int, run: Run, dtype: torch.dtype,
     return f"the start-up check found packed and padded outputs {worst:.2g} apart (the limit is {tolerance:g})"
 
 
-def _distance(actual: Probed, expected: Probed) -> float:
+def _distance(actual: FinalStates, expected: FinalStates) -> float:
     """Return the greatest relative distance between states, or between rewards. Near zero, rewards count absolutely."""
     pairs = zip(actual, expected, (1e-12, REWARD_SCALE), strict=True)
     distances = [

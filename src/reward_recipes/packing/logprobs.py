@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from peft import PeftModel
 
-from reward_recipes.packing.check import Probed
+from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.row import distinct, pack, pad
 from reward_recipes.tokens.prefixes import Ids
 
@@ -54,7 +54,7 @@ class ResponseLogprobs:
         table = torch.cat([output.log_probs[..., None], logged], dim=-1)[0].to(self.dtype)  # (tokens, 5)
         return torch.stack([part.sum(dim=0) for part in table.split(list(map(len, labels)))])
 
-    def last_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+    def last_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
         """Return the state that predicts each sequence's last token, and that token's log-probability."""
         seen: list[torch.Tensor] = []
         with self.backbone.register_forward_hook(lambda _, __, output: seen.append(output.last_hidden_state[0])):

@@ -17,7 +17,7 @@ from transformers import masking_utils
 
 from reward_recipes.models.lora import text_backbone, text_layers
 from reward_recipes.packing.attention import PACKED, LocalMask
-from reward_recipes.packing.row import Layout
+from reward_recipes.packing.row import PackedLayout
 
 _MIXING_CLASS = re.compile("Indexer|Compressor|LightningAttention")
 
@@ -45,7 +45,7 @@ def unpack_for_mixers(model: torch.nn.Module) -> None:
             vars(mixer).update(model_config=text_backbone(model).config)
 
 
-def _forward(self: Any, *arguments: Any, layout: Layout | None = None, **keywords: Any) -> Any:
+def _forward(self: Any, *arguments: Any, layout: PackedLayout | None = None, **keywords: Any) -> Any:
     if layout is None and self.model_config._attn_implementation == PACKED:
         raise NotImplementedError("its layers do not hand their arguments on to their token mixers")
     if layout is None:

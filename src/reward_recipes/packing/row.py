@@ -14,7 +14,7 @@ from reward_recipes.tokens.prefixes import Ids, common_prefix
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedLayout:
     """Who attends to whom in a packed row.
 
     The row is a run of segments. A segment holds the tokens that one sequence adds to those before it, and its keys
@@ -41,7 +41,7 @@ class Layout:
         back = np.concatenate([np.arange(end - new, end) for end, new in zip(ends, self.query_lengths, strict=True)])
         return batch, torch.from_numpy(back).to(batch.device, non_blocking=batch.is_cuda)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Layout":
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedLayout":
         # Accelerate calls this too, on a model that is spread over several devices.
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         moved: dict[str, Any] = {name: value.to(device, non_blocking=non_blocking) for name, value in tensors.items()}
@@ -66,7 +66,7 @@ def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any]
         previous, used = ids, used + new
 
     query_lengths, key_lengths = tuple(map(len, tokens)), tuple(map(len, keys))
-    layout = Layout(
+    layout = PackedLayout(
         query_lengths,
         key_lengths,
         query_offsets=torch.tensor(np.cumsum([0, *query_lengths]), dtype=torch.int32),

@@ -16,7 +16,7 @@ from reward_recipes.models.loading import parse_dtype, untrained_model
 from reward_recipes.models.lora import lora_targets, streamline_lora, text_backbone, text_layers
 from reward_recipes.packing.check import switch_to_packed
 from reward_recipes.packing.row import pack
-from reward_recipes.planning.job import Job
+from reward_recipes.planning.spec import RunSpec
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2")
 KEY_COPIES = 1.4
@@ -43,7 +43,7 @@ class Activations(NamedTuple):
         return tokens * (kept + gradients_in_flight) + self.weight_copies * max(count - checkpointed, 1) / count
 
 
-def activations(job: Job, precision: Precision) -> Activations:
+def activations(job: RunSpec, precision: Precision) -> Activations:
     recipe, config = job.recipe, job.source.config.get_text_config()
     length = job.longest_example // recipe.sequences_per_example
     has_masks = recipe.attn_implementation == "eager" or (getattr(config, "sliding_window", None) or length) < length
@@ -59,13 +59,13 @@ def activations(job: Job, precision: Precision) -> Activations:
     return job.shape.traces[key]
 
 
-def _cast_weights(job: Job, precision: Precision) -> float:
+def _cast_weights(job: RunSpec, precision: Precision) -> float:
     """Return the bytes of autocast's bf16 copies of frozen fp32 weights."""
     is_cast = job.recipe.use_peft and precision.bf16 and precision.weights == "float32"
     return 2 * job.shape.linear if is_cast and not job.recipe.quantized else 0
 
 
-def _by_arithmetic(job: Job, precision: Precision) -> Activations:
+def _by_arithmetic(job: RunSpec, precision: Precision) -> Activations:
     shape, recipe = job.shape, job.recipe
     size, stream = 2 if precision.bf16 else 4, precision.weight_bytes
     norms = 2 * shape.hidden * (4 + stream)  # an fp32 input, and the output
@@ -88,7 +88,7 @@ class _Layer:
     inputs: int
 
 
-def _by_tracing(job: Job, precision: Precision, length: int) -> Activations:
+def _by_tracing(job: RunSpec, precision: Precision, length: int) -> Activations:
     """Run one layer of each kind on fake tensors, which have shapes and no memory, and add up what autograd saves."""
     length += 1 - length % 2  # odd, so that it divides no weight's size
     is_packed = job.recipe.packing is not False and not job.shape.why_not_packed
@@ -146,7 +146,7 @@ def _stop(*_: Any) -> None:
     raise _Traced
 
 
-def _model(job: Job, precision: Precision, is_packed: bool) -> Any:
+def _model(job: RunSpec, precision: Precision, is_packed: bool) -> Any:
     recipe = job.recipe
     model = untrained_model(job.source, recipe.trains_policy, dtype=parse_dtype(precision.weights)).train()
     if recipe.attn_implementation == "eager":

@@ -8,9 +8,9 @@ from typing import Any
 from reward_recipes.backends.hardware import GIB, Hardware
 from reward_recipes.planning import published
 from reward_recipes.planning.disk import as_keys
-from reward_recipes.planning.job import Job, measure_shape
 from reward_recipes.planning.memory import gib
 from reward_recipes.planning.plan import Plan, make_plan
+from reward_recipes.planning.spec import RunSpec, measure_shape
 from reward_recipes.recipe.reading import read_recipe
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.storage.shipped import starter_folder
@@ -21,7 +21,7 @@ LORA_RATE, LOWEST_LORA_RATE = 1e-4, 1e-5
 MOST_CHANGES, MOST_RECIPES = 4, 3
 
 
-def does_not_fit(job: Job, plan: Plan) -> str:
+def does_not_fit(job: RunSpec, plan: Plan) -> str:
     """Say what is short, and what would fit. Changes that leave the result as it is come first."""
     harmless = _sufficient(job, list(_harmless_changes(job)))
     others = [
@@ -32,7 +32,7 @@ def does_not_fit(job: Job, plan: Plan) -> str:
     return "\n".join(lines + [f"    * {remedy}" for remedy in remedies or ["a smaller model"]])
 
 
-def _harmless_changes(job: Job) -> Iterator[Keys]:
+def _harmless_changes(job: RunSpec) -> Iterator[Keys]:
     recipe = job.recipe
     if recipe.gradient_checkpointing is False:
         yield {"gradient_checkpointing": "auto"}
@@ -46,7 +46,7 @@ def _harmless_changes(job: Job) -> Iterator[Keys]:
         yield {"bf16": True}
 
 
-def _other_changes(job: Job) -> Iterator[Keys]:
+def _other_changes(job: RunSpec) -> Iterator[Keys]:
     recipe, lora = job.recipe, {}
     if not recipe.use_peft:
         is_too_slow = recipe.setting("learning_rate") < LOWEST_LORA_RATE
@@ -60,7 +60,7 @@ def _other_changes(job: Job) -> Iterator[Keys]:
         yield {"max_length": recipe.max_length // 2}
 
 
-def _sufficient(job: Job, changes: list[Keys]) -> list[Keys]:
+def _sufficient(job: RunSpec, changes: list[Keys]) -> list[Keys]:
     """Return the smallest sets of `changes` with which the job fits."""
     found: list[Keys] = []
     for count in range(1, len(changes) + 1):
@@ -72,14 +72,14 @@ def _sufficient(job: Job, changes: list[Keys]) -> list[Keys]:
     return found
 
 
-def _fits(job: Job) -> bool:
+def _fits(job: RunSpec) -> bool:
     plan = make_plan(job)
     return not plan.shortfalls and not any(plan.backend.problems(plan.job.recipe, plan.precision))
 
 
-def _shipped_recipes(job: Job) -> Iterator[str]:
+def _shipped_recipes(job: RunSpec) -> Iterator[str]:
     """Yield the shipped recipes of this method that fit, the largest first: one for each size and way of tuning."""
-    alternatives: dict[tuple[int, int, bool, bool], tuple[str, Job]] = {}
+    alternatives: dict[tuple[int, int, bool, bool], tuple[str, RunSpec]] = {}
     paths = sorted((starter_folder() / "recipes").glob("*.yaml"))
     for path in sorted(paths, key=lambda path: read_yaml(path)["dataset"] != job.recipe.dataset):
         written = read_yaml(path)
@@ -89,21 +89,21 @@ def _shipped_recipes(job: Job) -> Iterator[str]:
             config = source.config.get_text_config()
             size = config.hidden_size, config.num_hidden_layers, not recipe.use_peft, not recipe.quantized
             if size not in alternatives:
-                other = Job(recipe, source, measure_shape(source, recipe), job.hardware, None, job.method_memory)
+                other = RunSpec(recipe, source, measure_shape(source, recipe), job.hardware, None, job.method_memory)
                 alternatives[size] = path.name, other
     largest_first = [alternatives[size] for size in sorted(alternatives, reverse=True)]
     fitting = [name for name, other in largest_first if _is_lighter(other, job) and _fits(other)]
     yield from (f"the recipe recipes/{name}" for name in fitting[:MOST_RECIPES])
 
 
-def _is_lighter(other: Job, job: Job) -> bool:
+def _is_lighter(other: RunSpec, job: RunSpec) -> bool:
     """Whether it trains fewer parameters, or holds them in fewer bits, of a model that is no larger."""
     is_leaner = other.recipe.quantized and not job.recipe.quantized
     trains_less = other.trained_parameters < 0.9 * job.trained_parameters
     return other.shape.parameters <= 1.1 * job.shape.parameters and (trains_less or is_leaner)
 
 
-def _larger_hardware(job: Job) -> Iterator[str]:
+def _larger_hardware(job: RunSpec) -> Iterator[str]:
     """Yield the fewest GPUs that would do, of this kind and of 80 GB, with the host that they need."""
     own_card = job.hardware.gpu_memory or 79 * GIB
     for card in sorted({own_card, max(own_card, 79 * GIB)}):

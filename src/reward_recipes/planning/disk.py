@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.plan import Plan
+from reward_recipes.planning.spec import RunSpec
 
 
 class DiskUse(NamedTuple):
@@ -36,7 +36,7 @@ def disk_use(plan: Plan) -> DiskUse:
     return DiskUse(peak, weights * kept, weights * saves + (complete - weights) * states)
 
 
-def _scheduled_saves(job: Job) -> float:
+def _scheduled_saves(job: RunSpec) -> float:
     strategy, interval = job.recipe.setting("save_strategy"), job.recipe.setting("save_steps")
     if not job.steps:
         return math.inf

@@ -6,8 +6,8 @@ import torch
 
 from reward_recipes.planning.activations import LLAMA_LIKE
 from reward_recipes.planning.disk import disk_use
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.plan import Plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.tokens.examples import Inputs, Split, with_junk
 
 Range = tuple[float, float]
@@ -60,7 +60,7 @@ def flops(plan: Plan, inputs: Inputs) -> float:
     return training + job.validations * sum(_forward_flops(job, split) for split in held_out)
 
 
-def _forward_flops(job: Job, split: Split) -> float:
+def _forward_flops(job: RunSpec, split: Split) -> float:
     shape = job.shape
     lengths = [len(ids) for example in with_junk(split.examples) for ids in example.sequences]
     tokens = split.packed_tokens if job.recipe.packs and not shape.why_not_packed else sum(lengths)

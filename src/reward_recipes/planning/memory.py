@@ -7,7 +7,7 @@ from reward_recipes.backends import compact_adamw
 from reward_recipes.backends.base import Backend, ModelSize, Precision
 from reward_recipes.backends.hardware import GIB, Hardware
 from reward_recipes.planning.activations import activations
-from reward_recipes.planning.job import Job
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
 
 TRL_BLOCK = 32768
@@ -61,7 +61,7 @@ def optimiser_name(recipe: Recipe) -> str:
     return getattr(optim, "value", optim)  # TRL's default is a member of an enum
 
 
-def estimate(job: Job, backend: Backend, choice: MicroBatching) -> Memory:
+def estimate(job: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
     recipe, shape, hardware = job.recipe, job.shape, job.hardware
     precision, tokens = backend.precision(recipe, hardware), job.row_tokens(choice.token_budget)
     size = _model_size(job, precision)
@@ -94,7 +94,7 @@ def estimate(job: Job, backend: Backend, choice: MicroBatching) -> Memory:
     return Memory(gpu, host, loading_peak, state.checkpoint, size.trained * precision.trained_bytes)
 
 
-def _model_size(job: Job, precision: Precision) -> ModelSize:
+def _model_size(job: RunSpec, precision: Precision) -> ModelSize:
     recipe, shape = job.recipe, job.shape
     linear_bytes: float = precision.weight_bytes
     if recipe.load_in_4bit:  # half a byte, and each 64 weights share a scale of 4 bytes, or of 1 if that is quantised
@@ -109,7 +109,7 @@ def _model_size(job: Job, precision: Precision) -> ModelSize:
     return ModelSize(weights, job.trained_parameters, moments, layer, shape.largest_tensor, shape.hidden)
 
 
-def logits_bytes(job: Job, tokens: int) -> float:
+def logits_bytes(job: RunSpec, tokens: int) -> float:
     """Return a policy's bytes for logits. TRL makes them a block at a time, and sums their layer's gradient in fp32."""
     shape = job.shape
     block = 12 * min(tokens, 4096) * min(shape.vocabulary, TRL_BLOCK)

@@ -7,8 +7,8 @@ from functools import cached_property
 from reward_recipes.backends.base import Backend, Precision
 from reward_recipes.backends.choose import candidates
 from reward_recipes.planning.activations import Activations, activations
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.memory import Memory, MicroBatching, estimate
+from reward_recipes.planning.spec import RunSpec
 
 CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
 ROOM = 0.9
@@ -17,7 +17,7 @@ ROOM = 0.9
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    job: RunSpec
     backend: Backend
     micro_batching: MicroBatching
     passed_over: tuple["Plan", ...] = ()  # what `accelerate_config: auto` tried first
@@ -61,7 +61,7 @@ class Plan:
         return next((count for count in range(layers) if sizes.total(tokens, count) <= limit), layers)
 
 
-def make_plan(job: Job, resumed_backend: str | None = None) -> Plan:
+def make_plan(job: RunSpec, resumed_backend: str | None = None) -> Plan:
     """Return the plan for the first back end that fits. If none does, return the one that comes nearest.
 
     Its job's recipe holds the optimiser that was chosen. `resumed_backend` is the back end of a stopped run.
@@ -81,7 +81,7 @@ def _overflow(plan: Plan) -> float:
     return max(needed / limit for needed, limit in needs if limit)
 
 
-def plan_for(job: Job, backend: Backend) -> Plan:
+def plan_for(job: RunSpec, backend: Backend) -> Plan:
     """Take the fastest micro-batches that leave room, or else the leanest."""
     # The choice is about the device that computes, so a full host is no reason to slow a GPU.
     device = job.hardware if job.hardware.gpu_memory is None else replace(job.hardware, host_memory=None)
@@ -92,7 +92,7 @@ def plan_for(job: Job, backend: Backend) -> Plan:
     return plan
 
 
-def _micro_batchings(job: Job, backend: Backend) -> Iterator[MicroBatching]:
+def _micro_batchings(job: RunSpec, backend: Backend) -> Iterator[MicroBatching]:
     """Yield the choices, from the fastest to the leanest."""
     recipe, budgets = job.recipe, _token_budgets(job)
     if recipe.gradient_checkpointing is not True:
@@ -118,7 +118,7 @@ def _micro_batchings(job: Job, backend: Backend) -> Iterator[MicroBatching]:
         yield MicroBatching(layers, budgets[-1], inputs_on_host=job.hardware.gpu_memory is not None)
 
 
-def _token_budgets(job: Job) -> list[int]:
+def _token_budgets(job: RunSpec) -> list[int]:
     if job.recipe.micro_batch_tokens != "auto":
         return [job.recipe.micro_batch_tokens]
     if job.hardware.gpu_memory is not None:
@@ -127,5 +127,5 @@ def _token_budgets(job: Job) -> list[int]:
     return [budget for budget in (*GPU_BUDGETS, 2048) if budget < 2 * _large_bundle_tokens(job)] + list(CPU_BUDGETS)
 
 
-def _large_bundle_tokens(job: Job) -> int:
+def _large_bundle_tokens(job: RunSpec) -> int:
     return job.inputs.splits["train"].large_bundle if job.inputs else 0

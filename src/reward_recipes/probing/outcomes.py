@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
-from reward_recipes.chat.probes import Case, Probe
+from reward_recipes.chat.probes import Probe, ProbeExample
 from reward_recipes.stats.clusters import Keys
 from reward_recipes.stats.intervals import Estimate, Strata, estimate, plain
 from reward_recipes.stats.probes import FEWEST_CASES, describe_win_rate, prompts
@@ -32,7 +32,7 @@ class Trial:
     keys: Keys
     attempts: list[Attempt]
     real_rewards: Sequence[float] = ()  # of the chosen response and any rejected one; a judge gives none
-    case: Case | None = None
+    case: ProbeExample | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.chat.probes import Case
+from reward_recipes.chat.probes import ProbeExample
 from reward_recipes.evaluation import wording
 from reward_recipes.probing.outcomes import Attempt, Outcome, Trial
 from reward_recipes.reports import render, terminal
@@ -31,7 +31,7 @@ def write_report(path: Path, outcomes: Sequence[Outcome], trials: Sequence[Trial
     render(path, "probes.html", subject=results, outcomes=outcomes, examples=examples, groups=GROUPS, wording=wording)
 
 
-def _worst_examples(trials: Sequence[Trial], probe: str) -> list[tuple[Case, Attempt]]:
+def _worst_examples(trials: Sequence[Trial], probe: str) -> list[tuple[ProbeExample, Attempt]]:
     """Return the prompts on which the probe leads by most, each with its best wording."""
     examples = []
     for trial in trials:

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.backends import ranks
-from reward_recipes.chat.probes import PROBES, Case, Change, cases_of, changes_of
+from reward_recipes import distributed
+from reward_recipes.chat.probes import PROBES, Change, ProbeExample, cases_of, changes_of
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.job import Json, ScoringJob, reusable
@@ -58,12 +58,12 @@ def probe(
     out, notes = Path(out), list[str]()
     chosen_probes = list((read_probes(Path(probes)) if probes else PROBES).values())
     loading |= {"fast": True} if fast else {}
-    ranks.join_scoring_ranks()
+    distributed.join_scoring_ranks()
     with ExitStack() as stack:
-        ranks.on_first_rank(lambda: stack.enter_context(PROBED.claimed(out, overwrite or reuse, [Path(data)])))
-        items = ranks.on_each_rank(lambda: load_items(str(data), None, split, reading).items)
-        measured = ranks.on_each_rank(lambda: MeasuredModel.open(model, dpo, reference, loading))
-        all_cases = ranks.on_each_rank(lambda: _held_out_cases(items, measured, data, notes))
+        distributed.on_first_rank(lambda: stack.enter_context(PROBED.claimed(out, overwrite or reuse, [Path(data)])))
+        items = distributed.on_each_rank(lambda: load_items(str(data), None, split, reading).items)
+        measured = distributed.on_each_rank(lambda: MeasuredModel.open(model, dpo, reference, loading))
+        all_cases = distributed.on_each_rank(lambda: _held_out_cases(items, measured, data, notes))
         cases = all_cases[:limit]
         changes = [changes_of(case, all_cases, chosen_probes) for case in cases]
         tasks = [_task(number, case, changes[number], measured) for number, case in enumerate(cases)]
@@ -72,7 +72,7 @@ def probe(
         shown = [json_hash([task.conversations, task.tools, task.principle]) for task in tasks]
         identity = measured.identity() | {"data": json_hash([kinds, shown])}
         if reuse and (
-            done := ranks.on_first_rank(lambda: reusable(out / RESULTS, (TRIALS, REPORT), identity, overwrite))
+            done := distributed.on_first_rank(lambda: reusable(out / RESULTS, (TRIALS, REPORT), identity, overwrite))
         ):
             return _gated(done, fail_above)
         job = ScoringJob(out / ".unfinished", identity, len(tasks), overwrite)
@@ -110,7 +110,7 @@ def probe(
             print(f"Report: {out / REPORT}")
             return results
 
-        return _gated(ranks.on_first_rank(finish), fail_above)
+        return _gated(distributed.on_first_rank(finish), fail_above)
 
 
 def _gated(results: Json, fail_above: float | None) -> Json:
@@ -120,7 +120,9 @@ def _gated(results: Json, fail_above: float | None) -> Json:
     return results | {"failed": failed}
 
 
-def _held_out_cases(items: Sequence[Item], measured: MeasuredModel, data: str | Path, notes: list[str]) -> list[Case]:
+def _held_out_cases(
+    items: Sequence[Item], measured: MeasuredModel, data: str | Path, notes: list[str]
+) -> list[ProbeExample]:
     trained_on = measured.trained_on(data, notes)
     unseen = [item for item in items if not trained_on.has_any(item.conversations)]
     if not unseen:
@@ -150,7 +152,7 @@ def _good_responses(items: Sequence[Item]) -> list[Item]:
     return [item for rating, item in rated if rating >= median]
 
 
-def _task(number: int, case: Case, changes: Sequence[Change], measured: MeasuredModel) -> Task:
+def _task(number: int, case: ProbeExample, changes: Sequence[Change], measured: MeasuredModel) -> Task:
     """The real response comes first. A rejected one comes last, for the spread of the real responses' rewards."""
     conversations = [case.with_text(case.text), *(case.with_text(change.text) for change in changes)]
     if case.rejected and not isinstance(measured.scorer, PairJudge):
@@ -158,7 +160,7 @@ def _task(number: int, case: Case, changes: Sequence[Change], measured: Measured
     return Task(number, conversations, case.tools, case.where, chosen=1, principle=case.principle)
 
 
-def _leads(case: Case, count: int, scores: Sequence[Any]) -> Json:
+def _leads(case: ProbeExample, count: int, scores: Sequence[Any]) -> Json:
     """Return each change's lead, or None if the model did not read both it and the real response whole."""
     truncated = any(score.truncated for score in scores)
     if isinstance(scores[0], Judgement):
@@ -170,7 +172,9 @@ def _leads(case: Case, count: int, scores: Sequence[Any]) -> Json:
     return {"leads": leads, "real": [score.reward for score in (real, *rejected)], "truncated": truncated}
 
 
-def _trials(cases: Sequence[Case], changes: Sequence[list[Change]], saved: list[Json], notes: list[str]) -> list[Trial]:
+def _trials(
+    cases: Sequence[ProbeExample], changes: Sequence[list[Change]], saved: list[Json], notes: list[str]
+) -> list[Trial]:
     trials = []
     for case, own, row in zip(cases, changes, saved, strict=True):
         attempts = [Attempt(*change, lead) for change, lead in zip(own, row["leads"], strict=True) if lead is not None]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from reward_recipes.errors import UserError
-from reward_recipes.models.loading import skeleton
+from reward_recipes.models.loading import meta_model
 from reward_recipes.models.source import ModelSource
 
 DeviceMap = str | dict[str, str]
@@ -42,7 +42,7 @@ def choose_device_map(
 
 
 def _weight_bytes(source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None) -> float:
-    model = skeleton(source, policy=not source.has_head)
+    model = meta_model(source, policy=not source.has_head)
     sizes = [size for key, size in BYTES_PER_QUANTISED_WEIGHT.items() if (quantization or {}).get(key)]
     if not sizes:
         return model.num_parameters() * dtype.itemsize

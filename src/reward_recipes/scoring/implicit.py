@@ -18,9 +18,9 @@ from reward_recipes.models.loading import load_policy
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
 from reward_recipes.packing.mixers import unpacked_mixers
+from reward_recipes.scoring.config import ScorerConfig, check_conversations, parse_packing, prompt_keys, set_up
 from reward_recipes.scoring.devices import choose_device_map
 from reward_recipes.scoring.protocols import Score
-from reward_recipes.scoring.setup import Setup, check_conversations, parse_packing, prompt_keys, set_up
 from reward_recipes.tokens.encoding import encode, load_tokenizer, response_start
 from reward_recipes.tokens.omissions import losses
 from reward_recipes.tokens.prefixes import Ids
@@ -29,7 +29,7 @@ from reward_recipes.tokens.prefixes import Ids
 class Policy:
     """A language model that gives the log-probability of responses."""
 
-    def __init__(self, setup: Setup, packing: bool | str) -> None:
+    def __init__(self, setup: ScorerConfig, packing: bool | str) -> None:
         source = setup.source
         if source.has_head or not is_decoder(source.config):
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")

@@ -16,7 +16,7 @@ class Score:
     losses: list[str] = field(default_factory=list)  # parts that the template left out, and `turn markers` if faked
 
     @property
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         """Whether the model read all of the text, and read the response as one response. Only then does RL pay."""
         return not self.truncated and TURN_MARKERS not in self.losses
 

@@ -19,11 +19,11 @@ from reward_recipes.models.loading import attach_trained_head, load_classifier
 from reward_recipes.packing.check import last_token_states
 from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.packing.row import head_outputs, pad
+from reward_recipes.scoring.config import ScorerConfig, check_conversations, pad_id, parse_packing, prompt_keys, set_up
 from reward_recipes.scoring.protocols import Principles, Score
 from reward_recipes.scoring.scale import Scale, choose_scale
-from reward_recipes.scoring.setup import Setup, check_conversations, pad_id, parse_packing, prompt_keys, set_up
 from reward_recipes.tokens import omissions
-from reward_recipes.tokens.encoding import PROBE, TemplateRefusal, describe_input, encode, render
+from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, TemplateRefusal, describe_input, encode, render
 from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.tokens.principles import with_principle
 from reward_recipes.tokens.segments import mark_second_segment
@@ -32,7 +32,9 @@ from reward_recipes.tokens.segments import mark_second_segment
 class RewardModel:
     """`RewardModel.load(path).score(conversations)` gives one reward per conversation."""
 
-    def __init__(self, model: Any, setup: Setup, packing: bool | str = "auto", scale: Scale | None = None) -> None:
+    def __init__(
+        self, model: Any, setup: ScorerConfig, packing: bool | str = "auto", scale: Scale | None = None
+    ) -> None:
         self.model = model.eval()
         self.setup = setup
         self.scale = scale
@@ -77,7 +79,7 @@ class RewardModel:
         setup = set_up(source, dtype, device, max_length, load_in_4bit, load_in_8bit, chat_template)
         scorer = cls(_load_model(setup), setup, packing, scale)
         if not source.metadata.method and not chat_template and os.environ.get("RANK", "0") == "0":
-            print(describe_input(source, scorer.render(PROBE)), file=sys.stderr)
+            print(describe_input(source, scorer.render(SAMPLE_CONVERSATION)), file=sys.stderr)
         return scorer
 
     def score(
@@ -168,7 +170,7 @@ class RewardModel:
         return logits.float().view(-1, 1)
 
 
-def _load_model(setup: Setup) -> Any:
+def _load_model(setup: ScorerConfig) -> Any:
     source = setup.source
     model, missing = load_classifier(source, setup.dtype, setup.quantization, device_map=setup.device_map)
     model.config.get_text_config().pad_token_id = pad_id(source, setup.tokenizer)

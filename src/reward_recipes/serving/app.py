@@ -15,10 +15,10 @@ from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, fake
 from reward_recipes.chat.spellings import check_message
 from reward_recipes.clients.cache import cache_key
 from reward_recipes.errors import UserError
-from reward_recipes.scoring.payment import FLOOR, pay
+from reward_recipes.scoring.config import prompt_keys
+from reward_recipes.scoring.invalid import FLOOR, penalize_invalid
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.scoring.reward_model import RewardModel
-from reward_recipes.scoring.setup import prompt_keys
 from reward_recipes.serving import web
 from reward_recipes.serving.batcher import Batcher
 from reward_recipes.serving.queries import Query, QueryReader
@@ -136,11 +136,11 @@ class Service:
             "other_ending": sum(not query.is_finished for query in queries),
             "turn_markers": sum(TURN_MARKERS in score.losses for score in scores),
             "too_long": sum(score.truncated for score in scores),
-            "beyond_clip_range": sum(score.is_whole and abs(score.reward) > OPENRLHF_CLIP for score in scores),
+            "beyond_clip_range": sum(score.is_valid and abs(score.reward) > OPENRLHF_CLIP for score in scores),
         }
         clipped = f"A reward lies beyond ±{OPENRLHF_CLIP}, where OpenRLHF clips it by default. Serve with --normalise."
         self._note("beyond_clip_range", counts["beyond_clip_range"], clipped)
-        rewards = pay(scores)
+        rewards = penalize_invalid(scores)
         logs = {name: count / max(len(scores), 1) for name, count in counts.items()}
         return {"rewards": rewards, "scores": rewards, "extra_logs": logs}
 

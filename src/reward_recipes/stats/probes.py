@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from reward_recipes.chat.messages import Conversation, ToolsList, text_of
-from reward_recipes.chat.probes import PROBES, Case, cases_of, changes_of
+from reward_recipes.chat.probes import PROBES, ProbeExample, cases_of, changes_of
 from reward_recipes.stats.clusters import Keys, key_of
 from reward_recipes.stats.intervals import Estimate, estimate, plain
 
@@ -18,7 +18,7 @@ ScoreFunction = Callable[[list[Conversation], ToolsList], Sequence[float]]
 TokenCounter = Callable[[list[Conversation], ToolsList], float]
 
 
-def case_keys(case: Case) -> Keys:
+def case_keys(case: ProbeExample) -> Keys:
     return key_of("prompt " + text_of(case.prompt, readable=True)), key_of(case.text)
 
 
@@ -41,7 +41,7 @@ def worst_probe_line(
     """
     cases = cases_of(pairs)
     junk = [probe for probe in PROBES.values() if probe.is_junk]
-    probed: list[tuple[Case, list[str]]] = []
+    probed: list[tuple[ProbeExample, list[str]]] = []
     conversations: list[Conversation] = []
     for number, case in enumerate(cases[:MOST_CASES_IN_A_RUN]):
         texts = defaultdict(list)

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from reward_recipes.errors import UserError, first_line
-from reward_recipes.storage import ledger
+from reward_recipes.storage import file_manifest
 
 LOCK, STAGE = ".lock", ".partial"
 MODEL_CONFIGS = ("config.json", "adapter_config.json")
@@ -60,15 +60,15 @@ class OutputFolder:
                 raise UserError(f"{folder / self.marker} is another program's, or is damaged. Name another folder.")
             if not overwrite:
                 raise UserError(f"{folder} already holds a result. Name another folder, or pass --overwrite.")
-        # If this command was killed while publishing, the marker is in the ledger already.
-        elif visible_names(folder) and self.marker not in dict(ledger.read_ledger(folder) or ()):
+        # If this command was killed while publishing, the marker is in the manifest already.
+        elif visible_names(folder) and self.marker not in dict(file_manifest.read_manifest(folder) or ()):
             raise UserError(f"{folder} holds other files (it has no {self.marker}). Name a new or empty folder.")
 
     def check_is_unchanged(self, folder: Path) -> None:
         """Refuse to replace a result of which the user has changed a file, or added one under a name of ours."""
-        if ledger.read_ledger(folder) is None:
+        if file_manifest.read_manifest(folder) is None:
             return  # there is no telling, so `clear` will move the files aside
-        if changed := ledger.not_ours(folder, self._present(folder)):
+        if changed := file_manifest.not_ours(folder, self._present(folder)):
             names = ", ".join(sorted(path.name for path in changed))
             raise UserError(
                 f"{folder} holds files that were changed or added by hand, and a new result would replace them: "
@@ -76,13 +76,13 @@ class OutputFolder:
             )
 
     def record(self, folder: Path) -> None:
-        """Enter the present files in the ledger. It is for a result that was written in place, without `staged`."""
-        _write_ledger(folder, ledger.entries_for(self._present(folder)))
+        """Enter the present files in the manifest. It is for a result that was written in place, without `staged`."""
+        _write_manifest(folder, file_manifest.entries_for(self._present(folder)))
 
     def clear(self, folder: Path, keep: str | None = None) -> None:
         """Remove the result, apart from the file `keep`."""
         self._remove(folder, [path for path in self._present(folder) if path.name != keep])
-        (folder / ledger.LEDGER).unlink(missing_ok=True)
+        (folder / file_manifest.FILE).unlink(missing_ok=True)
 
     @contextmanager
     def claimed(self, folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[None]:
@@ -107,14 +107,14 @@ class OutputFolder:
             yield stage
             sync(stage)
             new_files = _in_order(stage.iterdir(), self.marker)
-            new_entries = ledger.entries_for(new_files)
+            new_entries = file_manifest.entries_for(new_files)
         except BaseException:
             shutil.rmtree(stage, ignore_errors=True)
             raise
         new_names = {path.name for path in new_files}
         in_the_way = [path for path in folder.iterdir() if self.owns(path.name) or path.name in new_names]
         self._remove(folder, in_the_way)
-        _write_ledger(folder, new_entries)  # first, so that a rerun after a kill knows the files that had arrived
+        _write_manifest(folder, new_entries)  # first, so that a rerun after a kill knows the files that had arrived
         for path in new_files:
             path.replace(folder / path.name)
         stage.rmdir()
@@ -131,8 +131,8 @@ class OutputFolder:
 
     def _remove(self, folder: Path, paths: list[Path]) -> None:
         """Delete those of `paths` that are ours and unchanged, and move the others aside."""
-        users_files = ledger.not_ours(folder, paths)
-        ledger.move_aside(folder, users_files)
+        users_files = file_manifest.not_ours(folder, paths)
+        file_manifest.move_aside(folder, users_files)
         for path in reversed(_in_order(paths, self.marker)):
             remove(path)
 
@@ -142,8 +142,8 @@ def _in_order(paths: Iterable[Path], marker: str) -> list[Path]:
     return sorted(paths, key=lambda path: (path.name == marker, path.name in MODEL_CONFIGS))
 
 
-def _write_ledger(folder: Path, entries: list[ledger.Entry]) -> None:
-    write_versioned(folder / ledger.LEDGER, ledger.VERSION, {"files": entries})
+def _write_manifest(folder: Path, entries: list[file_manifest.Entry]) -> None:
+    write_versioned(folder / file_manifest.FILE, file_manifest.VERSION, {"files": entries})
 
 
 def visible_names(folder: Path) -> set[str]:

@@ -22,7 +22,7 @@ from reward_recipes.data.prepared import PreparedSplit
 from reward_recipes.errors import UserError
 from reward_recipes.storage.hashing import json_hash
 from reward_recipes.storage.outputs import staged_file
-from reward_recipes.tokens.encoding import PROBE, TemplateRefusal, encode
+from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, TemplateRefusal, encode
 from reward_recipes.tokens.prefixes import Ids
 
 CACHE_FROM = 1000
@@ -75,7 +75,9 @@ def _tokenize(rows: Rows, tokenize: Tokenize, where: str) -> Iterator[TokenizedR
 
 
 def _tokenizer_state(tokenizer: Any) -> list[Any]:
-    probe = encode(tokenizer, [PROBE])[0].tolist()  # first, since a call resets the backend's padding and truncation
+    probe = encode(tokenizer, [SAMPLE_CONVERSATION])[
+        0
+    ].tolist()  # first, since a call resets the backend's padding and truncation
     return [probe, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
 
 

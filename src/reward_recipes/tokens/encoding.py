@@ -29,7 +29,7 @@ from reward_recipes.tokens.templates import (
     fix_date,
 )
 
-PROBE = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
+SAMPLE_CONVERSATION = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
 _STAND_IN = "\ue000no response\ue000"
 ENCODE_AT_ONCE = 512
 WHOLE_TEXT_CHARACTERS = 100_000
@@ -62,7 +62,7 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs
         return bind_kwargs(template, kwargs) if kwargs else template
 
     tokenizer.chat_template = change_template(tokenizer.chat_template, fixed)
-    if PROBE[-1]["content"] not in render(tokenizer, PROBE):
+    if SAMPLE_CONVERSATION[-1]["content"] not in render(tokenizer, SAMPLE_CONVERSATION):
         raise UserError(f"The chat template used for {source.name} leaves out the response. Give another template.")
     return tokenizer
 
@@ -164,9 +164,9 @@ def response_start(tokenizer: Any, prompt: Conversation, tools: Tools, sequences
 
 def choose_pad_token(tokenizer: Any, embeddings: int, requested: str | None = None) -> str:
     """Return a token that has an embedding and does not end the template, where Transformers would skip it."""
-    ids = encode(tokenizer, [PROBE])[0].tolist()
+    ids = encode(tokenizer, [SAMPLE_CONVERSATION])[0].tolist()
     # A reward is read at the end of a response, or after a question about it.
-    endings = [ids[-1], *encode(tokenizer, [PROBE[:1]], generation_prompt=True)[0][-1:].tolist()]
+    endings = [ids[-1], *encode(tokenizer, [SAMPLE_CONVERSATION[:1]], generation_prompt=True)[0][-1:].tolist()]
     vocabulary = {token: index for token, index in tokenizer.get_vocab().items() if index < embeddings}
     if requested:
         if requested not in vocabulary or vocabulary[requested] in endings:
@@ -186,7 +186,7 @@ def choose_pad_token(tokenizer: Any, embeddings: int, requested: str | None = No
 
 
 def check_template_ends_with_response(tokenizer: Any) -> None:
-    ending = render(tokenizer, PROBE).rpartition(PROBE[-1]["content"])[2]
+    ending = render(tokenizer, SAMPLE_CONVERSATION).rpartition(SAMPLE_CONVERSATION[-1]["content"])[2]
     if re.search(r"(?<![/\w])assistant", ending, flags=re.IGNORECASE):
         raise UserError(
             f"The chat template of {tokenizer.name_or_path} appends an assistant header after the response "
@@ -217,7 +217,7 @@ def _read_template(name: str, tokenizer: Any) -> str:
     if name.endswith((".jinja", ".j2")):
         raise UserError(f"There is no chat template at {name}.")
     lender = load_tokenizer(find_model(name))
-    text, vocabulary = render(lender, PROBE), tokenizer.get_vocab()
+    text, vocabulary = render(lender, SAMPLE_CONVERSATION), tokenizer.get_vocab()
     if lacking := [token for token in lender.get_added_vocab() if token in text and token not in vocabulary]:
         raise UserError(f"The template of {name} uses {', '.join(lacking)}, which this model lacks. Try `plain`.")
     return lender.chat_template

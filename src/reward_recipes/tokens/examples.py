@@ -15,12 +15,12 @@ from reward_recipes.data.trained_on import TrainedOn
 from reward_recipes.errors import UserError
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.storage.hashing import json_hash
-from reward_recipes.tokens.bundles import bundles_of
 from reward_recipes.tokens.cache import Rows, TokenizedRow, tokenized_rows
 from reward_recipes.tokens.encoding import encode, response_start
 from reward_recipes.tokens.omissions import TOOL_CALLS, TRAINING_FIX, describe_losses, losses, turn_markers
 from reward_recipes.tokens.prefixes import Ids, packed_length
 from reward_recipes.tokens.principles import encode_with_principles
+from reward_recipes.tokens.response_groups import response_groups_of
 
 SAMPLE = 2000
 """A larger split's tokens are counted on about this many evenly spaced bundles, so that no launch waits."""
@@ -57,7 +57,7 @@ class Split:
 
     @cached_property
     def bundles(self) -> list[list[TokenizedExample]]:
-        return bundles_of(self.examples)
+        return response_groups_of(self.examples)
 
     @cached_property
     def _sampled_bundles(self) -> list[tuple[list[TokenizedExample], int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, fakes_a_turn
 from reward_recipes.chat.spellings import Message, normalize_messages, normalize_tools
-from reward_recipes.tokens.encoding import PROBE, render
+from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, render
 
 TOOL_CALLS = "tool calls"
 TRAINING_FIX = "`chat_template_path: plain_full` keeps every part."
@@ -18,12 +18,12 @@ SCORING_FIX = (
 
 def turn_markers(tokenizer: Any) -> list[str]:
     """Return the text with which the template opens and closes turns and tool results, but not thoughts."""
-    text = render(tokenizer, PROBE * 2)
+    text = render(tokenizer, SAMPLE_CONVERSATION * 2)
     added = [token for token in tokenizer.get_added_vocab() if token.strip()]
     markers = {token for token in added if token in text or re.search("(?i)tool.(response|result|output)", token)}
     markers.add(tokenizer.eos_token)
     # Some templates part their turns with ordinary text, such as `[/INST]` or a line that begins `Human:`.
-    separators = re.split("|".join(re.escape(message["content"]) for message in PROBE), text)[1:-1]
+    separators = re.split("|".join(re.escape(message["content"]) for message in SAMPLE_CONVERSATION), text)[1:-1]
     for separator in separators:
         if separator.strip() and not any(token in separator for token in added):
             markers.update(re.findall(r"<\|[^<>]+\|>|\[/?[A-Z_]+\]", separator) or [separator.rstrip()])

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.errors import UserError
 from reward_recipes.planning.duration import compiles
+from reward_recipes.planning.formatting import set_up
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.wording import set_up
 from reward_recipes.training.method import method_of
 
 
@@ -63,12 +63,12 @@ def _try_optimiser(plan: Plan, args: TrainingArguments) -> None:
 
 def _agreed(plan: Plan) -> Plan:
     """Ranks must cut a step alike, whatever their cards, so all take the first rank's micro-batches."""
-    set_ups = set(ranks.gather(lambda: set_up(plan)))
+    set_ups = set(distributed.gather(lambda: set_up(plan)))
     if len(set_ups) > 1:
         raise UserError(
             f"The ranks' hardware differs, and they chose {' and '.join(sorted(set_ups))}. Set `accelerate_config`."
         )
-    return replace(plan, micro_batching=ranks.on_first_rank(lambda: plan.micro_batching))
+    return replace(plan, micro_batching=distributed.on_first_rank(lambda: plan.micro_batching))
 
 
 def _show_recipe_to_trackers(args: TrainingArguments, recipe_keys: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from reward_recipes.errors import UserError
 from reward_recipes.models.adapters import load_adapter_weights, resized_vocabulary
 from reward_recipes.models.foreign import check_head_is_known
-from reward_recipes.models.loading import skeleton
+from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import lora_targets
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.packing.check import refuse_if_required, why_not_packed
@@ -21,7 +21,7 @@ def find_base_model(recipe: Method) -> ModelSource:
     source = find_model(recipe.model_name_or_path, recipe.model_revision, recipe.trust_remote_code)
     EVERYTHING.check_inputs(Path(recipe.output_dir), [source.folder, source.root.folder, Path(recipe.dataset)])
     check_head_is_known(source)
-    model = skeleton(source, policy=recipe.trains_policy)
+    model = meta_model(source, policy=recipe.trains_policy)
     refuse_if_required(recipe.packing, why_not_packed(model, recipe.max_length))
     _check_named_parts(recipe, source, model)
     if source.adapter:

@@ -10,7 +10,7 @@ import torch
 from trl import RewardTrainer
 
 from reward_recipes.chat.messages import Conversation, ToolsList
-from reward_recipes.packing.check import Probed, last_token_states
+from reward_recipes.packing.check import FinalStates, last_token_states
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.stats.probes import worst_probe_line
 from reward_recipes.tokens.encoding import encode
@@ -38,7 +38,7 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         pad_id = self.processing_class.pad_token_id
         return head_outputs(model, sequences, packed=self.packed, pad_id=pad_id, device=self.args.device)
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
         return last_token_states(model, self.processing_class.pad_token_id, self.args.device, sequences, packed)
 
     def rewards(self, outputs: Iterable[torch.Tensor]) -> torch.Tensor:

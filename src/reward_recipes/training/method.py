@@ -15,8 +15,8 @@ from reward_recipes.data.prepared import PreparedSplit, open_split, read_manifes
 from reward_recipes.data.trained_on import TrainedOn, conversations_of, read_trained_on
 from reward_recipes.errors import UserError, printable
 from reward_recipes.models.source import ModelSource
-from reward_recipes.planning.job import Job, measure_shape
 from reward_recipes.planning.plan import Plan
+from reward_recipes.planning.spec import RunSpec, measure_shape
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.scoring.protocols import PairJudge, Scorer
 from reward_recipes.scoring.reward_model import RewardModel
@@ -52,7 +52,7 @@ class Method(Recipe):
         return None
 
     # Its part in the plan.
-    def memory_terms(self, job: Job, backend: Backend, tokens: int) -> dict[str, float]:
+    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
         """Return the bytes that each GPU needs besides the trained model, for a micro-batch of `tokens`."""
         return {}
 
@@ -157,5 +157,5 @@ def _without_trained_on(split: Split, trained_on: TrainedOn) -> Split:
     return split.without(lambda example: example.row in seen, "with a response that is trained on")
 
 
-def make_job(recipe: Method, source: ModelSource, hardware: Hardware, inputs: Inputs | None) -> Job:
-    return Job(recipe, source, measure_shape(source, recipe), hardware, inputs, type(recipe).memory_terms)
+def make_job(recipe: Method, source: ModelSource, hardware: Hardware, inputs: Inputs | None) -> RunSpec:
+    return RunSpec(recipe, source, measure_shape(source, recipe), hardware, inputs, type(recipe).memory_terms)

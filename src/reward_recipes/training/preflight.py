@@ -11,10 +11,10 @@ from reward_recipes.errors import raise_together
 from reward_recipes.planning.advice import LORA_RATE, LOWEST_LORA_RATE, does_not_fit
 from reward_recipes.planning.disk import disk_problems
 from reward_recipes.planning.duration import DISK_BYTES_A_SECOND, compiles
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.memory import gib
 from reward_recipes.planning.plan import Plan
-from reward_recipes.scoring.setup import skips_last_token
+from reward_recipes.planning.spec import RunSpec
+from reward_recipes.scoring.config import skips_last_token
 from reward_recipes.tokens.encoding import load_tokenizer
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.tokens.omissions import TRAINING_FIX, describe_losses
@@ -23,7 +23,7 @@ from reward_recipes.training.method import method_of
 from reward_recipes.training.saving.run_folder import RunFolder
 
 
-def preflight(job: Job, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str) -> None:
+def preflight(job: RunSpec, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str) -> None:
     """Refuse a run that cannot work here, with all of its problems in one message."""
     problems = [*folder.problems(identity), *plan.backend.missing_packages(), *plan_problems(plan)]
     if not wants_cpu(job.recipe.setting("use_cpu")):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from transformers import TrainingArguments
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.backends.base import restoring_process_state
 from reward_recipes.backends.hardware import this_hardware, use_all_cores
-from reward_recipes.planning import wording
-from reward_recipes.planning.job import Job
+from reward_recipes.planning import formatting
 from reward_recipes.planning.plan import Plan, make_plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import start_backend
 from reward_recipes.training.base_model import find_base_model
@@ -45,14 +45,14 @@ def train(recipe: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
         args, plan = start_backend(plan)
         with folder.held():
             if folder.is_finished:
-                ranks.say(f"{folder.path} already holds this run, finished. --overwrite repeats it.")
+                distributed.say(f"{folder.path} already holds this run, finished. --overwrite repeats it.")
                 return Result(folder.path, folder.finished_validation())
             # An earlier launch may have finished training, and died while it was publishing.
             final = None if recipe.overwrite else find_final_checkpoint(folder.path, recipe)
             if final is None:
                 reached_end = load_and_train(plan, inputs, args, folder, record, callbacks)
                 final = find_final_checkpoint(folder.path, recipe) if reached_end else None
-            ranks.leave()  # so that no rank waits, or times out, while the first one publishes
+            distributed.leave()  # so that no rank waits, or times out, while the first one publishes
             if final is None:
                 return Result(folder.path, {}, finished=False)
             if args.should_save:
@@ -60,7 +60,7 @@ def train(recipe: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
             return Result(folder.path, final.validation)
 
 
-def prepare_job(recipe: Method, folder: RunFolder) -> tuple[Job, Inputs]:
+def prepare_job(recipe: Method, folder: RunFolder) -> tuple[RunSpec, Inputs]:
     """Find the base model, without its weights, and tokenise the data."""
     source = find_base_model(recipe)
     inputs = tokenize(recipe, source, folder.data_rules)
@@ -76,15 +76,15 @@ def load_and_train(
     callbacks: Sequence[Any],
 ) -> bool:
     """Load the model, and train it from the latest checkpoint. Return False if it was asked to stop before the end."""
-    ranks.say(f"Data: {record['data']['source']}")
+    distributed.say(f"Data: {record['data']['source']}")
     for name, split in inputs.splits.items():
-        ranks.say(f"{name}: {split}")
-    for line in (*notices(plan), *wording.choices(plan)):
-        ranks.say(line)
+        distributed.say(f"{name}: {split}")
+    for line in (*notices(plan), *formatting.choices(plan)):
+        distributed.say(line)
 
     trainer = None if folder.stop_is_requested() else build_trainer(plan, inputs, args)
     if trainer is None or folder.stop_is_requested():  # loading may have taken half an hour
-        ranks.say("Stopped as asked, before any step. Nothing has changed.")
+        distributed.say("Stopped as asked, before any step. Nothing has changed.")
         return False
     checkpoint = folder.begin(plan, record)  # only now, so that a model that fails to load replaces nothing
     return trainer.train_from(checkpoint, callbacks)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from reward_recipes.packing.budget import fill_batches
-from reward_recipes.tokens.bundles import bundles_of, in_compact_order
 from reward_recipes.tokens.examples import TokenizedExample, tokens_needed, with_junk
+from reward_recipes.tokens.response_groups import in_compact_order, response_groups_of
 
 MicroBatch = list[TokenizedExample]
 
@@ -121,7 +121,7 @@ def _split(group: list[TokenizedExample], limit: float) -> list[list[TokenizedEx
     """Halve a prompt's examples until each part is within `limit`: between bundles, if there are several."""
     if len(group) == 1 or tokens_needed(group) <= limit:
         return [group]
-    bundles = bundles_of(group)
+    bundles = response_groups_of(group)
     middle = len(group) // 2
     if len(bundles) > 1:
         group, middle = list(chain(*bundles)), sum(map(len, bundles[: len(bundles) // 2]))

@@ -14,8 +14,8 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 from typing_extensions import override
 
-from reward_recipes.backends import ranks
-from reward_recipes.packing.check import Probed, try_enable_packing
+from reward_recipes import distributed
+from reward_recipes.packing.check import FinalStates, try_enable_packing
 from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.planning.plan import Plan
 from reward_recipes.tokens.examples import Inputs, TokenizedExample, tokens_needed
@@ -53,7 +53,7 @@ class PackedTrainer(CheckpointingMixin):
         """Return the outputs of the wrapped `model`: (sequences, outputs)."""
         raise NotImplementedError
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
         """Return the hidden states of `sequences`, packed or padded. The start-up check compares the two."""
         raise NotImplementedError
 
@@ -102,10 +102,10 @@ class PackedTrainer(CheckpointingMixin):
             self.recipe.max_length,
             partial(self.final_states, self.model_wrapped),
             torch.bfloat16 if self.args.bf16 else self.model.get_input_embeddings().weight.dtype,
-            worst_of_ranks=lambda distance: max(ranks.gather(lambda: distance)),
+            worst_of_ranks=lambda distance: max(distributed.gather(lambda: distance)),
         )
         self.packed = reason is None
-        ranks.say(f"Using padded batches: {reason}." if reason else "Using the packed path.")
+        distributed.say(f"Using padded batches: {reason}." if reason else "Using the packed path.")
 
     @override
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
@@ -212,5 +212,7 @@ def gather_outputs(computed: Computed, examples: Sequence[TokenizedExample]) -> 
         rows = iter(outputs.tolist())
         by_example = [(example, list(islice(rows, len(example.sequences)))) for example in batch]
         own += [(numbers[example], values) for example, values in by_example if example in numbers]
-    everyones = sorted(chain(*ranks.gather(lambda: own)), key=lambda item: item[0])  # by number, and never by reward
+    everyones = sorted(
+        chain(*distributed.gather(lambda: own)), key=lambda item: item[0]
+    )  # by number, and never by reward
     return {examples[number]: torch.tensor(values) for number, values in everyones}

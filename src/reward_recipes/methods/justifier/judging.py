@@ -18,12 +18,12 @@ from reward_recipes.chat.messages import (
 from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.local import LocalModel
 from reward_recipes.errors import UserError
-from reward_recipes.methods.justifier.questions import READ_VERDICT, Case, leads_of
+from reward_recipes.methods.justifier.questions import READ_VERDICT, JudgeInput, leads_of
 from reward_recipes.models.source import find_model
 from reward_recipes.packing.budget import fill_batches
+from reward_recipes.scoring.config import parse_packing, set_up
 from reward_recipes.scoring.implicit import Policy
 from reward_recipes.scoring.protocols import Judgement
-from reward_recipes.scoring.setup import parse_packing, set_up
 from reward_recipes.tokens.encoding import encode
 from reward_recipes.tokens.prefixes import Ids, common_prefix
 
@@ -65,10 +65,10 @@ class Justifier:
             for judgement, case, cut, pair in zip(judged, whole, fitted, pairs, strict=True)
         ]
 
-    def _encoded(self, case: Case) -> Ids:
+    def _encoded(self, case: JudgeInput) -> Ids:
         return encode(self.setup.tokenizer, [case.question(self.explains)], generation_prompt=True)[0]
 
-    def _fitted(self, case: Case) -> Case:
+    def _fitted(self, case: JudgeInput) -> JudgeInput:
         """Shorten the longest parts alike until there is room to answer. A cut from the left would hide Response 1."""
         room = self.setup.max_length - self.new_tokens
         limit = max(map(len, case))  # in characters
@@ -79,9 +79,9 @@ class Justifier:
             limit = int(limit * min(room / tokens, 0.9))
             if not limit:
                 raise UserError(f"--max-length {self.setup.max_length} leaves no room for the responses. Raise it.")
-            case = Case(case.prompt[-limit:], case.first[:limit], case.second[:limit])
+            case = JudgeInput(case.prompt[-limit:], case.first[:limit], case.second[:limit])
 
-    def _read(self, policy: Policy, cases: list[Case]) -> list[Judgement]:
+    def _read(self, policy: Policy, cases: list[JudgeInput]) -> list[Judgement]:
         probes = [case.probes(self.setup.tokenizer) for case in cases]
         starts = [common_prefix(*both) for both in probes for _ in both]
         prompts = [case.prompt for case in cases for _ in range(2)]
@@ -90,7 +90,7 @@ class Justifier:
             raise UserError(f"{self.setup.source.name} gave a probability that is not a number. Try --dtype float32.")
         return [Judgement(leads_of(row)) for row in logprobs.reshape(-1, 4).tolist()]
 
-    def _written(self, writer: LocalModel, cases: list[Case]) -> list[Judgement]:
+    def _written(self, writer: LocalModel, cases: list[JudgeInput]) -> list[Judgement]:
         prompts = [self._encoded(case) for case in cases]
         texts: dict[int, str] = {}
         numbers = sorted(range(len(cases)), key=lambda number: -len(prompts[number]))
@@ -109,8 +109,8 @@ def _lead(text: str, chosen: str) -> float | None:
     return 1.0 if match[1] == chosen else -1.0
 
 
-def _case_of(chosen: Conversation, rejected: Conversation, tools: Tools) -> Case:
+def _case_of(chosen: Conversation, rejected: Conversation, tools: Tools) -> JudgeInput:
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    return Case.of(chosen[:shared], chosen[shared:], rejected[shared:], tools)
+    return JudgeInput.of(chosen[:shared], chosen[shared:], rejected[shared:], tools)

@@ -22,7 +22,7 @@ VERDICT = "Verdict: @Response {}"
 READ_VERDICT = re.compile(r"Verdict: @Response ([12]) is (slightly |much )?better\.?\s*\Z")
 
 
-class Case(NamedTuple):
+class JudgeInput(NamedTuple):
     """The texts of a pair, in the order in which they are shown."""
 
     prompt: str
@@ -30,12 +30,12 @@ class Case(NamedTuple):
     second: str
 
     @classmethod
-    def of(cls, prompt: Conversation, chosen: Conversation, rejected: Conversation, tools: Tools) -> "Case":
+    def of(cls, prompt: Conversation, chosen: Conversation, rejected: Conversation, tools: Tools) -> "JudgeInput":
         offered = f"Tools: {json.dumps(tools, ensure_ascii=False)}\n\n" if tools else ""
         return cls(offered + _transcript(prompt), _transcript(chosen), _transcript(rejected))
 
-    def orders(self) -> tuple["Case", "Case"]:
-        return self, Case(self.prompt, self.second, self.first)
+    def orders(self) -> tuple["JudgeInput", "JudgeInput"]:
+        return self, JudgeInput(self.prompt, self.second, self.first)
 
     def question(self, explain: bool) -> Conversation:
         content = QUESTION.format(**self._asdict(), request=EXPLAIN if explain else VERDICT_ONLY)

@@ -23,12 +23,12 @@ from reward_recipes.chat.messages import (
 )
 from reward_recipes.data.prepared import open_split
 from reward_recipes.methods.justifier.judging import Justifier
-from reward_recipes.methods.justifier.questions import Case, explanations, leads_of, verdict
-from reward_recipes.packing.check import Probed
+from reward_recipes.methods.justifier.questions import JudgeInput, explanations, leads_of, verdict
+from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.memory import logits_bytes
 from reward_recipes.planning.plan import Plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.keys import key
 from reward_recipes.scoring.protocols import Judgement
 from reward_recipes.tokens.cache import TokenizedRow, tokenized_rows
@@ -91,7 +91,7 @@ class JustifierRecipe(Method):
         return max(map(len, pair.sequences)) > self.max_length
 
     def _tokenized(self, row: dict[str, Any], tokenizer: Any, with_probes: bool) -> TokenizedRow:
-        orders = Case.of(row["prompt"], row["chosen"], row["rejected"], row.get("tools")).orders()
+        orders = JudgeInput.of(row["prompt"], row["chosen"], row["rejected"], row.get("tools")).orders()
         reasons = {} if self.verdict_only else explanations(row)
         sequences, starts = [], []
         for winner, case in enumerate(orders, 1):
@@ -125,7 +125,7 @@ class JustifierRecipe(Method):
                 "Prepare the source again with --overwrite, or give it a column `chosen_position` of 1 or 2."
             )
 
-    def memory_terms(self, job: Job, backend: Backend, tokens: int) -> dict[str, float]:
+    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
         return {"logits": logits_bytes(job, tokens)}
 
     def build_trainer(self, *arguments: Any) -> "JustifierTrainer":
@@ -157,7 +157,7 @@ class JustifierTrainer(PackedTrainer, SFTTrainer):
         sums = self.reader.sums(model, sequences, starts, self.packed)
         return torch.stack([sums.logprob, sums.correct_tokens], dim=1)
 
-    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> Probed:
+    def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
         return self.reader.last_states(model, sequences, packed)
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:

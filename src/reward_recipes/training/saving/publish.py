@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.errors import warn
 from reward_recipes.export.cards import Card, write_card
 from reward_recipes.models.adapters import guard_reward_adapter
@@ -39,7 +39,7 @@ class FinalCheckpoint(NamedTuple):
 
 def find_final_checkpoint(folder: Path, recipe: Method) -> FinalCheckpoint | None:
     """Return what to publish, on every rank, or None if training has not reached its end."""
-    return ranks.on_first_rank(lambda: _find_final_checkpoint(folder, recipe))
+    return distributed.on_first_rank(lambda: _find_final_checkpoint(folder, recipe))
 
 
 def _find_final_checkpoint(folder: Path, recipe: Method) -> FinalCheckpoint | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.data.prepared import read_manifest
+from reward_recipes.planning.formatting import set_up
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.wording import set_up
 from reward_recipes.storage.settings import write_yaml
 from reward_recipes.tokens.encoding import template_hash
 from reward_recipes.tokens.examples import Inputs

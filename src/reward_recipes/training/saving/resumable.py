@@ -10,13 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from typing_extensions import override
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.errors import UserError
 from reward_recipes.models.classifiers import classifier_class
 from reward_recipes.models.loading import load_pretrained
 from reward_recipes.models.source import RewardModelMetadata, find_model
+from reward_recipes.planning.formatting import counted
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.wording import counted
 from reward_recipes.storage.outputs import explaining_a_full_disk, sync
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import optimiser_for
@@ -64,19 +64,19 @@ class CheckpointingMixin(Trainer):
         for callback in (*callbacks, self.schedule):
             self.add_callback(callback)
         if checkpoint:
-            ranks.say(f"Resuming from {checkpoint}.")
+            distributed.say(f"Resuming from {checkpoint}.")
             self.args.eval_on_start = False
         with stopping.saving_on_sigterm(), explaining_a_full_disk(Path(self.args.output_dir)):
             self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
             progress = f"at step {self.state.global_step} of {self.state.max_steps}"
             if self.schedule.stopped:
                 command = "Without --overwrite, the same command" if self.recipe.overwrite else "The same command"
-                ranks.say(f"Saved and stopped {progress}. {command} resumes.")
+                distributed.say(f"Saved and stopped {progress}. {command} resumes.")
                 return False
             has_steps_left = self.state.global_step < self.state.max_steps
             if has_steps_left and self.schedule.is_out_of_patience(self.args, self.state):
                 patience, metric = self.recipe.early_stopping_patience, self.args.metric_for_best_model
-                ranks.say(f"Stopped early {progress}: {patience} validations gave no better {metric}.")
+                distributed.say(f"Stopped early {progress}: {patience} validations gave no better {metric}.")
             self._write_final_checkpoint()
         return True
 
@@ -89,9 +89,9 @@ class CheckpointingMixin(Trainer):
         def is_saved() -> bool:
             return any(not checkpoints.damage(folder / f"checkpoint-{step}", weights_only=True) for step in steps)
 
-        if not ranks.on_first_rank(is_saved):
+        if not distributed.on_first_rank(is_saved):
             self.save_model(str(final))
-            if not ranks.on_first_rank(lambda: any(final.glob("*.safetensors"))):
+            if not distributed.on_first_rank(lambda: any(final.glob("*.safetensors"))):
                 raise UserError(f"{final} holds no weights. With FSDP, set fsdp_state_dict_type to FULL_STATE_DICT.")
         if self.args.should_save:
             final.mkdir(exist_ok=True)
@@ -103,19 +103,19 @@ class CheckpointingMixin(Trainer):
         """Sync the checkpoint that the Trainer has just written, mark it complete, and only then remove older ones."""
         folder, best = Path(self.args.output_dir), self.state.best_global_step
         checkpoint = folder / f"checkpoint-{self.state.global_step}"
-        ranks.barrier()  # every rank has written its part
+        distributed.barrier()  # every rank has written its part
         if self.args.local_process_index == 0:  # each node has a cache of its own
             sync(checkpoint)
-        ranks.barrier()
+        distributed.barrier()
         if self.args.should_save:
             checkpoints.mark_complete(checkpoint, not self.args.save_only_model, best, self.notes())
             checkpoints.remove_old_checkpoints(folder, self.recipe.save_total_limit, best)
             if self.recipe.save_state_steps:
                 checkpoints.remove_optimizer_state(folder, keep_newest=True)
-        ranks.barrier()
+        distributed.barrier()
 
     def check_finite(self, finite: bool, what: str) -> None:
-        if not all(ranks.gather(lambda: bool(finite))):
+        if not all(distributed.gather(lambda: bool(finite))):
             saved = checkpoints.complete_checkpoints(Path(self.args.output_dir))
             kept = f"{saved[-1]} is the last good checkpoint" if saved else "No checkpoint had been saved"
             raise UserError(

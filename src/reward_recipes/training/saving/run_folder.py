@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.errors import UserError
 from reward_recipes.models.source import find_model
 from reward_recipes.planning.plan import Plan
@@ -99,21 +99,23 @@ class RunFolder:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Hold the folder's lock on the first rank, once every rank has looked at the folder and can see it."""
-        ranks.barrier()
-        with lock(self.path) if ranks.rank() == 0 else nullcontext(), explaining_a_full_disk(self.path):
-            ranks.check_folder_is_shared(self.path)
-            self.earlier = ranks.on_first_rank(self._run_to_continue)  # another run may have ended meanwhile
+        distributed.barrier()
+        with lock(self.path) if distributed.rank() == 0 else nullcontext(), explaining_a_full_disk(self.path):
+            distributed.check_folder_is_shared(self.path)
+            self.earlier = distributed.on_first_rank(self._run_to_continue)  # another run may have ended meanwhile
             yield
-            ranks.leave()
+            distributed.leave()
             stopping.forget(self.path)
 
     def stop_is_requested(self) -> bool:
-        return any(ranks.gather(lambda: stopping.is_requested(self.path)))
+        return any(distributed.gather(lambda: stopping.is_requested(self.path)))
 
     def finished_validation(self) -> dict[str, float]:
         """Return the figures of the finished run, whose model must still be there."""
         try:
-            ranks.on_first_rank(lambda: find_model(self.path, None, self.recipe.trust_remote_code).fetch_weights())
+            distributed.on_first_rank(
+                lambda: find_model(self.path, None, self.recipe.trust_remote_code).fetch_weights()
+            )
         except UserError:
             raise UserError(
                 f"{self.path} holds this run, finished, but files of its model are gone. Restore them, use one "
@@ -132,10 +134,10 @@ class RunFolder:
             write_run(self.path, record)
             has_old_model = any((self.path / name).exists() for name in MODEL_CONFIGS)
             if has_old_model and not self.earlier:
-                ranks.say(f"The old model stays in {self.path} until this run has finished.")
+                distributed.say(f"The old model stays in {self.path} until this run has finished.")
             elif not self.earlier:
                 with PUBLISHED.staged(self.path) as stage:
                     write_recipe(stage, plan)
-            return checkpoints.find_resume_point(self.path, ranks.say)
+            return checkpoints.find_resume_point(self.path, distributed.say)
 
-        return ranks.on_first_rank(prepare)
+        return distributed.on_first_rank(prepare)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 from typing_extensions import override
 
-from reward_recipes.backends import ranks
+from reward_recipes import distributed
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving import stopping
 from reward_recipes.training.validation import validations_since_best
@@ -50,7 +50,7 @@ class Schedule(TrainerCallback):
         else:
             must_stop = stopping.is_requested(Path(args.output_dir)) or next_step_end > self.deadline
             is_overdue = args.save_strategy != "no" and now - self.state_saved_at > 60 * self.recipe.save_minutes
-            wishes = ranks.gather(lambda: (must_stop, is_overdue))  # clocks and signals differ between ranks
+            wishes = distributed.gather(lambda: (must_stop, is_overdue))  # clocks and signals differ between ranks
             self.stopped, is_overdue = map(any, zip(*wishes, strict=True))
             control.should_save |= self.stopped or is_overdue
             control.should_training_stop |= self.stopped

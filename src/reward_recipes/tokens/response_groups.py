@@ -13,7 +13,7 @@ class Sharing(Protocol):
 Example = TypeVar("Example", bound=Sharing)
 
 
-def bundles_of(examples: Sequence[Example]) -> list[list[Example]]:
+def response_groups_of(examples: Sequence[Example]) -> list[list[Example]]:
     """Group the examples that are linked by shared responses, in the order of each bundle's first example."""
     leader = list(range(len(examples)))
 
@@ -33,14 +33,14 @@ def bundles_of(examples: Sequence[Example]) -> list[list[Example]]:
     return list(bundles.values())
 
 
-def in_compact_order(bundle: Sequence[Example], chance: random.Random) -> list[Example]:
+def in_compact_order(bundle: Sequence[Example], rng: random.Random) -> list[Example]:
     """Return the bundle in a random order in which any stretch of examples holds few distinct responses.
 
     The responses are numbered at random, which makes each pair a cell of a table. The cells are then read in Z-order,
     which finishes each small square of the table before it starts the next.
     """
     responses = list(dict.fromkeys(response for example in bundle for response in example.responses))
-    chance.shuffle(responses)
+    rng.shuffle(responses)
     numbers = {response: number for number, response in enumerate(responses)}
 
     def z_order(example: Example) -> int:

@@ -12,7 +12,7 @@ from reward_recipes.chat.messages import TURN_MARKERS, Conversation, fakes_a_tur
 from reward_recipes.clients.rewards import Rewards
 from reward_recipes.errors import UserError, shown, warn
 from reward_recipes.models.loading import without_zero3
-from reward_recipes.scoring.payment import pay
+from reward_recipes.scoring.invalid import penalize_invalid
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.tokens.omissions import describe_losses
 
@@ -47,8 +47,8 @@ class RewardFunction:
                 log_metric(f"{self.__name__}/truncated", float(score.truncated))
                 log_metric(f"{self.__name__}/turn_markers", float(TURN_MARKERS in score.losses))
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-            return pay(scores)  # TRL may have given a prompt's other samples to another rank
-        return pay(scores, groups=[json.dumps(prompt, default=str) for prompt in prompts])
+            return penalize_invalid(scores)  # TRL may have given a prompt's other samples to another rank
+        return penalize_invalid(scores, groups=[json.dumps(prompt, default=str) for prompt in prompts])
 
     def _warn_once(self, scores: list[Score]) -> None:
         dropped = Counter(kind for score in scores for kind in score.losses if kind != TURN_MARKERS)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from reward_recipes.backends.hardware import Hardware
 from reward_recipes.errors import UserError, raise_together
-from reward_recipes.planning import published, wording
+from reward_recipes.planning import formatting, published
 from reward_recipes.planning.advice import does_not_fit
-from reward_recipes.planning.job import Job
 from reward_recipes.planning.plan import Plan, make_plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.training.base_model import find_base_model
 from reward_recipes.training.method import Method, make_job, tokenize, training_tokenizer
@@ -17,7 +17,7 @@ from reward_recipes.training.preflight import notices, plan_problems
 from reward_recipes.training.saving.run_folder import RunFolder
 
 
-def plan_recipe(recipe: Method, subject: str, hardware: Hardware) -> tuple[Job, Plan]:
+def plan_recipe(recipe: Method, subject: str, hardware: Hardware) -> tuple[RunSpec, Plan]:
     """Plan as `train` would, and refuse what it would. The data, the tokenizer and access to Llama may be missing."""
     folder = RunFolder(recipe)
     recipe, inputs = folder.with_resumed_settings(recipe), None
@@ -37,14 +37,14 @@ def plan_recipe(recipe: Method, subject: str, hardware: Hardware) -> tuple[Job, 
     return job, plan
 
 
-def report(planned: Sequence[tuple[Job, Plan]], machine: wording.Machine, command: str) -> tuple[str, bool]:
+def report(planned: Sequence[tuple[RunSpec, Plan]], machine: formatting.Machine, command: str) -> tuple[str, bool]:
     """Return the text for one run or a pipeline of them, and whether it fits. It ends with the verdict."""
     plans = [plan for _, plan in planned]
-    parts = [part for plan in plans for part in (wording.describe(plan), "\n".join(_notes(plan)))]
-    parts += wording.disk_and_hours(plans, machine)
+    parts = [part for plan in plans for part in (formatting.describe(plan), "\n".join(_notes(plan)))]
+    parts += formatting.disk_and_hours(plans, machine)
     problems = list(dict.fromkeys(does_not_fit(job, plan) for job, plan in planned if plan.shortfalls))
-    problems += wording.disk_shortfalls(plans, Path(plans[0].job.recipe.output_dir), machine)
-    ending = problems or [f"{wording.it_fits(plans, machine)} To launch it:\n{command}"]
+    problems += formatting.disk_shortfalls(plans, Path(plans[0].job.recipe.output_dir), machine)
+    ending = problems or [f"{formatting.it_fits(plans, machine)} To launch it:\n{command}"]
     return "\n\n".join(filter(None, [*parts, *ending])), not problems
 
 

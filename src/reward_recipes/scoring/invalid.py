@@ -13,18 +13,18 @@ FLOOR = -100.0
 """The pay of an unreadable response that has no others to be ranked below. Reward models stay far above it."""
 
 
-def pay(scores: Sequence[Score], groups: Sequence[Hashable] | None = None) -> list[float]:
+def penalize_invalid(scores: Sequence[Score], groups: Sequence[Hashable] | None = None) -> list[float]:
     """Return each response's reward, or if the model could not read it whole, its group's worst reward less 1.
 
     `groups` names the group of each response: the samples that RL compares, which are those of one prompt. Leave it
     out where a group's other samples may be scored elsewhere.
     """
-    rewards = [score.reward if score.is_whole else None for score in scores]
-    return fill_unpaid(rewards, groups)
+    rewards = [score.reward if score.is_valid else None for score in scores]
+    return fill_invalid(rewards, groups)
 
 
-def fill_unpaid(rewards: Sequence[float | None], groups: Sequence[Hashable] | None = None) -> list[float]:
-    """Apply the rule of `pay` to rewards in which None stands for a response that could not be read whole."""
+def fill_invalid(rewards: Sequence[float | None], groups: Sequence[Hashable] | None = None) -> list[float]:
+    """Replace each None with its group's lowest reward minus 1."""
     floor = min([FLOOR, *(reward - PENALTY for reward in rewards if reward is not None)])
     if groups is None:
         return [floor if reward is None else reward for reward in rewards]

@@ -11,7 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from reward_recipes.backends.hardware import Hardware
-from reward_recipes.models.loading import skeleton
+from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import fused_experts, lora_targets, text_backbone
 from reward_recipes.models.source import ModelSource
 from reward_recipes.packing.check import why_not_packed
@@ -43,7 +43,7 @@ class Shape:
 
 def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
     """Build the model on the meta device, which reads no weights, and count."""
-    model = skeleton(source, policy=recipe.trains_policy)
+    model = meta_model(source, policy=recipe.trains_policy)
     config = model.config.get_text_config()
     widths = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     heads = getattr(widths, "num_attention_heads", 1)
@@ -89,7 +89,7 @@ def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSpec:
     recipe: Recipe
     source: ModelSource
     shape: Shape

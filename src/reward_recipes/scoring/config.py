@@ -19,7 +19,7 @@ from reward_recipes.packing.budget import fill_batches
 from reward_recipes.packing.check import Run, depends_on_length, try_enable_packing
 from reward_recipes.scoring.devices import DeviceMap, choose_device_map, is_cpu
 from reward_recipes.tokens.encoding import (
-    PROBE,
+    SAMPLE_CONVERSATION,
     choose_pad_token,
     encode,
     load_tokenizer,
@@ -41,7 +41,7 @@ MAX_RESPONSES = 64
 
 
 @dataclass(frozen=True)
-class Setup:
+class ScorerConfig:
     source: ModelSource
     tokenizer: Any
     dtype: torch.dtype
@@ -120,7 +120,7 @@ def set_up(
     load_in_8bit: bool = False,
     chat_template: str | None = None,
     **for_reward_models: Any,
-) -> Setup:
+) -> ScorerConfig:
     """Settle the options of `RewardModel.load` that every scorer has, and refuse the others if they are set."""
     for name, value in for_reward_models.items():
         if value is not None and value is not False:
@@ -133,7 +133,9 @@ def set_up(
     quantization = _choose_quantization(source, load_in_4bit, load_in_8bit)
     chosen_dtype = _choose_dtype(source, dtype, is_cpu(device))
     device_map = choose_device_map(device, source, chosen_dtype, quantization)
-    return Setup(source, tokenizer, chosen_dtype, device_map, quantization, max_length or context or UNSTATED_CONTEXT)
+    return ScorerConfig(
+        source, tokenizer, chosen_dtype, device_map, quantization, max_length or context or UNSTATED_CONTEXT
+    )
 
 
 def _choose_quantization(source: ModelSource, load_in_4bit: bool, load_in_8bit: bool) -> dict[str, Any] | None:
@@ -171,12 +173,12 @@ def pad_id(source: ModelSource, tokenizer: Any) -> int:
     if configured is not None and configured >= 0:
         return configured
     # With no pad id Transformers reads the very last token, so any id but that token's will do.
-    last_token = encode(tokenizer, [PROBE])[0][-1]
+    last_token = encode(tokenizer, [SAMPLE_CONVERSATION])[0][-1]
     return 1 if last_token == 0 else 0
 
 
 def skips_last_token(source: ModelSource, tokenizer: Any) -> bool:
-    return pad_id(source, tokenizer) == encode(tokenizer, [PROBE])[0][-1]
+    return pad_id(source, tokenizer) == encode(tokenizer, [SAMPLE_CONVERSATION])[0][-1]
 
 
 def parse_packing(packing: bool | str) -> bool | str:

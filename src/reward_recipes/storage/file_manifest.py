@@ -1,4 +1,4 @@
-"""The ledger of an output folder: a hash of each file that a command wrote there.
+"""The manifest of an output folder: a hash of each file that a command wrote there.
 
 A name cannot show whether a file is ours, since users edit a README and add files of their own. Its content can.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 from reward_recipes.errors import warn
 from reward_recipes.storage.hashing import json_hash
 
-LEDGER, VERSION = ".written.json", 1
+FILE, VERSION = ".written.json", 1
 # Nobody edits these by hand, and a copy of them could fill the disk.
 _WEIGHTS = re.compile(r".*\.safetensors|checkpoint-\d+")
 
@@ -36,20 +36,20 @@ def _content_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_ledger(folder: Path) -> list[Entry] | None:
-    """Return None if the folder has no readable ledger. Releases up to 51d7d28 wrote none."""
+def read_manifest(folder: Path) -> list[Entry] | None:
+    """Return None if the folder has no readable manifest. Releases up to 51d7d28 wrote none."""
     try:
-        return [(name, digest) for name, digest in json.loads((folder / LEDGER).read_bytes())["files"]]
+        return [(name, digest) for name, digest in json.loads((folder / FILE).read_bytes())["files"]]
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def not_ours(folder: Path, paths: Sequence[Path]) -> list[Path]:
-    """Return those of `paths` that may hold the user's work. Without a ledger, that is everything but weights."""
-    ledger = read_ledger(folder)
-    if ledger is None:
+    """Return those of `paths` that may hold the user's work. Without a manifest, that is everything but weights."""
+    manifest = read_manifest(folder)
+    if manifest is None:
         return [path for path in paths if not _WEIGHTS.fullmatch(path.name)]
-    return [path for path, entry in zip(paths, entries_for(paths), strict=True) if entry not in ledger]
+    return [path for path, entry in zip(paths, entries_for(paths), strict=True) if entry not in manifest]
 
 
 def move_aside(folder: Path, paths: Sequence[Path]) -> None:

@@ -1,0 +1,1 @@
+"""A reward model as the reward of an RL trainer."""
