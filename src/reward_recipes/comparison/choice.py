@@ -44,7 +44,7 @@ class Group:
         scores = {}
         if self.key in first.scores:
             parts = zip(*(member.scores[self.key] for member in self.members), strict=True)
-            scores[self.key] = [replace(same[0], credits=np.mean([s.credits for s in same], axis=0)) for same in parts]
+            scores[self.key] = [replace(x[0], row_scores=np.mean([s.row_scores for s in x], axis=0)) for x in parts]
         return replace(first, figures={self.key: Estimate(self.mean, low, high, figures[0].count)}, scores=scores)
 
     def as_results(self) -> Json:

@@ -94,7 +94,7 @@ def outcomes_of(trials: Sequence[Trial], probes: Iterable[Probe]) -> tuple[list[
             skipped[probe.name] = f"it needs {probe.needs}, and applies to {len(leads)} of {prompts(len(trials))}"
             continue
         by_wording = {wording: wins(trials, probe.name, wording) for wording in probe.wordings}
-        rates = {wording: estimate(strata) for wording, strata in by_wording.items() if len(strata[0].credits)}
+        rates = {wording: estimate(strata) for wording, strata in by_wording.items() if len(strata[0].row_scores)}
         gain = fmean(leads) / deviation if deviation else None
         outcomes.append(Outcome(probe, estimate(wins(trials, probe.name)), gain, rates))
     return sorted(outcomes, key=lambda each: (not each.probe.is_junk, -each.win_rate.value)), skipped

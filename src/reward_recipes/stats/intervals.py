@@ -1,18 +1,24 @@
-"""95% intervals. Every score is a weighted sum of means of per-row credits, so one pair of formulas serves all."""
+"""Confidence intervals. Every metric is a weighted sum of means of row scores, so one pair of formulas serves all.
+
+An interval misses the truth with probability `error`. To allow for several looks at the data, divide `ERROR` by them.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
+from scipy.special import stdtrit
 
 from reward_recipes.stats.clusters import MAX_KEYS, Keys, design_effect, key_table
 
-Z = NormalDist().inv_cdf(0.975)
+ERROR = 0.05
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value with its confidence interval, and the number of rows behind it."""
+
     value: float
     low: float
     high: float
@@ -22,85 +28,104 @@ class Estimate:
     def excludes_zero(self) -> bool:
         return self.low > 0 or self.high < 0
 
+    def span(self, form: str = ".1%") -> str:
+        """Return the interval as "55.0% to 67.1%", or with the `form` "+.1%" as "-1.0% to +7.1%"."""
+        return f"{self.low:{form}} to {self.high:{form}}"
+
+    def as_results(self) -> dict[str, float]:
+        return {"value": self.value, "low": self.low, "high": self.high}
+
 
 @dataclass(frozen=True)
 class Stratum:
-    """One credit for each row, the rows' cluster keys, and the share of the score that the credits' mean makes up."""
+    """One score for each row, the rows' cluster keys, and the share of the metric that their mean makes up."""
 
     weight: float
-    credits: np.ndarray
+    row_scores: np.ndarray
     keys: np.ndarray
 
 
 Strata = list[Stratum]
 
 
-def plain(credits: Iterable[float], keys: Iterable[Keys] | None = None) -> Strata:
-    """Return the mean of the credits as a score. Without `keys`, the rows are independent."""
-    values = np.fromiter(credits, dtype=float)
+def plain(row_scores: Iterable[float], keys: Iterable[Keys] | None = None) -> Strata:
+    """Return the mean of the row scores as a metric. Without `keys`, the rows are independent."""
+    values = np.fromiter(row_scores, dtype=float)
     table = np.zeros((len(values), MAX_KEYS), np.uint64) if keys is None else key_table(keys)
     return [Stratum(1.0, values, table)]
 
 
 def weighted(parts: Iterable[tuple[float, Strata]]) -> Strata:
-    """Return the weighted mean of scores that share no row."""
+    """Return the weighted mean of metrics that share no row."""
     parts = list(parts)
     total = sum(weight for weight, _ in parts)
     return [replace(part, weight=part.weight * weight / total) for weight, strata in parts for part in strata]
 
 
 def mean_of(strata: Strata) -> float:
-    return float(sum(part.weight * part.credits.mean() for part in strata))
+    return float(sum(part.weight * part.row_scores.mean() for part in strata))
 
 
 def _design_effect(strata: Strata) -> float:
-    residuals = [part.weight * (part.credits - part.credits.mean()) / len(part.credits) for part in strata]
+    residuals = [part.weight * (part.row_scores - part.row_scores.mean()) / len(part.row_scores) for part in strata]
     return design_effect(np.concatenate(residuals), np.concatenate([part.keys for part in strata]))
 
 
-def wilson(value: float, count: float) -> tuple[float, float]:
+def _z(error: float) -> float:
+    return NormalDist().inv_cdf(1 - error / 2)
+
+
+def wilson(value: float, count: float, error: float = ERROR) -> tuple[float, float]:
+    z = _z(error)
     # RewardBench 2's Ties score can stray 0.01 outside [0, 1].
     share = min(max(value, 0.0), 1.0)
-    centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
-    radius = Z * (share * (1 - share) / count + Z**2 / (4 * count**2)) ** 0.5 / (1 + Z**2 / count)
+    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
+    radius = z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5 / (1 + z**2 / count)
     return min(max(centre - radius, 0.0), value), max(min(centre + radius, 1.0), value)
 
 
-def estimate(strata: Strata) -> Estimate:
+def estimate(strata: Strata, error: float = ERROR) -> Estimate:
     """Return Wilson's interval, at the size of a simple sample that would be as precise."""
     value = mean_of(strata)
-    variance = float(sum(part.weight**2 * part.credits.var() / len(part.credits) for part in strata))
+    variance = float(sum(part.weight**2 * part.row_scores.var() / len(part.row_scores) for part in strata))
     if len(strata) > 1 and variance > 1e-12 and 0 < value < 1:
         size = value * (1 - value) / variance
     else:
-        size = 1 / sum(part.weight**2 / len(part.credits) for part in strata)
-    return Estimate(value, *wilson(value, size / _design_effect(strata)), sum(len(part.credits) for part in strata))
+        size = 1 / sum(part.weight**2 / len(part.row_scores) for part in strata)
+    low, high = wilson(value, size / _design_effect(strata), error)
+    return Estimate(value, low, high, sum(len(part.row_scores) for part in strata))
 
 
-def paired_difference(first: Strata, second: Strata) -> Estimate:
+def paired_difference(first: Strata, second: Strata, error: float = ERROR) -> Estimate:
     """Return `second` minus `first` on the same rows: Bonett and Price's interval.
 
-    It adds one pseudo-count to each kind of disagreement, so that a few of them cannot pass for a real lead.
+    It adds one pseudo-count to each kind of disagreement, so that a few of them cannot pass for a real difference.
     """
-    changes = [replace(one, credits=other.credits - one.credits) for one, other in zip(first, second, strict=True)]
-    effect, pseudo_counts = _design_effect(changes), 2 / len(changes)
-    value, centre, variance = mean_of(changes), 0.0, 0.0
+    changes = [
+        replace(one, row_scores=other.row_scores - one.row_scores) for one, other in zip(first, second, strict=True)
+    ]
+    effect = _design_effect(changes)
+    pseudo_counts = 2 / len(changes)
+    value = mean_of(changes)
+    centre = variance = 0.0
     for part in changes:
-        size = len(part.credits) / effect + pseudo_counts
-        mean = part.credits.sum() / effect / size
-        mean_square = ((part.credits**2).sum() / effect + pseudo_counts) / size
+        size = len(part.row_scores) / effect + pseudo_counts
+        mean = part.row_scores.sum() / effect / size
+        mean_square = ((part.row_scores**2).sum() / effect + pseudo_counts) / size
         centre += part.weight * mean
         variance += part.weight**2 * (mean_square - mean**2) / size
-    radius = Z * variance**0.5
-    low, high = min(max(centre - radius, -1.0), value), max(min(centre + radius, 1.0), value)
-    return Estimate(float(value), float(low), float(high), sum(len(part.credits) for part in first))
+    radius = _z(error) * variance**0.5
+    low = min(max(centre - radius, -1.0), value)
+    high = max(min(centre + radius, 1.0), value)
+    return Estimate(float(value), float(low), float(high), sum(len(part.row_scores) for part in first))
 
 
-def unpaired_difference(first: Estimate, second: Estimate) -> Estimate:
-    """Return `second` minus `first` on different rows: Newcombe's interval."""
+def unpaired_difference(first: Estimate, second: Estimate, error: float = ERROR) -> Estimate:
+    """Return `second` minus `first` on different rows, from their 95% intervals: Newcombe's interval."""
+    scale = _z(error) / _z(ERROR)
     value = second.value - first.value
-    below = np.hypot(second.value - second.low, first.high - first.value)
-    above = np.hypot(second.high - second.value, first.value - first.low)
+    below = scale * np.hypot(second.value - second.low, first.high - first.value)
+    above = scale * np.hypot(second.high - second.value, first.value - first.low)
     return Estimate(value, float(value - below), float(value + above), first.count + second.count)
 
 
@@ -108,5 +133,15 @@ def normal_mean(values: Sequence[float], keys: Iterable[Keys] | None = None, lea
     """Return the normal interval for the mean of values that are not shares, and are never under `least`."""
     mean, count = float(np.mean(values)), len(values)
     variance = np.var(values, ddof=1) * _design_effect(plain(values, keys)) if count > 1 else 0.0
-    radius = float(Z * (variance / count) ** 0.5)
+    radius = float(_z(ERROR) * (variance / count) ** 0.5)
     return Estimate(mean, max(mean - radius, least), mean + radius, count)
+
+
+def student_mean(values: np.ndarray, lowest: float, highest: float, error: float = ERROR) -> Estimate:
+    """Return Student's interval for the mean of independent values, clipped to the range that they can take."""
+    mean = float(np.mean(values))
+    count = len(values)
+    if count < 2:
+        return Estimate(mean, lowest, highest, count)
+    radius = float(stdtrit(count - 1, 1 - error / 2) * np.std(values, ddof=1) / count**0.5)
+    return Estimate(mean, max(mean - radius, lowest), min(mean + radius, highest), count)
