@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reward_recipes.data.files.memory import Data
     from reward_recipes.data.layouts.options import Options
     from reward_recipes.data.prep.report import Prepared
 
 
 def prepare(
-    sources: Sequence[str | Path] | str | Path,
+    sources: "Data | Sequence[Data]",
     out: str | Path,
     options: "Options | None" = None,
     overwrite: bool = False,

@@ -40,7 +40,7 @@ def sample_of(source: DataSource, options: Options, error: UserError) -> DataSou
     rows: list[tuple[int, Row]] = []
     named = []
     with suppress(UserError):  # The rows before a fault in the file itself still serve.
-        scanned = (row for path in source.files for row in intake.scan(path))
+        scanned = (row for path in source.parts for row in intake.scan(path))
         for number, row in enumerate(islice(scanned, max(SCANNED_ROWS, _row_number(error)))):
             if is_about(error, row):
                 named.append((number, row))
@@ -49,7 +49,7 @@ def sample_of(source: DataSource, options: Options, error: UserError) -> DataSou
             elif (place := draw.randint(FIRST_ROWS, number)) < len(rows):  # reservoir sampling
                 rows[place] = (number, row)
     sample = [row for _, row in sorted(rows + named, key=lambda numbered: numbered[0])]
-    return replace(source, files={Path(source.name): None} if sample else {}, sample=sample)
+    return replace(source, files={Path(source.name): None} if sample else {}, tables={}, sample=sample)
 
 
 def is_about(error: UserError, row: Row) -> bool:

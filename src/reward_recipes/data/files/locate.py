@@ -1,13 +1,15 @@
-"""A file, a folder, a hub id or `sample` to the files that hold its rows."""
+"""A file, a folder, a hub id, `sample` or data in memory to the files or tables that hold its rows."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from reward_recipes.data.files.hub import fetch_files
+from reward_recipes.data.files.memory import Data, MemoryTable, as_table
 from reward_recipes.data.files.rows import Row
 from reward_recipes.errors import UserError, check_is_utf8, suggestion
 from reward_recipes.storage.hub import is_local_name
@@ -25,29 +27,70 @@ _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|d
 class DataSource:
     name: str
     files: dict[Path, str | None]  # each with the split that its name gives it
-    root: Path
-    unread: Sequence[str] = ()  # data files in the folder that are no part of it
+    folder: Path | None = None  # that holds the files, unless a single file was named
+    unread: Sequence[str] = ()  # data files in the folder, or splits in memory, that are no part of it
+    tables: dict[MemoryTable, str | None] = field(default_factory=dict)  # in place of files, for data in memory
     sample: Sequence[Row] = ()  # Rows that stand in for its one file, when options are only being tried.
 
+    @property
+    def parts(self) -> dict[Path | MemoryTable, str | None]:
+        """Its files or tables, each with its split. `read_rows` and `file_fingerprint` take either."""
+        return {**self.files, **self.tables}
 
-def locate(source: str | Path, kind: str | None = None) -> DataSource:
-    """Return the files of `source`. Where it keeps several kinds of data, `kind` says which is wanted."""
-    name, path = str(source), Path(source).expanduser()
+    @property
+    def is_one_table(self) -> bool:
+        """Whether it is a single file or table, and not a folder or a `DatasetDict` with splits."""
+        return self.folder is None and not any(self.parts.values())
+
+    @property
+    def prepared(self) -> Path | None:
+        """Its folder, if `prep` wrote that."""
+        return self.folder if self.folder and (self.folder / "manifest.json").is_file() else None
+
+    def name_of(self, part: Path | MemoryTable) -> str:
+        return part.relative_to(self.folder).as_posix() if self.folder and isinstance(part, Path) else part.name
+
+    @property
+    def root(self) -> Path:
+        return self.folder or next(iter(self.files)).parent
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def locate(source: Data, kind: str | None = None) -> DataSource:
+    """Return the files or tables of `source`. Where it keeps several kinds of data, `kind` says which is wanted."""
+    if not isinstance(source, str | os.PathLike):
+        return locate_in_memory(source, kind, f"the {type(source).__name__}")
+    name = os.fspath(source)
+    path = Path(source).expanduser()
     if source == "sample":
         name, path = "the bundled sample (synthetic, model-labelled)", SAMPLE
     elif not path.exists():
         return _on_the_hub(name, kind)
     if not path.is_dir():
-        return DataSource(name, {path: None}, path.parent)
+        return DataSource(name, {path: None})
     if not (path / "manifest.json").exists() and (path / "pairs" / "manifest.json").exists():
         path /= kind or "pairs"
     names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
     check_is_utf8(_data_files(names))
-    chosen = _choose(names, kind)
+    chosen = _choose(_data_files(names), kind)
     if not chosen:
         raise UserError(f"{name} holds no data files (.jsonl, .json, .csv, .tsv, .parquet, .xlsx). Name one directly.")
     unread = [file for file in _data_files(names) if file not in chosen]
     return DataSource(name, {path / file: split for file, split in chosen.items()}, path, unread)
+
+
+def locate_in_memory(data: object, kind: str | None, name: str) -> DataSource:
+    if not isinstance(data, Mapping):
+        return DataSource(name, {}, tables={as_table(data, name): None})
+    splits = {str(split): rows for split, rows in data.items()}
+    if type(data) is dict and not any(map(_split_in, splits)):
+        raise UserError(f"{name} has no split such as `train`. If it holds columns, pass `Dataset.from_dict` of it.")
+    chosen = _choose(list(splits), kind)
+    tables = {as_table(splits[key], f"{name}'s {key} split"): split for key, split in chosen.items()}
+    return DataSource(name, {}, unread=[key for key in splits if key not in chosen], tables=tables)
 
 
 def _on_the_hub(name: str, kind: str | None) -> DataSource:
@@ -57,7 +100,7 @@ def _on_the_hub(name: str, kind: str | None) -> DataSource:
         siblings = map(str, parent.iterdir()) if parent.is_dir() else ()
         raise UserError(f"{name} does not exist. Name a file, a folder or a hub id.{suggestion(name, siblings)}")
     repo_id, revision = hub_id
-    folder, names = fetch_files(repo_id, lambda names: list(_choose(names, kind)), revision)
+    folder, names = fetch_files(repo_id, lambda names: list(_choose(_data_files(names), kind)), revision)
     _check_has_every_shard(repo_id, names)
     files = {folder / file: split for file, split in _choose(names, kind).items()}
     return DataSource(f"{repo_id}@{folder.name}", files, folder)
@@ -85,8 +128,7 @@ def _data_files(names: list[str]) -> list[str]:
 
 
 def _choose(names: list[str], kind: str | None) -> dict[str, str | None]:
-    """Return the files of a folder or repository to read, each with its split."""
-    names = _data_files(names)
+    """Return those to read among a folder's data files or a `DatasetDict`'s splits, each with its split here."""
     # HelpSteer and UltraFeedback keep several kinds of data in one repository.
     preferences = [name for name in names if name.startswith("preference/") or "_prefs" in name]
     principles = [name for name in names if name.startswith("principle/")]

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from reward_recipes.chat.spellings import drop_nulls
 from reward_recipes.data.files import tables, workbooks
+from reward_recipes.data.files.memory import MemoryTable
 from reward_recipes.data.files.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, make_row, unreadable
 from reward_recipes.errors import UserError, warn
 from reward_recipes.storage.charsets import detect_encoding
@@ -27,18 +28,24 @@ _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = (b"\xd0\xcf\x11\xe0", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")  # xls, bzip2, zstd and PDF
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path | MemoryTable) -> Iterator[Row]:
     """Yield every row that is not empty, in order. A row that cannot be read is an error."""
     yield from map(Row.readable, scan_rows(path))
 
 
 def scan_rows(
-    path: Path, expected: Collection[str] = (), encoding: str | None = None, note: Callable[[str], None] = warn
+    path: Path | MemoryTable,
+    expected: Collection[str] = (),
+    encoding: str | None = None,
+    note: Callable[[str], None] = warn,
 ) -> Iterator[Row]:
     """Yield bad rows too, each with its `fault`. `expected` names help to find a table's header.
 
     `note` is told of each sheet that is not read.
     """
+    if isinstance(path, MemoryTable):
+        yield from path.rows()
+        return
     with _open(Path(path)) as stream:
         magic = stream.read(len(_LFS_POINTER))
         stream.seek(0)
@@ -65,8 +72,10 @@ def scan_rows(
             raise UserError(f"{path} has broken characters, or is cut short. Save it again as UTF-8.") from None
 
 
-def file_fingerprint(path: Path) -> str:
-    """Return the SHA-256 of the file's bytes."""
+def file_fingerprint(path: Path | MemoryTable) -> str:
+    """Return the SHA-256 of a file's bytes, or of the rows of a table in memory."""
+    if isinstance(path, MemoryTable):
+        return path.fingerprint()
     try:
         with Path(path).open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -137,32 +137,37 @@ def parsed(cell: Any) -> Any:
 
 def checked(value: Any, depth: int = 0) -> Any:
     """Return `value` in JSON's types, or raise a ValueError that says why it cannot be used."""
+    if value is None or type(value) in (int, bool):
+        return value
     if isinstance(value, str):
         if not value.isascii():
             try:
                 value.encode()
             except UnicodeEncodeError:
                 raise ValueError("the text has a broken character. Mend it, and save the file as UTF-8.") from None
-        return value
+        return str(value) if hasattr(value, "tolist") else value
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {checked(str(key)): checked(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [checked(item, depth + 1) for item in value]
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, and tensors
+        return checked(value.tolist(), depth + 1)
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     if isinstance(value, bytes):
         return checked(value.decode(errors="surrogateescape"))
-    return value if value is None or isinstance(value, int | float) else str(value)
+    return value if isinstance(value, int | float) else str(value)
 
 
 def make_row(record: Any, where: str, decimal_comma: bool = False) -> Row:
-    if not isinstance(record, dict):
+    if not isinstance(record, Mapping):
         return unreadable(where, f'{shown(record)} is not an object. Write each row as {{"prompt": ...}}.', record)
     original: dict[str, Any] = {}
     headers: dict[str, str] = {}
-    for name, value in record.items():
+    for key, value in record.items():
+        name = str(key)
         try:
             original[name] = checked(value)
         except ValueError as error:

@@ -23,6 +23,10 @@ _NEMO_TURN = re.compile(r"(?m)^[^\S\n]*<extra_id_[01]>(User|Assistant|System)(?=
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
+class MissingResponseError(InvalidRow):
+    """A row has a prompt, and nothing that answers it."""
+
+
 def as_messages(value: Any, role: str, where: str) -> list[Message]:
     """Return a cell as messages. Text becomes one message from `role`; a user's text is split at turn markers."""
     if isinstance(value, NotAvailable | FormattedNumber):
@@ -207,7 +211,8 @@ def exchange_of(row: Row) -> tuple[list[Message], list[Message]]:
         turns = _history(row) + turns
     turns = with_system(row, turns)
     if len(turns) < 2 or turns[-1]["role"] != "assistant":
-        raise row.invalid(column, "there is no response. Add a `response` column, or end with the assistant's message.")
+        fix = "Add a `response` column, or end with the assistant's message."
+        raise MissingResponseError(f"{row.at(column)}: there is no response. {fix}")
     return turns[:-1], turns[-1:]
 
 

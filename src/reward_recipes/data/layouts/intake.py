@@ -10,6 +10,7 @@ from typing import Any
 from reward_recipes.chat.spellings import TEXT_ONLY
 from reward_recipes.data.files.columns import standard_name, standardised, with_nested_columns
 from reward_recipes.data.files.locate import DataSource
+from reward_recipes.data.files.memory import MemoryTable
 from reward_recipes.data.files.read import scan_rows
 from reward_recipes.data.files.rows import Row, Text, is_blank, make_row, normalize_column_name, parsed, unreadable
 from reward_recipes.data.layouts.cells import is_alpaca, looks_like_messages
@@ -49,7 +50,7 @@ class Intake:
 
     def read(self, source: DataSource) -> Iterator[tuple[int, Row, str | None]]:
         """Yield each row's number, the row under standard names, and its split."""
-        for path, file_split in source.files.items():
+        for path, file_split in source.parts.items():
             rows = source.sample or self.scan(path)
             for number, row in _with_text_columns(self._standard_rows(rows)):
                 yield number, row, _split_of(row, file_split)
@@ -59,7 +60,7 @@ class Intake:
         rows = (row for _, row, _ in Intake(self.options).read(source) if not row.fault)
         return list(islice(rows, COLUMNS_JUDGED_BY))
 
-    def scan(self, path: Path) -> Iterator[Row]:
+    def scan(self, path: Path | MemoryTable) -> Iterator[Row]:
         """Yield the file's rows under its own names, apart from empty ones."""
         options = self.options
         expected = {normalize_column_name(name) for name in (*options.columns.values(), *options.attributes)}

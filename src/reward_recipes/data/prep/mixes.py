@@ -15,13 +15,13 @@ MAX_REPEATS = 100
 OTHER_SCALE = 2.0  # the ratio of two sources' greatest strengths from which they are on different scales
 
 
-def source_names(sources: Sequence[str | Path]) -> list[str]:
+def source_names(sources: Sequence[str]) -> list[str]:
     """Return each one's last part, such as its file's name, or all of it where that would be ambiguous."""
     short = [Path(str(source).partition("@")[0]).name for source in sources]
     return [name if short.count(name) == 1 else str(source) for name, source in zip(short, sources, strict=True)]
 
 
-def take(entries: list[Entry], counts: Mapping[str, int], sources: Sequence[str | Path], seed: int) -> None:
+def take(entries: list[Entry], counts: Mapping[str, int], sources: Sequence[str], seed: int) -> None:
     """Give each named source that many training rows, and its ties in the same proportion."""
     names = source_names(sources)
     for name, count in counts.items():

@@ -1,9 +1,10 @@
 """Sources to a prepared folder, with every row accounted for."""
 
 import json
+import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +13,8 @@ from uuid import uuid4
 from reward_recipes.data.advice.advise import Caller, advising
 from reward_recipes.data.advice.spelling import as_keywords
 from reward_recipes.data.benchmarks import find_benchmark_files
-from reward_recipes.data.files.locate import DataSource, locate
+from reward_recipes.data.files.locate import DataSource, is_path, locate, locate_in_memory
+from reward_recipes.data.files.memory import Data
 from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.layouts.examples import Record
 from reward_recipes.data.layouts.intake import Intake
@@ -43,7 +45,7 @@ def _pass_keywords(options: Options) -> str:
 
 
 def prepare(
-    sources: Sequence[str | Path] | str | Path,
+    sources: "Data | Sequence[Data]",
     out: str | Path,
     options: Options | None = None,
     overwrite: bool = False,
@@ -58,10 +60,9 @@ def prepare(
     would type them, for the advice in an error.
     """
     options, out = options or Options(), Path(out)
-    sources = [sources] if isinstance(sources, str | Path) else sources
     if not reuse:
         PREPARED.check_is_free(out, overwrite)
-    located = [locate(source, kind_to_locate(options)) for source in sources]
+    typed_names, located = _locate_all(sources, kind_to_locate(options))
     PREPARED.check_inputs(out, (path for source in located for path in source.files))
     benchmark_files = [path for name in options.benchmarks for path in find_benchmark_files(name)[1]]
     inputs = _inputs(located, benchmark_files, options)
@@ -71,8 +72,8 @@ def prepare(
     benchmark_prompts = [prompt for path in benchmark_files for _, prompt in read_prompts(path)]
     benchmark = BenchmarkIndex(benchmark_prompts) if benchmark_files else None
     with PREPARED.writing(out, overwrite) as stage, tempfile.TemporaryFile(dir=stage) as spool:
-        intake, ledger = Intake(options), Ledger(spool, options, mixes.source_names(sources), benchmark)
-        with advising(read_examples, located, options, Caller(list(map(str, sources)), str(out), spell, takes=None)):
+        intake, ledger = Intake(options), Ledger(spool, options, mixes.source_names(typed_names), benchmark)
+        with advising(read_examples, located, options, Caller(typed_names, str(out), spell, takes=None)):
             reader = choose_reader(located, intake)
             for index, source in enumerate(located):
                 for example in reader.examples(source, intake):
@@ -84,7 +85,7 @@ def prepare(
         how_split = assign_splits(ledger.kept(), options) if ledger.kept() else ""
         findings |= audit.findings(ledger.kept())
         checks = audit.apply(findings, options.drop)
-        mixes.take(ledger.kept(), options.take, sources, options.seed)
+        mixes.take(ledger.kept(), options.take, typed_names, options.seed)
         accounts = ledger.accounts(intake, located[0].name)
         _check_labels(reader.kind, ledger.kept(ties=False), options)
         if not options.margins:
@@ -107,10 +108,29 @@ def prepare(
             **_how_it_was_read(intake, ledger, located),
             "inputs": inputs,
         }
-        if len(sources) > 1:
+        if len(located) > 1:
             manifest["by_source"] = mixes.by_source(ledger.kept(ties=False), findings, list(ledger.source_names))
         describe_folder(stage, list(ledger.columns), manifest)
     return Prepared(out, read_manifest(out))
+
+
+def _locate_all(sources: "Data | Sequence[Data]", kind: str | None) -> tuple[list[str], list[DataSource]]:
+    """Return what the user calls each source, and the source. A list is a mix, unless it is a list of rows."""
+    is_mix = isinstance(sources, list | tuple) and any(map(_is_source, sources[:1]))
+    mix = list(sources) if is_mix else [sources]
+    names, located = [], []
+    for number, source in enumerate(mix, 1):
+        if is_path(source) or len(mix) == 1:
+            located.append(locate(source, kind))
+        else:
+            located.append(locate_in_memory(source, kind, f"source {number}"))
+        names.append(os.fspath(source) if is_path(source) else located[-1].name)
+    return names, located
+
+
+def _is_source(item: object) -> bool:
+    """Whether a list's item is a source, and not a row. A `DatasetDict` is a dict too, but has `column_names`."""
+    return not isinstance(item, Mapping) or hasattr(item, "column_names")
 
 
 def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options) -> Record:
@@ -121,9 +141,9 @@ def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options)
         given["transform"] = file_fingerprint(file) if file.is_file() else uuid4().hex
     inputs = {
         "files": [
-            {"name": path.relative_to(source.root).as_posix(), "sha256": file_fingerprint(path)}
+            {"name": source.name_of(part), "sha256": file_fingerprint(part)}
             for source in sources
-            for path in source.files
+            for part in source.parts
         ],
         "benchmarks": list(map(file_fingerprint, benchmarks)),
         "split_like": options.split_like and read_manifest(Path(options.split_like))["fingerprint"],
