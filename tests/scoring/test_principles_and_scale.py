@@ -1,13 +1,15 @@
 import shutil
+from importlib.resources import files
 
 import pytest
 import torch
 from runs import CONVERSATIONS, read_lines, write_rows
-from tiny import chat, plain_rewards, tiny_model
+from tiny import chat, plain_rewards, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from reward_recipes import RewardModel, UserError, reward_function
 from reward_recipes.models.source import RewardModelMetadata
+from reward_recipes.tokens.principles import render_for_reward, template_with_principle
 
 AWKWARD = 'It is "kind", {{ 7 * 7 }} %} \\n\nüñï 😀'
 
@@ -39,6 +41,22 @@ def test_a_language_model_is_scored_by_yes_less_no_and_exports_as_a_classifier(t
     assert RewardModel.load(export).score(CONVERSATIONS) == expected
     other = nvidia_rewards(folder, CONVERSATIONS, "humour")
     assert RewardModel.load(export, principle="humour").score(CONVERSATIONS) == other
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano"])
+@pytest.mark.parametrize(
+    "response",
+    [{"content": "<think>\nOstend\n</think>\n\nTen miles."}, {"content": "Ten miles.", "reasoning_content": "Ostend"}],
+)
+def test_the_question_does_not_hide_the_reasoning_from_us_or_from_an_export(name, response):
+    template = (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+    earlier = chat("Hello", "<think>\nBruges\n</think>\n\nHi")
+    conversation = [*earlier, {"role": "user", "content": "Is it far?"}, {"role": "assistant"} | response]
+    text = render_for_reward(tiny_tokenizer(template), conversation, None, "accuracy")
+    assert text.index("Ostend") < text.index("Ten miles.") < text.index("principle: accuracy")
+    assert "Bruges" not in text
+    exported = tiny_tokenizer(template_with_principle(template, "accuracy"))
+    assert exported.apply_chat_template(conversation, tokenize=False) == text
 
 
 def test_a_rows_own_principle_wins(tmp_path, cli, language_model):

@@ -1,7 +1,9 @@
 """Arguments in, one call, output out. Commands import what they need when they run, to keep `--help` quick."""
 
+import re
 import sys
 from importlib.metadata import version
+from itertools import takewhile
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +15,7 @@ from reward_recipes.cli.prep import prep
 from reward_recipes.cli.serve import ServeCommand, best_of_n, serve
 from reward_recipes.cli.train import TAKES_OVERRIDES, docs, init, plan, stages, train
 from reward_recipes.cli.use import expo, export, score
-from reward_recipes.errors import check_is_utf8, exit_on_user_error
+from reward_recipes.errors import UserError, check_is_utf8, exit_on_user_error
 
 
 class _Commands(TyperGroup):
@@ -24,6 +26,27 @@ class _Commands(TyperGroup):
             if getattr(option, "is_flag", False):
                 option.metavar = ""
         return command
+
+    def resolve_command(self, context: Any, words: list[str]) -> Any:
+        name, command, arguments = super().resolve_command(context, words)
+        if command:
+            _refuse_repeated_flags(command.params, arguments)
+        return name, command, arguments
+
+
+def _refuse_repeated_flags(parameters: list[Any], arguments: list[str]) -> None:
+    """Typer would keep a flag's last value, and drop the others in silence. A recipe's keys count as flags too."""
+    declared = {flag: parameter for parameter in parameters for flag in (*parameter.opts, *parameter.secondary_opts)}
+    seen = set()
+    for word in takewhile(lambda word: word != "--", arguments):
+        flag = word.partition("=")[0]
+        parameter = declared.get(flag) if flag.startswith("-") else None
+        if parameter is None and not re.fullmatch(r"--[\w-]+", flag):
+            continue
+        name = parameter.name if parameter else flag[2:].replace("-", "_")
+        if name in seen and not (parameter and parameter.multiple):
+            raise UserError(f"{flag} is given twice, and only one would count. Give it once.")
+        seen.add(name)
 
 
 HELP = "Train, evaluate and use reward models."

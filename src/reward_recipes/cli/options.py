@@ -1,13 +1,15 @@
 """Options that several commands share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from reward_recipes.errors import UserError
+from reward_recipes.scoring.options import LoadOptions
 
 Command = Callable[..., None]
 
@@ -36,6 +38,13 @@ Principle = Annotated[
     str | None, typer.Option(help="Ask whether each response meets this, such as `accuracy`. A row's own one wins.")
 ]
 Fast = Annotated[bool, typer.Option("--fast", help="For a justifier: read the verdict's odds, and write nothing.")]
+Normalise = Annotated[
+    bool, typer.Option("--normalise", "--normalize", help="Rescale by the validation mean and standard deviation.")
+]
+Dpo = Annotated[bool, typer.Option("--dpo", help="Score a language model by its mean log-probability.")]
+Reference = Annotated[
+    str | None, typer.Option(help="Score a DPO model by its summed log-ratio to this model. Implies --dpo.")
+]
 Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
 MaxCalls = Annotated[int | None, typer.Option(min=0, help="Stop after this many new model calls.")]
@@ -52,22 +61,51 @@ _LOADING = {
     "reward_logit": (RewardLogit, None),
     "principle": (Principle, None),
 }
+_OTHER_LOADING = {
+    "normalise": (Normalise, False),
+    "dpo": (Dpo, False),
+    "reference": (Reference, None),
+    "fast": (Fast, False),
+}
 
 
 def adding(options: dict[str, tuple[Any, Any]]) -> Callable[[Command], Command]:
     """Return a decorator that shows Typer these options in place of the command's `**keywords`."""
 
     def add(command: Command) -> Command:
-        own = [given for given in inspect.signature(command).parameters.values() if given.kind != given.VAR_KEYWORD]
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
         for name, (hint, default) in options.items():
-            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
-        vars(command)["__signature__"] = inspect.Signature(own)
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+        vars(command)["__signature__"] = inspect.Signature(parameters)
         return command
 
     return add
 
 
 with_loading_options = adding(_LOADING)
+
+
+def loads_a_model(*also: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Return a decorator that gives a command the loading flags, and passes them as its parameter `loading`.
+
+    Args:
+        also: Further fields of `LoadOptions` that the command takes: `normalise`, `dpo`, `reference` or `fast`.
+        without: The usual ones that do not apply to it.
+    """
+    flags = {name: flag for name, flag in _LOADING.items() if name not in without}
+    flags |= {name: _OTHER_LOADING[name] for name in also}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**keywords: Any) -> None:
+            loading = LoadOptions(**{name: keywords.pop(name) for name in flags})
+            command(loading=loading, **keywords)
+
+        parameters = inspect.signature(command).parameters.values()
+        vars(run)["__signature__"] = inspect.Signature([each for each in parameters if each.name != "loading"])
+        return adding(flags)(run)
+
+    return decorate
 
 
 def listed(text: str) -> list[str]:

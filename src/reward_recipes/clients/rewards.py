@@ -3,8 +3,9 @@
 import gc
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.clients.cache import CallCache, cache_key
@@ -13,7 +14,11 @@ from reward_recipes.clients.keys import server_token
 from reward_recipes.errors import UserError
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
-from reward_recipes.scoring.protocols import Principles, PrincipleScorer, Score
+from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
+from reward_recipes.scoring.protocols import Principles, Score, Scorer
+
+if TYPE_CHECKING:
+    from reward_recipes.scoring.reward_model import RewardModel
 
 CONVERSATIONS_PER_REQUEST, BYTES_PER_REQUEST = 64, 2**20
 
@@ -30,7 +35,11 @@ class RemoteScorer:
         return dict(self.info["rewards"])
 
     def score_in_detail(
-        self, conversations: Sequence[Conversation], tools: ToolsList = None, principles: Principles = None
+        self,
+        conversations: Sequence[Conversation],
+        tools: ToolsList = None,
+        principles: Principles = None,
+        row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
         columns: dict[str, Sequence[Any]] = {"conversations": conversations}
         if tools:
@@ -53,24 +62,32 @@ class RemoteScorer:
         return [Score(float(reward), *details) for reward, *details in rows]
 
 
-class Rewards:
-    """Checked at once, and loaded only if a reward is not stored. `options` are those of `RewardModel.load`."""
+def load_reward_model(name: str | Path, options: LoadOptions = DEFAULT_OPTIONS) -> "RewardModel | RemoteScorer":
+    """Load a model that gives a reward for one response: a folder, a hub id, or the address of a server."""
+    if is_address(str(name)):
+        options.refuse("has no effect on a server, which has loaded its model already. Give it to `serve`.")
+        return RemoteScorer(str(name))
+    from reward_recipes.scoring.reward_model import RewardModel
 
-    def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
-        self.name, self.options = name, options or {}
+    gc.collect()  # the model before this one, whose layers refer to each other
+    return RewardModel.from_options(name, options)
+
+
+class Rewards:
+    """A reward model that is checked at once, and loaded only if a reward is not stored. A server ignores `options`."""
+
+    def __init__(self, name: str, options: LoadOptions | dict[str, Any] = DEFAULT_OPTIONS) -> None:
+        options = LoadOptions(**options) if isinstance(options, dict) else options
+        self.name = name
+        self.options = options
         self.remote = RemoteScorer(name) if is_address(name) else None
         if self.remote:
             self.identity = cache_key(self.remote.describe())
             return
         from reward_recipes.models.foreign import find_reward_model
 
-        self.source = find_reward_model(
-            name,
-            self.options.get("trust_remote_code", False),
-            self.options.get("reward_logit"),
-            self.options.get("principle"),
-        )
-        changes = {key: value for key, value in self.options.items() if key not in ("device", "trust_remote_code")}
+        self.source = find_reward_model(name, options.trust_remote_code, options.reward_logit, options.principle)
+        changes = replace(options, device="auto", trust_remote_code=False).changed()
         self.identity = cache_key(self.source.fingerprint(), changes)
 
     def turn_markers(self) -> list[str]:
@@ -80,22 +97,17 @@ class Rewards:
         from reward_recipes.tokens.encoding import load_tokenizer
         from reward_recipes.tokens.omissions import turn_markers
 
-        return turn_markers(load_tokenizer(self.source, self.options.get("chat_template")))
+        return turn_markers(load_tokenizer(self.source, self.options.chat_template))
 
-    def load(self) -> PrincipleScorer:
-        if self.remote:
-            return self.remote
-        from reward_recipes.scoring.reward_model import RewardModel
-
-        gc.collect()  # the model before this one, whose layers refer to each other
-        return RewardModel.load(self.name, **self.options)
+    def load(self) -> Scorer:
+        return self.remote or load_reward_model(self.name, self.options)
 
     def cached_scores(self, cache: CallCache, conversations: Sequence[Conversation]) -> list[Score | None]:
         """Score the conversations that are not cached, and return all. A dry run returns None for those."""
         identity = self._identity_in(cache)
         keys = [cache_key("reward", identity, conversation) for conversation in conversations]
         cached = cache.get(keys)
-        if not self.remote and not self.options.get("max_length"):
+        if not self.remote and not self.options.max_length:
             # Releases up to 51d7d28 cut at 4,096 tokens by default, and those rewards are not of the whole text.
             keys = [cache_key(key, "whole") if cached.get(key, {}).get("truncated") else key for key in keys]
             cached = cache.get(keys)

@@ -18,6 +18,7 @@ from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.packing.check import Run, depends_on_length, try_enable_packing
 from reward_recipes.scoring.devices import DeviceMap, choose_device_map, is_cpu
+from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.tokens.encoding import (
     SAMPLE_CONVERSATION,
     choose_pad_token,
@@ -48,6 +49,21 @@ class ScorerConfig:
     device_map: DeviceMap
     quantization: dict[str, Any] | None
     max_length: int
+    packing: bool | str
+
+    @classmethod
+    def from_options(cls, source: ModelSource, options: LoadOptions = DEFAULT_OPTIONS) -> "ScorerConfig":
+        """Settle the options that every scorer has. A model without a reward head takes none of the others."""
+        if not source.has_head:
+            reason = f"is for a reward model, and {source.name} is not read as one here. Leave it out."
+            options.refuse(reason, "reward_logit", "principle", "normalise")
+        packing = parse_packing(options.packing)
+        tokenizer = load_tokenizer(source, options.chat_template)
+        max_length = _choose_max_length(source, tokenizer, options.max_length)
+        quantization = _choose_quantization(source, options.load_in_4bit, options.load_in_8bit)
+        dtype = _choose_dtype(source, options.dtype, is_cpu(options.device))
+        device_map = choose_device_map(options.device, source, dtype, quantization)
+        return cls(source, tokenizer, dtype, device_map, quantization, max_length, packing)
 
     @cached_property
     def markers(self) -> list[str]:
@@ -88,10 +104,10 @@ class ScorerConfig:
         together = batches(*chosen, self.token_budget(device), packed, unpacks)
         return alone + [[others[place] for place in batch] for batch in together]
 
-    def try_packing(self, model: Any, packing: bool | str, run: Run) -> bool:
+    def try_packing(self, model: Any, run: Run) -> bool:
         """Put `model` on the packed path if that is exact. Otherwise say why not, and return False."""
-        reason = try_enable_packing(model, packing, self.batched_length, run, self.dtype)
-        if reason and packing == "auto":
+        reason = try_enable_packing(model, self.packing, self.batched_length, run, self.dtype)
+        if reason and self.packing == "auto":
             print(f"Using padded batches for {self.source.name}: {reason}.", file=sys.stderr)
         return reason is None
 
@@ -111,31 +127,18 @@ class ScorerConfig:
         }
 
 
-def set_up(
-    source: ModelSource,
-    dtype: str = "auto",
-    device: str = "auto",
-    max_length: int | None = None,
-    load_in_4bit: bool = False,
-    load_in_8bit: bool = False,
-    chat_template: str | None = None,
-    **for_reward_models: Any,
-) -> ScorerConfig:
-    """Settle the options of `RewardModel.load` that every scorer has, and refuse the others if they are set."""
-    for name, value in for_reward_models.items():
-        if value is not None and value is not False:
-            flag = f"--{name.replace('_', '-')}"
-            raise UserError(f"{flag} is for a reward model, and {source.name} is not read as one here. Leave it out.")
-    tokenizer = load_tokenizer(source, chat_template)
+def set_up(source: ModelSource, **options: Any) -> ScorerConfig:
+    return ScorerConfig.from_options(source, LoadOptions(**options))
+
+
+def _choose_max_length(source: ModelSource, tokenizer: Any, max_length: int | None) -> int:
     context = position_limit(source.config, tokenizer)
-    if max_length is not None and not 2 <= max_length <= (context or math.inf):
-        raise UserError(f"max_length is {max_length}, but {source.name} takes from 2 to {context or math.inf} tokens.")
-    quantization = _choose_quantization(source, load_in_4bit, load_in_8bit)
-    chosen_dtype = _choose_dtype(source, dtype, is_cpu(device))
-    device_map = choose_device_map(device, source, chosen_dtype, quantization)
-    return ScorerConfig(
-        source, tokenizer, chosen_dtype, device_map, quantization, max_length or context or UNSTATED_CONTEXT
-    )
+    if max_length is None:
+        return context or UNSTATED_CONTEXT
+    limit = context or math.inf
+    if not 2 <= max_length <= limit:
+        raise UserError(f"max_length is {max_length}, but {source.name} takes from 2 to {limit} tokens.")
+    return max_length
 
 
 def _choose_quantization(source: ModelSource, load_in_4bit: bool, load_in_8bit: bool) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,20 @@ from reward_recipes.models.loading import load_policy
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
 from reward_recipes.packing.mixers import unpacked_mixers
-from reward_recipes.scoring.config import ScorerConfig, check_conversations, parse_packing, prompt_keys, set_up
+from reward_recipes.scoring.config import ScorerConfig, check_conversations, prompt_keys
 from reward_recipes.scoring.devices import choose_device_map
-from reward_recipes.scoring.protocols import Score
+from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import Principles, Score
 from reward_recipes.tokens.encoding import encode, load_tokenizer, response_start
-from reward_recipes.tokens.omissions import losses
+from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.tokens.prefixes import Ids
 
 
 class Policy:
     """A language model that gives the log-probability of responses."""
 
-    def __init__(self, setup: ScorerConfig, packing: bool | str) -> None:
+    def __init__(self, setup: ScorerConfig, packing: bool | str | None = None) -> None:
+        setup = setup if packing is None else replace(setup, packing=packing)
         source = setup.source
         if source.has_head or not is_decoder(source.config):
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")
@@ -39,7 +41,7 @@ class Policy:
         self.setup = setup
         self.unpacks = bool(unpacked_mixers(model))
         self.reader = ResponseLogprobs(model, model.get_input_embeddings().weight.device, torch.float64)
-        self.packed = setup.try_packing(model, packing, partial(self.reader.last_states, model))
+        self.packed = setup.try_packing(model, partial(self.reader.last_states, model))
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[Ids], starts: Sequence[int], prompts: Sequence[str]) -> np.ndarray:
@@ -54,9 +56,7 @@ class Policy:
 class ImplicitReward:
     """The sum of log π - log π_ref over the response's tokens; without a reference, the mean of log π."""
 
-    def __init__(
-        self, policy: Policy, reference: ModelSource | None, packing: bool | str = "auto", device: str = "auto"
-    ) -> None:
+    def __init__(self, policy: Policy, reference: ModelSource | None, device: str = "auto") -> None:
         self.policy = policy
         self.reference = reference
         self.reference_policy = None  # stays None for an adapter's own base, which is in memory already
@@ -64,24 +64,38 @@ class ImplicitReward:
         if reference and (base is None or base.fingerprint() != reference.fingerprint()):
             setup = policy.setup
             device_map = choose_device_map(device, reference, setup.dtype, setup.quantization)
-            self.reference_policy = Policy(replace(setup, source=reference, device_map=device_map), packing)
+            self.reference_policy = Policy(replace(setup, source=reference, device_map=device_map))
 
     @classmethod
     def load(cls, path: str | Path, reference: str | Path | None = None, **options: Any) -> "ImplicitReward":
-        """Load it with the `options` of `RewardModel.load`. Both models read the policy's template.
+        return cls.from_options(path, LoadOptions(reference=reference, **options))
 
-        A model that was trained here with `method: dpo` knows its reference.
-        """
-        packing = parse_packing(options.pop("packing", "auto"))
-        trust_remote_code = options.pop("trust_remote_code", False)
-        setup = set_up(find_model(path, trust_remote_code=trust_remote_code), **options)
-        source = find_model(reference, None, trust_remote_code) if reference else _recorded_reference(setup.source)
-        if source and not setup.tokenizer.get_vocab().items() <= load_tokenizer(source, "plain").get_vocab().items():
-            raise UserError(f"{source.name} has another vocabulary than {path}. Name the model that DPO started from.")
-        return cls(Policy(setup, packing), source, packing, options.get("device", "auto"))
+    @classmethod
+    def from_options(cls, path: str | Path, options: LoadOptions) -> "ImplicitReward":
+        """Load both models, which read the policy's template. One that DPO trained here knows its reference."""
+        options.refuse(f"is for a justifier, and {path} gives rewards here. Leave it out.", "fast")
+        config = ScorerConfig.from_options(find_model(path, trust_remote_code=options.trust_remote_code), options)
+        if options.reference:
+            reference = find_model(options.reference, trust_remote_code=options.trust_remote_code)
+        else:
+            reference = _recorded_reference(config.source)
+        vocabulary = config.tokenizer.get_vocab().items()
+        if reference and not vocabulary <= load_tokenizer(reference, "plain").get_vocab().items():
+            raise UserError(
+                f"{reference.name} has another vocabulary than {path}. Name the model that DPO started from."
+            )
+        return cls(Policy(config), reference, options.device)
 
-    def score_in_detail(self, conversations: Sequence[Conversation], tools: ToolsList = None) -> list[Score]:
-        return self.score_rows([[conversation] for conversation in conversations], tools)
+    def score_in_detail(
+        self,
+        conversations: Sequence[Conversation],
+        tools: ToolsList = None,
+        principles: Principles = None,
+        row_sizes: Sequence[int] | None = None,
+    ) -> list[Score]:
+        bounds = list(pairwise([0, *accumulate(row_sizes or [1] * len(conversations))]))
+        rows = [conversations[start:end] for start, end in bounds]
+        return self.score_rows(rows, [tools[start] for start, _ in bounds] if tools else None)
 
     def score_rows(self, rows: Sequence[Sequence[Conversation]], tools: ToolsList = None) -> list[Score]:
         """Score each row's conversations from the token at which training would start their responses."""
@@ -96,7 +110,7 @@ class ImplicitReward:
             start = response_start(setup.tokenizer, _prompt_of(row), schemas, encoded)
             uncut += encoded
             starts += [max(start - max(len(ids) - setup.max_length, 0), 1) for ids in encoded]
-            lost += [losses(setup.tokenizer, conversation, schemas, setup.markers) for conversation in row]
+            lost += [dropped_parts(setup.tokenizer, conversation, schemas, setup.markers) for conversation in row]
         sequences = [setup.cut(ids) for ids in uncut]
         keys = prompt_keys(conversations)
         rewards = self.policy.logprobs(sequences, starts, keys)

@@ -25,20 +25,26 @@ Principles = Sequence[str | None] | None  # an entry for each conversation; None
 
 
 class Scorer(Protocol):
-    def score_in_detail(self, conversations: Sequence[Conversation], tools: ToolsList = None) -> list[Score]:
-        """Return one score per conversation, in order. Shared prefixes are found and computed once."""
+    def score_in_detail(
+        self,
+        conversations: Sequence[Conversation],
+        tools: ToolsList = None,
+        principles: Principles = None,
+        row_sizes: Sequence[int] | None = None,
+    ) -> list[Score]:
+        """Return one score per conversation, in order. Shared prefixes are found and computed once.
+
+        Args:
+            principles: Only for a scorer whose description has a `principle`.
+            row_sizes: How many consecutive conversations answer each prompt of a data set. An implicit reward starts
+                where they part, as DPO's training does. Other rewards do not depend on it.
+        """
 
     def describe(self) -> dict[str, Any]:
         """Return what a score depends on: the model, its fingerprint, dtype, length limit, template and so on."""
 
 
-class PrincipleScorer(Scorer, Protocol):
-    """A scorer whose description has a `principle`."""
-
-    def score_in_detail(
-        self, conversations: Sequence[Conversation], tools: ToolsList = None, principles: Principles = None
-    ) -> list[Score]:
-        """Return one score per conversation: how well its response meets its principle."""
+PrincipleScorer = Scorer
 
 
 @runtime_checkable

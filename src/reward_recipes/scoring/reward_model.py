@@ -11,30 +11,30 @@ from typing import Any
 
 import torch
 
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, ToolsList, fakes_a_turn
-from reward_recipes.chat.spellings import normalize_messages
+from reward_recipes.chat.messages import Conversation, Tools, ToolsList
 from reward_recipes.errors import UserError
 from reward_recipes.models.foreign import SCORED, find_reward_model, random_head, reward_bias
 from reward_recipes.models.loading import attach_trained_head, load_classifier
 from reward_recipes.packing.check import last_token_states
 from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.packing.row import head_outputs, pad
-from reward_recipes.scoring.config import ScorerConfig, check_conversations, pad_id, parse_packing, prompt_keys, set_up
+from reward_recipes.scoring.config import ScorerConfig, check_conversations, pad_id, prompt_keys
+from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Principles, Score
 from reward_recipes.scoring.scale import Scale, choose_scale
 from reward_recipes.tokens import omissions
-from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, TemplateRefusal, describe_input, encode, render
+from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, TemplateRefusal, describe_input
 from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.tokens.principles import with_principle
+from reward_recipes.tokens.principles import encode_for_reward, render_for_reward
 from reward_recipes.tokens.segments import mark_second_segment
+
+NOT_FOR_HEADS = ("dpo", "reference", "fast")
 
 
 class RewardModel:
     """`RewardModel.load(path).score(conversations)` gives one reward per conversation."""
 
-    def __init__(
-        self, model: Any, setup: ScorerConfig, packing: bool | str = "auto", scale: Scale | None = None
-    ) -> None:
+    def __init__(self, model: Any, setup: ScorerConfig, scale: Scale | None = None) -> None:
         self.model = model.eval()
         self.setup = setup
         self.scale = scale
@@ -44,7 +44,7 @@ class RewardModel:
         self.pad_id = model.config.get_text_config().pad_token_id
         self.unpacks = bool(unpacked_mixers(model))
         self.bias = reward_bias(setup.source)
-        self.packed = setup.try_packing(model, packing, partial(last_token_states, model, self.pad_id, self.device))
+        self.packed = setup.try_packing(model, partial(last_token_states, model, self.pad_id, self.device))
 
     @classmethod
     def load(
@@ -73,12 +73,30 @@ class RewardModel:
             principle: What responses are judged by, for a model that is asked whether they meet a principle.
             normalise: Subtract the mean of the model's validation rewards, and divide by their deviation.
         """
-        packing = parse_packing(packing)
-        source = find_reward_model(path, trust_remote_code, reward_logit, principle)
-        scale = choose_scale(source, normalise)
-        setup = set_up(source, dtype, device, max_length, load_in_4bit, load_in_8bit, chat_template)
-        scorer = cls(_load_model(setup), setup, packing, scale)
-        if not source.metadata.method and not chat_template and os.environ.get("RANK", "0") == "0":
+        options = LoadOptions(
+            dtype=dtype,
+            device=device,
+            max_length=max_length,
+            packing=packing,
+            load_in_4bit=load_in_4bit,
+            load_in_8bit=load_in_8bit,
+            chat_template=chat_template,
+            trust_remote_code=trust_remote_code,
+            reward_logit=reward_logit,
+            principle=principle,
+            normalise=normalise,
+        )
+        return cls.from_options(path, options)
+
+    @classmethod
+    def from_options(cls, path: str | Path, options: LoadOptions) -> "RewardModel":
+        """Do what `load` does, with its keywords in one object."""
+        options.refuse(f"is not for a reward model, and {path} is read as one here. Leave it out.", *NOT_FOR_HEADS)
+        source = find_reward_model(path, options.trust_remote_code, options.reward_logit, options.principle)
+        scale = choose_scale(source, options.normalise)
+        setup = ScorerConfig.from_options(source, options)
+        scorer = cls(_load_model(setup), setup, scale)
+        if not source.metadata.method and not options.chat_template and os.environ.get("RANK", "0") == "0":
             print(describe_input(source, scorer.render(SAMPLE_CONVERSATION)), file=sys.stderr)
         return scorer
 
@@ -90,20 +108,24 @@ class RewardModel:
         if cut := sum(score.truncated for score in scores):
             print(f"{cut} of {len(scores)} conversations were cut to {self.setup.max_length} tokens.", file=sys.stderr)
         lost = Counter(kind for score in scores for kind in score.losses)
-        for line in omissions.describe_losses(lost, "conversations"):
+        for line in omissions.describe_dropped_parts(lost, "conversations"):
             print(line, file=sys.stderr)
         return [score.reward for score in scores]
 
     def score_in_detail(
-        self, conversations: Sequence[Conversation], tools: ToolsList = None, principles: Principles = None
+        self,
+        conversations: Sequence[Conversation],
+        tools: ToolsList = None,
+        principles: Principles = None,
+        row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
         """Return each reward with its conversation's length, whether it was cut, and any predicted ratings."""
         check_conversations(conversations)
         tools = _one_for_each(conversations, tools, "tools")
         principles = _one_for_each(conversations, principles, "principles")
-        asked = list(map(self._asked, conversations, principles))
+        principles = list(map(self._principle, principles))
         try:
-            encoded = encode(self.tokenizer, asked, tools, generation_prompt=self.principle is not None)
+            encoded = encode_for_reward(self.tokenizer, conversations, tools, self.principle, principles)
         except TemplateRefusal as refusal:
             if len(conversations) <= 2:  # its opening words name it well enough
                 raise
@@ -114,13 +136,13 @@ class RewardModel:
 
     def render(self, conversation: Conversation, tools: Tools = None, principle: str | None = None) -> str:
         """Return the text that the model reads."""
-        return render(self.tokenizer, self._asked(conversation, principle), tools, self.principle is not None)
+        return render_for_reward(self.tokenizer, conversation, tools, self._principle(principle))
 
     def losses(self, conversation: Conversation, tools: Tools = None, principle: str | None = None) -> list[str]:
         """Return the kinds of part that the model does not see, and `TURN_MARKERS` if the response fakes a turn."""
-        dropped = omissions.losses(self.tokenizer, self._asked(conversation, principle), tools, markers=())
-        is_faked = fakes_a_turn(normalize_messages(conversation), self.setup.markers)
-        return [*dropped, TURN_MARKERS] if is_faked else dropped
+        return omissions.dropped_parts(
+            self.tokenizer, conversation, tools, self.setup.markers, self._principle(principle)
+        )
 
     def describe(self) -> dict[str, Any]:
         """Return everything that the rewards depend on."""
@@ -153,13 +175,11 @@ class RewardModel:
             for reward, ids, row in zip(rewards, whole, ratings, strict=True)
         ]
 
-    def _asked(self, conversation: Conversation, principle: str | None) -> Conversation:
-        """Return the conversation, and for a model that follows a principle, the question about it."""
-        if self.principle:
-            return with_principle(conversation, principle or self.principle)
-        if principle:
+    def _principle(self, requested: str | None) -> str | None:
+        """Return the principle to ask about, which is None for a model that is asked no question."""
+        if requested and not self.principle:
             raise UserError(f"{self.setup.source.name} was not trained to follow a principle. Leave it out.")
-        return conversation
+        return requested or self.principle
 
     def _outputs(self, sequences: list[Ids]) -> torch.Tensor:
         if not self.setup.runs_own_forward:

@@ -8,6 +8,7 @@ from typing import Any
 from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, fakes_a_turn
 from reward_recipes.chat.spellings import Message, normalize_messages, normalize_tools
 from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, render
+from reward_recipes.tokens.principles import render_for_reward
 
 TOOL_CALLS = "tool calls"
 TRAINING_FIX = "`chat_template_path: plain_full` keeps every part."
@@ -30,7 +31,9 @@ def turn_markers(tokenizer: Any) -> list[str]:
     return sorted(marker for marker in markers if marker and "think" not in marker.lower())
 
 
-def losses(tokenizer: Any, conversation: Conversation, tools: Tools, markers: Sequence[str]) -> list[str]:
+def dropped_parts(
+    tokenizer: Any, conversation: Conversation, tools: Tools, markers: Sequence[str], principle: str | None = None
+) -> list[str]:
     """Return the kinds of part that the template leaves out, and `TURN_MARKERS` if the response fakes a turn.
 
     Each part is tagged and the conversation rendered again, since its own text may be reformatted or occur elsewhere.
@@ -46,7 +49,7 @@ def losses(tokenizer: Any, conversation: Conversation, tools: Tools, markers: Se
         tags[tag] = kind
         # Inside any opening tag, so that the text still begins as the template expects.
         owner[key] = re.sub(r"\A(\s*<\w+>)?", rf"\g<0>{tag}", owner[key], count=1)
-    text = render(tokenizer, messages, schemas)
+    text = render_for_reward(tokenizer, messages, schemas, principle)
     dropped = dict.fromkeys(kind for tag, kind in tags.items() if tag not in text)
     return [*dropped, *faked]
 
@@ -88,7 +91,7 @@ def _parts(messages: list[Message], schemas: list[Any]) -> Iterator[tuple[str, d
             yield "`tools`", schema.get("function", schema), "name"
 
 
-def describe_losses(counts: Mapping[str, int], rows: str, fix: str = SCORING_FIX) -> Iterator[str]:
+def describe_dropped_parts(counts: Mapping[str, int], rows: str, fix: str = SCORING_FIX) -> Iterator[str]:
     """Yield a line for what the template leaves out of so many `rows`, and one for faked turn markers."""
     if left_out := [f"{kind} in {count:,}" for kind, count in counts.items() if kind != TURN_MARKERS]:
         yield f"The chat template leaves out {', '.join(left_out)} {rows}. {fix}"
@@ -97,3 +100,7 @@ def describe_losses(counts: Mapping[str, int], rows: str, fix: str = SCORING_FIX
             f"In {count:,} {rows}, a response spells out the template's turn markers, and so reads as a longer "
             "conversation. It is flagged under `losses`, and RL never rewards it."
         )
+
+
+losses = dropped_parts
+describe_losses = describe_dropped_parts
