@@ -10,7 +10,20 @@ from contextlib import chdir, suppress
 from pathlib import Path
 
 import httpx2
-from runs import ADAM, CONVERSATIONS, LORA, ROOT, launcher, logged, prepare_both, run_command, write_recipe, write_rows
+from runs import (
+    ADAM,
+    CONVERSATIONS,
+    LORA,
+    ROOT,
+    launcher,
+    logged,
+    prepare_both,
+    prepare_verdicts,
+    read_lines,
+    run_command,
+    write_recipe,
+    write_rows,
+)
 from servers import ScriptedEndpoint, in_process
 from surface import documented_surface
 from tiny import tiny_model
@@ -29,8 +42,11 @@ RUNS = {
     "regression": REGRESSION,
     "dpo": {"method": "dpo", "loss": "scaled", "beta": 0.3},
     "rloo": LORA | {"method": "rloo", "reward_model": "full", "max_completion_length": 4},
+    "hardened": LORA | {"harden": True, "ties": True, "dataset": "tied_pairs"},
+    "principles": LORA | {"method": "binary", "dataset": "binary"},
+    "compact": {"optim": "compact_adamw", "bf16": True, "ties": True, "dataset": "tied_pairs"},
 }
-STOPPED = ("full", "lora", "dpo")
+STOPPED = ("full", "lora", "dpo", "hardened", "principles", "compact")
 
 
 def run(*words):
@@ -53,9 +69,18 @@ class InterruptedScorer:
         return self.model.score_in_detail(*arguments)
 
 
+def prepare_ties():
+    """Prepare the pairs again with three ties, and with a third response that makes some of them rankings."""
+    pairs = read_lines(Path("pairs.jsonl"))
+    ties = [pair | {"prompt": f"Tied {pair['prompt']}", "strength": 0} for pair in pairs[::6]]
+    ranked = [pair | {"chosen": pair["rejected"], "rejected": "zebra zebra"} for pair in pairs[::4]]
+    run("prep", write_rows(Path("tied_pairs.jsonl"), pairs + ties + ranked), "--out", "tied_pairs")
+
+
 def make_models():
     tiny_model("base", hidden_size=16, intermediate_size=32, head_dim=4)
-    prepare_both(Path())
+    prepare_verdicts(prepare_both(Path()))
+    prepare_ties()
     for name, keys in RUNS.items():
         run("train", write_recipe(Path(f"{name}.yaml"), SHARED | keys | {"output_dir": name}))
         for checkpoint in Path(name).glob("checkpoint-*"):
@@ -65,6 +90,7 @@ def make_models():
     run("export", "lora", "--out", "export")
     run("expo", "regression", "full", "--factor", 1.5, "--out", "expo")
     models = ("full", "lora", "regression", "export", "expo", "full_stopped/checkpoint-1")
+    models += ("hardened", "principles", "compact")
     return {
         "rewards": {name: RewardModel.load(name).score(CONVERSATIONS) for name in models},
         "losses": {name: logged(Path(name), "loss") for name in RUNS},
@@ -72,9 +98,10 @@ def make_models():
 
 
 def make_zero3_runs():
-    """A finished and a stopped run on two ranks, under ZeRO-3 with the optimiser on the host."""
-    shutil.copy(ROOT / "accelerate_configs" / "zero3_offload.yaml", Path())
-    keys = SHARED | {"loss": "scaled", "accelerate_config": "zero3_offload.yaml", "output_dir": "zero3"}
+    """A finished and a stopped run on two ranks, under ZeRO-3 with the compact optimiser."""
+    shutil.copy(ROOT / "accelerate_configs" / "zero3.yaml", "zero3_config.yaml")
+    keys = SHARED | {"loss": "scaled", "accelerate_config": "zero3_config.yaml", "output_dir": "zero3"}
+    keys |= {"optim": "compact_adamw", "bf16": True}
     recipe = write_recipe(Path("zero3.yaml"), keys)
     run_command(*launcher("--multi_gpu", "--num_processes", 2), recipe)
     for checkpoint in Path("zero3").glob("checkpoint-*"):
@@ -97,6 +124,11 @@ def make_evaluations():
         run("eval", name, "--data", "test.jsonl", "--out", f"{name}_eval")
     run("compare", "full_eval", "dpo_eval", "--out", "comparison")
     Path("dpo_eval/report.html").unlink()  # one report is sample enough, and each takes 280 kB
+    for name in ("lora", "hardened"):
+        run("probe", name, "--data", "test.jsonl", "--limit", 12, "--out", f"{name}_probes")
+        Path(f"{name}_probes/report.html").unlink()
+    run("eval", "principles", "--data", "binary", "--out", "principles_eval")
+    Path("principles_eval/report.html").unlink()
     with suppress(KeyboardInterrupt):
         evaluate(InterruptedScorer(RewardModel.load("full")), "test.jsonl", "stopped_eval")
 

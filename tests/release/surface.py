@@ -12,7 +12,7 @@ from reward_recipes.methods import METHODS
 from reward_recipes.serving import app
 
 PYTHON_NAMES = {
-    "reward_recipes": "RewardModel UserError compare evaluate prepare reward_function train",
+    "reward_recipes": "RewardModel UserError compare evaluate prepare probe reward_function train",
     "reward_recipes.launch": "main",
     "reward_recipes.errors": "UserError exit_on_user_error",
     "reward_recipes.data": "Options read_pairs read_rows",

@@ -9,8 +9,7 @@ from freeze import RUNS, STOPPED, WORKSPACE
 from ranks import forked
 from runs import CONVERSATIONS, assert_same_weights, launcher, logged, read_lines
 
-from reward_recipes import RewardModel
-from reward_recipes.data.prep.prepare import prepare
+from reward_recipes import RewardModel, prepare
 from reward_recipes.data.prepared import load_split, read_manifest
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -29,6 +28,16 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def needs(sample):
+    if not Path(sample).exists():
+        pytest.skip(f"this release froze no {sample}")
+
+
+def rounding(name):
+    """Runs with the compact optimiser are in bf16, whose matrix products differ from one CPU to the next."""
+    return 0.05 if "compact_adamw" in Path(f"{name}.yaml").read_text() else 1e-4
+
+
 def assert_same_scores(folder, released_folder):
     rows, released_rows = (read_lines(Path(each) / "scores.jsonl") for each in (folder, released_folder))
     rows = [{key: row[key] for key in old} for row, old in zip(rows, released_rows, strict=True)]
@@ -42,15 +51,17 @@ def assert_same_scores(folder, released_folder):
 
 
 def test_the_samples_are_small(release):
-    assert sum(path.stat().st_size for path in release.rglob("*") if path.is_file()) < 2_000_000
+    assert sum(path.stat().st_size for path in release.rglob("*") if path.is_file()) < 3_000_000
 
 
-@pytest.mark.parametrize("kind", ["pairs", "ratings"])
+@pytest.mark.parametrize("kind", ["pairs", "ratings", "tied_pairs", "binary"])
 def test_prepared_data_opens_and_its_source_gives_the_same_rows(cli, kind):
+    needs(kind)
     assert load_split(Path(kind), "train") == read_lines(Path(kind) / "train.jsonl") != []
-    assert "is up to date" in prepare([f"{kind}.jsonl"], Path(kind), reuse=True)
+    released = read_manifest(Path(kind))["fingerprint"]
+    prepare(f"{kind}.jsonl", kind, reuse=True, **{"kind": kind} if kind == "binary" else {})
     cli("prep", f"{kind}.jsonl", "--out", "again")
-    assert read_manifest(Path("again"))["fingerprint"] == read_manifest(Path(kind))["fingerprint"]
+    assert read_manifest(Path("again"))["fingerprint"] == read_manifest(Path(kind))["fingerprint"] == released
 
 
 def test_models_give_the_same_rewards():
@@ -61,16 +72,22 @@ def test_models_give_the_same_rewards():
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
 def test_a_finished_run_is_recognised_and_its_recipe_repeats_it(cli, name):
+    needs(name)
     assert "already holds this run" in cli("train", f"{name}.yaml")
+    if name == "hardened":  # hardening has become a stage of its own
+        return
     cli("train", f"{name}/recipe.yaml", "--output_dir", "again")
-    assert logged(Path("again"), "loss") == pytest.approx(read("expected.json")["losses"][name], abs=1e-4)
+    assert logged(Path("again"), "loss") == pytest.approx(read("expected.json")["losses"][name], abs=rounding(name))
 
 
-@pytest.mark.parametrize("name", STOPPED)
+@pytest.mark.parametrize("name", sorted(set(STOPPED) - {"hardened"}))
 def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(cli, name):
+    needs(name)
     assert "checkpoint-1" in cli("train", f"{name}.yaml", "--output_dir", f"{name}_stopped")
-    assert logged(Path(f"{name}_stopped"), "loss") == pytest.approx(read("expected.json")["losses"][name], abs=1e-4)
-    assert_same_weights(Path(f"{name}_stopped"), Path(name), tolerance=1e-3)
+    assert logged(Path(f"{name}_stopped"), "loss") == pytest.approx(
+        read("expected.json")["losses"][name], abs=rounding(name)
+    )
+    assert_same_weights(Path(f"{name}_stopped"), Path(name), tolerance=max(rounding(name), 1e-3))
 
 
 def test_export_and_expo_are_recognised_as_ours(cli):
@@ -99,6 +116,16 @@ def test_released_runs_are_compared_as_they_are(cli):
     assert "use_peft: A False, B True" in cli("compare", "full", "lora")
 
 
+def test_probe_results_and_evaluations_of_binary_labels_open(cli):
+    needs("lora_probes")
+    before = read("lora_probes/probes.json")
+    assert all(name in cli("compare", "lora_probes", "hardened_probes") for name in ("lora", "hardened", "padded"))
+    assert read("lora_probes/probes.json") == before
+    cli("eval", "principles", "--data", "binary", "--out", "again")
+    now, released = (read_lines(Path(folder, "scores.jsonl")) for folder in ("again", "principles_eval"))
+    assert [row["reward"] for row in now] == pytest.approx([row["reward"] for row in released], abs=1e-4)
+
+
 def test_an_unfinished_evaluation_resumes(cli):
     assert "64 of 70 rows" in cli("eval", "full", "--data", "test.jsonl", "--out", "stopped_eval")
     assert_same_scores("stopped_eval", "full_eval")
@@ -110,7 +137,7 @@ def test_no_stored_call_is_paid_for_again(release, cli, monkeypatch):
     released = read_lines(Path("graded.jsonl"))
     for origin in (origin for row in released for origin in row["origins"]):
         for never_sent in ("temperature", "top_p", "max_tokens"):
-            del origin[never_sent]
+            origin.pop(never_sent, None)
     assert read_lines(Path("graded_again.jsonl")) == released
     sampling = "--generator", "m4", "--url", read("collect.yaml")["models"]["m4"]["url"], "-n", 3
     cli("best-of-n", "full", "prompts.jsonl", "--out", "best_of_n", *sampling)
@@ -136,11 +163,10 @@ def test_votes_export_as_they_did(cli):
 
 
 @pytest.mark.slow
-def test_a_run_under_zero3_with_offload_resumes_under_auto_and_is_recognised(release):
-    if not Path("zero3.yaml").exists():
-        pytest.skip("this release froze no such run")
+def test_a_run_under_zero3_resumes_under_auto_and_is_recognised():
+    needs("zero3")
     start = [*launcher("--multi_gpu", "--num_processes", 2), "zero3.yaml", "--accelerate_config", "auto"]
     assert "already holds this run" in forked(*start)
     assert "Resuming from" in forked(*start, "--output_dir", "zero3_stopped")
-    assert logged(Path("zero3_stopped"), "loss") == pytest.approx(logged(Path("zero3"), "loss"), abs=1e-5)
-    assert_same_weights(Path("zero3_stopped"), Path("zero3"), tolerance=1e-5)
+    assert logged(Path("zero3_stopped"), "loss") == pytest.approx(logged(Path("zero3"), "loss"), abs=rounding("zero3"))
+    assert_same_weights(Path("zero3_stopped"), Path("zero3"), tolerance=rounding("zero3"))

@@ -1,0 +1,14 @@
+launch: 0; import reward_recipes.launch as recipe; recipe.main(__name__); r"""
+attribute_weights: fit
+dataset: ratings
+global_batch_size: 4
+learning_rate: 0.01
+logging_steps: 1
+max_grad_norm: 1.0
+max_length: 512
+method: regression
+model_name_or_path: base
+optim: adamw_torch
+output_dir: regression
+validation_pairs: pairs
+# settings go above this line """
