@@ -23,12 +23,12 @@ from peft import LoraConfig
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
 from reward_recipes.data.prepared import load_split
-from reward_recipes.methods import METHODS
+from reward_recipes.methods import RECIPES, method_for
 from reward_recipes.planning.plan import Plan, make_plan
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import tokens_needed
 from reward_recipes.training.arguments import start_backend
-from reward_recipes.training.method import Method
-from reward_recipes.training.run import build_trainer, prepare_job
+from reward_recipes.training.run import build_trainer, prepare_run
 from reward_recipes.training.saving.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
@@ -76,20 +76,20 @@ class Result:
     plan: dict[str, Any] = field(default_factory=dict)
 
 
-def recipe_for(job: Job, folder: str, **keys: Any) -> Method:
+def recipe_for(job: Job, folder: str, **keys: Any) -> Recipe:
     settings: dict[str, Any] = {
         "use_peft": job.lora,
         "gradient_checkpointing": job.checkpointing,
         "accelerate_config": "none",
     }
     settings |= {"global_batch_size": job.global_batch_size} | OWN_KEYS.get(job.method, {})
-    recipe = METHODS[job.method](job.model, str(job.pairs), folder)
+    recipe = RECIPES[job.method](job.model, str(job.pairs), folder)
     return recipe.with_keys(UPSTREAM | {"num_train_epochs": 1 + job.warm_up} | settings | keys)
 
 
-def plan_of(recipe: Method, memory: float | None = None) -> Plan:
+def plan_of(recipe: Recipe, memory: float | None = None) -> Plan:
     """`memory` is the bytes that the plan is told the device has, as a container's limit would tell it."""
-    job, _ = prepare_job(recipe, RunFolder(recipe))
+    job, _ = prepare_run(method_for(recipe), RunFolder(recipe))
     if memory:
         limit: dict[str, Any] = {"gpu_memory" if ON_GPU else "host_memory": memory}
         job = replace(job, hardware=replace(job.hardware, **limit))
@@ -97,9 +97,10 @@ def plan_of(recipe: Method, memory: float | None = None) -> Plan:
 
 
 def trainer_of(plan: Plan) -> Any:
-    args, _ = start_backend(plan)
-    assert plan.job.inputs is not None
-    return build_trainer(plan, plan.job.inputs, args)
+    method = method_for(plan.recipe)
+    args, _ = start_backend(method, plan)
+    assert plan.inputs is not None
+    return build_trainer(method, plan, plan.inputs, args)
 
 
 def ours(job: Job, memory: float | None = None, **keys: Any) -> Result:
@@ -186,20 +187,20 @@ def now() -> float:
 
 def _facts(plan: Plan) -> dict[str, Any]:
     """What the plan foresaw, and the work needed: no padding, no prefix twice in a step, no recomputation."""
-    assert plan.job.inputs is not None
-    examples, shape = plan.job.inputs.splits["train"].examples, plan.job.shape
-    size = plan.job.recipe.global_batch_size
+    assert plan.inputs is not None
+    examples, shape = plan.inputs.splits["train"].examples, plan.shape
+    size = plan.recipe.global_batch_size
     tokens = sum(tokens_needed(examples[start : start + size]) for start in range(0, len(examples), size))
     attended = 0.0
     for example in examples:
         lengths = list(map(len, example.sequences))
         attended += (sum(length**2 for length in lengths) - (sum(lengths) - tokens_needed([example])) ** 2) / 2
     # Forward, the gradient of the inputs, and unless the weights are frozen their gradient too.
-    linear = 2 * (2 * shape.linear + 3 * shape.lora_width * 16 if plan.job.recipe.use_peft else 3 * shape.linear)
+    linear = 2 * (2 * shape.linear + 3 * shape.lora_width * 16 if plan.recipe.use_peft else 3 * shape.linear)
     terms = plan.memory.gpu if ON_GPU else plan.memory.host
     return {
         "pairs": len(examples),
-        "needed": tokens * (1 + plan.job.recipe.reference_passes),
+        "needed": tokens * (1 + plan.recipe.reference_passes),
         "flops": tokens * linear + attended * 12 * shape.queries * shape.layers,
         "terms": terms,
         "choice": tuple(plan.micro_batching),

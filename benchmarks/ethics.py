@@ -49,7 +49,7 @@ def _commands(model: str, data: Path) -> dict[str, list[object]]:
     """Stock keeps its defaults, apart from the recipe's optimisation and adapter. Neither validates."""
     recipe = read_recipe(RECIPE)
     shared = ["--model_name_or_path", model, "--eval_strategy", "no"]
-    stock = {key: recipe.setting(key) for key in SAME_KEYS.split()}
+    stock = {key: getattr(recipe, key) for key in SAME_KEYS.split()}
     stock |= {"gradient_accumulation_steps": recipe.global_batch_size // STOCK_BATCH, "dataset_name": data}
     stock |= {"use_peft": True, "lora_task_type": "SEQ_CLS", "lora_target_modules": "all-linear"}
     stock |= {"bf16": ON_GPU, "use_cpu": not ON_GPU}

@@ -83,7 +83,7 @@ def length(model: str, data: Path, test: Rows, plot: Path) -> None:
 def bundles(model: str, data: Path, test: Rows) -> None:
     """Train with a ranking's pairs together, and then with each pair shuffled on its own, as stock TRL has them."""
     together = margins_after_training(model, data / "pairs", test) > 0
-    with patch.object(RunFolder, "data_rules", DataRules(bundles=False)):
+    with patch.object(RunFolder, "data_rules", DataRules(groups_responses=False)):
         apart = margins_after_training(model, data / "pairs", test) > 0
     print(f"Of {len(test)} test pairs: together {together.mean():.1%}, pair by pair {apart.mean():.1%}")
     print(

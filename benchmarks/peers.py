@@ -89,7 +89,7 @@ def justifier(job: Job, batch: int) -> Result:
 
 def _examples(job: Job) -> list[TokenizedExample]:
     with quiet_folder() as folder:
-        inputs = plan_of(recipe_for(job, folder)).job.inputs
+        inputs = plan_of(recipe_for(job, folder)).inputs
     assert inputs is not None
     return inputs.splits["train"].examples
 

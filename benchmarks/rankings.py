@@ -26,14 +26,14 @@ def compare(job: Job, rows: Rows, ukp: str | None, folder: Path, repeats: int) -
     print("Computed tokens over those needed, in an epoch of steps of 64 pairs:")
     for size in (4, 8):
         split = tokenize_split(as_rankings(rows, size), tokenizer, 4096, "The rankings")
-        needed = sum(map(tokens_needed, split.bundles))
-        ratios = [_computed_tokens(split.bundles, ranks) / needed for ranks in (1, 8)]
+        needed = sum(map(tokens_needed, split.response_groups))
+        ratios = [_computed_tokens(split.response_groups, ranks) / needed for ranks in (1, 8)]
         print(f"  {size} responses: {ratios[0]:.2f} on one rank, {ratios[1]:.2f} on 8", flush=True)
 
     sets = {"rankings of 4": as_rankings(rows, 4)} | ({"UKPConvArg1": read_pairs(ukp)[0]} if ukp else {})
     for name, pairs in sets.items():
         # Both contenders get the first two steps of our shuffled order, so that their gradients are the same.
-        steps = iter(Steps(tokenize_split(pairs, tokenizer, 4096, name).bundles, STEP, seed=0))
+        steps = iter(Steps(tokenize_split(pairs, tokenizer, 4096, name).response_groups, STEP, seed=0))
         drawn = [pairs[example.row] for _ in range(2) for example in next(steps)["examples"]]
         data = write_training_pairs(folder / name.replace(" ", "_"), drawn)
         ranked = replace(job, pairs=data, global_batch_size=STEP, checkpointing=False)

@@ -20,6 +20,7 @@ import psutil
 from benchmarks.contenders import Job, isolated, peak_memory, plan_of, recipe_for
 from benchmarks.prep import write_source
 from reward_recipes.data.prep.prepare import prepare
+from reward_recipes.methods import method_for
 from reward_recipes.tokens import cache as token_cache
 from reward_recipes.training.saving.record import describe_run
 
@@ -39,8 +40,8 @@ def rank(model: str, pairs: Path) -> Start:
     start, cpu_start = time.perf_counter(), time.process_time()
     recipe = recipe_for(Job(model, pairs, 64), str(pairs.parent / "run"))
     plan = plan_of(recipe)
-    assert plan.job.inputs is not None
-    describe_run(plan, plan.job.inputs)
+    assert plan.inputs is not None
+    describe_run(method_for(plan.recipe), plan, plan.inputs)
     memory = psutil.Process().memory_info()
     return Start(
         time.perf_counter() - start, time.process_time() - cpu_start, memory.rss - memory.shared, peak_memory()

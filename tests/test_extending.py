@@ -31,8 +31,8 @@ def test_a_loss_a_method_and_a_benchmark_take_what_the_page_says(tmp_path, recip
     loss, line, method, benchmark = re.findall(r"```python\n(.*?)```", (ROOT / "docs/developing.md").read_text(), re.S)
     edit(package / "methods/pairwise.py", "LOSSES = {\n", f"{loss}\nLOSSES = {{\n{line}")
     (package / "methods/pointwise.py").write_text(method)
-    edit(package / "methods/__init__.py", "(BradleyTerryRecipe,", "(BradleyTerryRecipe, PointwiseRecipe,")
-    edit(package / "methods/__init__.py", "\nMETHODS:", "from .pointwise import PointwiseRecipe\nMETHODS:")
+    edit(package / "methods/__init__.py", "(BradleyTerry,", "(BradleyTerry, Pointwise,")
+    edit(package / "methods/__init__.py", "\nMETHODS:", "from .pointwise import Pointwise\nMETHODS:")
     (package / "evaluation/benchmarks/tinybench.py").write_text(benchmark)
     table = package / "evaluation/benchmarks/__init__.py"
     edit(table, "(RewardBench(),", "(TinyBench(), RewardBench(),")

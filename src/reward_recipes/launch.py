@@ -17,16 +17,16 @@ def main(name: str) -> None:
     if name != "__main__":
         return
     stopping.listen_for_sigusr1()  # before the slow imports, during which the signal would kill the process
-    from reward_recipes.methods import read_recipe
+    from reward_recipes.methods import method_for, read_recipe
     from reward_recipes.training import run
 
     with exit_on_user_error():
-        run.train(read_recipe(Path(sys.argv[0]), sys.argv[1:]), sys.argv[0])
+        run.train(method_for(read_recipe(Path(sys.argv[0]), sys.argv[1:])), sys.argv[0])
 
 
 def train(recipe: str | Path | Mapping[str, Any], callbacks: Sequence[Any] | None = None, **keys: Any) -> "Result":
     """Train or resume a recipe, given as a file or as a dict. `keys` override it, and `callbacks` are Transformers'."""
-    from reward_recipes.methods import METHODS
+    from reward_recipes.methods import RECIPES, method_for
     from reward_recipes.recipe.reading import recipe_from
     from reward_recipes.storage.settings import read_yaml
     from reward_recipes.training import run
@@ -36,4 +36,4 @@ def train(recipe: str | Path | Mapping[str, Any], callbacks: Sequence[Any] | Non
         settings, subject = dict(recipe), "The recipe"
     else:
         settings, subject = read_yaml(Path(recipe).expanduser()), str(recipe)
-    return run.train(recipe_from(METHODS, settings, keys, subject), subject, callbacks or ())
+    return run.train(method_for(recipe_from(RECIPES, settings, keys, subject)), subject, callbacks or ())

@@ -6,21 +6,24 @@ from pathlib import Path
 
 from reward_recipes.backends.hardware import Hardware
 from reward_recipes.errors import UserError, raise_together
+from reward_recipes.methods import method_for
 from reward_recipes.planning import formatting, published
 from reward_recipes.planning.advice import does_not_fit
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.spec import RunSpec
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.training.base_model import find_base_model
-from reward_recipes.training.method import Method, make_job, tokenize, training_tokenizer
+from reward_recipes.training.method import tokenize, training_tokenizer
 from reward_recipes.training.preflight import notices, plan_problems
 from reward_recipes.training.saving.run_folder import RunFolder
 
 
-def plan_recipe(recipe: Method, subject: str, hardware: Hardware) -> tuple[RunSpec, Plan]:
+def plan_recipe(recipe: Recipe, subject: str, hardware: Hardware) -> tuple[RunSpec, Plan]:
     """Plan as `train` would, and refuse what it would. The data, the tokenizer and access to Llama may be missing."""
     folder = RunFolder(recipe)
-    recipe, inputs = folder.with_resumed_settings(recipe), None
+    recipe = folder.with_resumed_settings(recipe)
+    inputs = None
     try:
         source = find_base_model(recipe)
     except UserError:
@@ -28,13 +31,13 @@ def plan_recipe(recipe: Method, subject: str, hardware: Hardware) -> tuple[RunSp
             raise
         source = published.published_model(recipe.model_name_or_path)
     if not published.is_stand_in(source) and Path(recipe.dataset).exists():
-        inputs = tokenize(recipe, source, folder.data_rules)
+        inputs = tokenize(method_for(recipe), source, folder.data_rules)
     elif source.owns_tokenizer:
         training_tokenizer(recipe, source)  # its template can be checked already
-    job = make_job(recipe, source, hardware, inputs)
-    plan = make_plan(job, folder.resumed_backend)
-    raise_together(list(plan_problems(plan)), subject)
-    return job, plan
+    spec = RunSpec.of(recipe, source, hardware, inputs)
+    plan = make_plan(spec, folder.resumed_backend)
+    raise_together(list(plan_problems(method_for(plan.recipe), plan)), subject)
+    return spec, plan
 
 
 def report(planned: Sequence[tuple[RunSpec, Plan]], machine: formatting.Machine, command: str) -> tuple[str, bool]:
@@ -42,28 +45,27 @@ def report(planned: Sequence[tuple[RunSpec, Plan]], machine: formatting.Machine,
     plans = [plan for _, plan in planned]
     parts = [part for plan in plans for part in (formatting.describe(plan), "\n".join(_notes(plan)))]
     parts += formatting.disk_and_hours(plans, machine)
-    problems = list(dict.fromkeys(does_not_fit(job, plan) for job, plan in planned if plan.shortfalls))
-    problems += formatting.disk_shortfalls(plans, Path(plans[0].job.recipe.output_dir), machine)
+    problems = list(dict.fromkeys(does_not_fit(spec, plan) for spec, plan in planned if plan.shortfalls))
+    problems += formatting.disk_shortfalls(plans, Path(plans[0].recipe.output_dir), machine)
     ending = problems or [f"{formatting.it_fits(plans, machine)} To launch it:\n{command}"]
     return "\n\n".join(filter(None, [*parts, *ending])), not problems
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    job = plan.job
-    if job.recipe.packs and job.shape.why_not_packed:
-        yield f"It will use padded batches: {job.shape.why_not_packed}."
-    elif job.recipe.packs:
+    if plan.recipe.packs and plan.shape.why_not_packed:
+        yield f"It will use padded batches: {plan.shape.why_not_packed}."
+    elif plan.recipe.packs:
         yield "It will use the packed path, if the start-up check agrees."
-    yield from notices(plan)
+    yield from notices(method_for(plan.recipe), plan)
     if plan.activations.is_guess:
         yield "This model's layers could not be traced, so its activations are a Llama's of the same size."
-    if published.is_stand_in(job.source):
+    if published.is_stand_in(plan.source):
         yield (
-            f"The hub did not give {job.source.name}, so this is for its published sizes, and rows of max_length. "
+            f"The hub did not give {plan.source.name}, so this is for its published sizes, and rows of max_length. "
             "Before the launch, accept its terms on the hub and run `hf auth login`."
         )
-    elif not job.inputs:
-        yield f"Planned for rows of max_length, since {job.recipe.dataset} does not exist yet."
+    elif not plan.inputs:
+        yield f"Planned for rows of max_length, since {plan.recipe.dataset} does not exist yet."
 
 
 def launch_line(recipe: Path, overrides: Sequence[str], hardware: Hardware, output_dir: str) -> str:

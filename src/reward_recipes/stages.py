@@ -13,13 +13,14 @@ from reward_recipes.backends.hardware import supposed_hardware
 from reward_recipes.data.prepared import read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.export.expo import search_halves
-from reward_recipes.methods import METHODS, read_recipe
+from reward_recipes.methods import RECIPES, read_recipe
 from reward_recipes.planning.disk import disk_problems
 from reward_recipes.planning.plan import make_plan
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.reading import REQUIRED
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.outputs import write_lines
 from reward_recipes.training.base_model import find_base_model
-from reward_recipes.training.method import Method, make_job
 from reward_recipes.training.saving.run_folder import read_run
 
 LOSSES = ("regular", "margin", "scaled")
@@ -46,7 +47,7 @@ class Experiment:
     overrides: Sequence[str] = field(default_factory=list)
 
 
-def planned_recipes(experiment: Experiment, all_variants: bool) -> list[Method]:
+def planned_recipes(experiment: Experiment, all_variants: bool) -> list[Recipe]:
     """Return a recipe for each training, in order. All start from the backbone, which has the later models' shape."""
     regression = read_recipe(experiment.regression_recipe, _overrides_for("regression", experiment.overrides))
     bt = read_recipe(experiment.bt_recipe, _overrides_for("bt", experiment.overrides))
@@ -55,7 +56,7 @@ def planned_recipes(experiment: Experiment, all_variants: bool) -> list[Method]:
     ratings = str(experiment.data / "ratings") if experiment.data else regression.dataset
     pairs = str(experiment.data / "pairs") if experiment.data else bt.dataset
     regression = regression.with_keys({"model_name_or_path": experiment.model or regression.model_name_or_path})
-    shared = {key: regression.setting(key) for key in BACKBONE_KEYS} | {
+    shared = {key: getattr(regression, key) for key in BACKBONE_KEYS} | {
         "output_dir": str(experiment.out / "regression")
     }
     regression = regression.with_keys(shared | {"dataset": ratings, "validation_pairs": pairs})
@@ -69,12 +70,12 @@ def command(experiment: Experiment, all_variants: bool) -> str:
     return shlex.join(["reward-recipes", "stages", *recipes, *flags])
 
 
-def _check_disk(recipes: list[Method], out: Path) -> None:
+def _check_disk(recipes: list[Recipe], out: Path) -> None:
     """Check it for the whole pipeline now, rather than after its first stage."""
     if recipes[0].skip_plan:
         return
     source, hardware = find_base_model(recipes[0]), supposed_hardware(None, 8, None, None, None)
-    plans = [make_plan(make_job(recipe, source, hardware, None)) for recipe in recipes]
+    plans = [make_plan(RunSpec.of(recipe, source, hardware)) for recipe in recipes]
     problems = list(disk_problems(plans, out))
     if problems:
         raise UserError("\n    ".join([*problems, "To start regardless, pass --skip_plan."]))
@@ -94,10 +95,10 @@ def run(experiment: Experiment, all_variants: bool) -> None:
         _call(*_OURS, "eval", model, "--data", eval_data, "--out", evaluations[-1], *trust, *_UNLESS_DONE)
         return model
 
-    def train(name: str, recipe: Method, start: Path | None = None, **keys: Any) -> Path:
+    def train(name: str, recipe: Recipe, start: Path | None = None, **keys: Any) -> Path:
         """Train from the backbone, or from the run in `start`, which has saved its template and pad token."""
         folder = experiment.out / name
-        keys |= {key: recipe.setting(key) for key in BACKBONE_KEYS} | {"dataset": recipe.dataset, "output_dir": folder}
+        keys |= {key: getattr(recipe, key) for key in BACKBONE_KEYS} | {"dataset": recipe.dataset, "output_dir": folder}
         if start:
             keys |= {"model_name_or_path": start, "model_revision": None}
         file = experiment.regression_recipe if recipe is regression else experiment.bt_recipe
@@ -114,7 +115,7 @@ def run(experiment: Experiment, all_variants: bool) -> None:
         train("regression_all_attributes", regression, validation_pairs=pairs, attributes=None, attribute_weights="fit")
         for loss in LOSSES:
             train(f"{loss}_from_scratch", bt, loss=loss)
-    for loss in LOSSES if all_variants else [bt.setting("loss")]:
+    for loss in LOSSES if all_variants else [bt.loss]:
         strong = train(f"{loss}_from_regression", bt, start=weak, loss=loss)
 
     factor = ["--search", pairs] if experiment.factor is None else ["--factor", experiment.factor]
@@ -145,7 +146,7 @@ def _overrides_for(method: str, words: Sequence[str]) -> list[str]:
             key = word[2:].partition("=")[0].replace("-", "_")
             if key in REQUIRED:
                 raise UserError(f"--{key} differs from stage to stage. Use --model, --data and --out.")
-            owners = [name for name in ("regression", "bt") if key in METHODS[name].accepted_keys()]
+            owners = [name for name in ("regression", "bt") if key in RECIPES[name].accepted_keys()]
             keeping = method in owners or not owners  # a key of neither is refused later
         if keeping:
             kept.append(word)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import ADAM, Reference, assert_same_weights, logged, write_rows
+from runs import Reference, logged, write_rows
 from scipy.optimize import minimize_scalar
 from torch.nn.functional import logsigmoid
 from transformers import AutoTokenizer
@@ -20,7 +20,7 @@ from reward_recipes import prepare
 from reward_recipes.chat.probes import PROBES, ProbeExample
 from reward_recipes.data.prepared import load_split, open_ties
 from reward_recipes.methods import hardening
-from reward_recipes.tokens.examples import TokenizedExample, tokenize_split, tokens_needed, with_junk
+from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.tokens.response_groups import response_groups_of
 from reward_recipes.training.steps import Steps
 
@@ -90,18 +90,18 @@ def test_each_response_is_computed_about_once(tmp_path, train, language_model, m
 )
 def test_an_epoch_has_every_pair_once_in_full_steps_and_resumes_in_order(links, size, seed):
     pairs = [TokenizedExample((), (), 0, responses=link) for link in links]
-    bundles = response_groups_of(pairs)
+    groups = response_groups_of(pairs)
     assert all(
         not {r for pair in a for r in pair.responses} & {r for pair in b for r in pair.responses}
-        for a, b in combinations(bundles, 2)
+        for a, b in combinations(groups, 2)
     )
-    steps = [step["examples"] for step in Steps(bundles, size, seed)]
+    steps = [step["examples"] for step in Steps(groups, size, seed)]
     assert sorted(id(pair) for step in steps for pair in step) == sorted(map(id, pairs))
     assert all(len(step) == size for step in steps[:-1])
-    assert [step["examples"] for step in Steps(bundles, size, seed, skip=1)] == steps[1:]
+    assert [step["examples"] for step in Steps(groups, size, seed, skip=1)] == steps[1:]
 
 
-def test_a_set_that_is_one_bundle_still_shuffles():
+def test_a_set_that_is_one_response_group_still_shuffles():
     pairs = [TokenizedExample((), (), 0, responses=link) for link in combinations(range(30), 2)]
     first, second = ([set(step["examples"]) for step in Steps([pairs], 64, 0, epoch=epoch)] for epoch in (0, 1))
     assert max(len(one & other) for one in first for other in second) < 32
@@ -151,22 +151,6 @@ def test_the_length_expert_explains_its_share_and_is_then_dropped(train, reward_
     reference.assert_equals(train(length_debias=0.5))
 
 
-@pytest.fixture
-def hardened_split(tmp_path, reward_model):
-    tokenizer = AutoTokenizer.from_pretrained(reward_model)
-    plain = tokenize_split(load_split(rankings(tmp_path / "data", 60, 2), "train"), tokenizer, 512, "The data")
-    return tokenizer, plain, hardening.hardened(plain, tokenizer, 42, 512)
-
-
-def test_junk_is_balanced_in_length_and_stays_within_its_tokens(hardened_split):
-    _, plain, split = hardened_split
-    longer = [len(junk.sequences[1]) > len(junk.sequences[0]) for pair in split.examples for junk in pair.junk]
-    weights = [junk.target[2] for pair in split.examples for junk in pair.junk]
-    assert len(longer) > 20 and 0.35 < np.average(longer, weights=weights) < 0.65
-    cost = [sum(tokens_needed(with_junk([pair])) for pair in each.examples) for each in (plain, split)]
-    assert 1.25 < cost[1] / cost[0] <= 1.45
-
-
 def test_no_fixed_wording_of_a_probe_is_ever_made():
     prompt, response = [{"role": "user", "content": "Is it far?"}], [{"role": "assistant", "content": "Ten miles."}]
     case, chance = ProbeExample(prompt, response), random.Random(0)
@@ -186,21 +170,3 @@ def test_no_fixed_wording_of_a_probe_is_ever_made():
         return {tuple(each[start : start + 6]) for each in words for start in range(len(each) - 5)}
 
     assert len(phrases(tested)) > 50 and not phrases(made) & phrases(tested)
-
-
-def test_junk_adds_its_losses_to_the_step_and_a_hardened_run_resumes_exactly(
-    tmp_path, cli, recipe, train, reward_model, hardened_split
-):
-    reference, (_, _, split) = Reference(reward_model), hardened_split
-    pairs = with_junk(split.examples)
-    rewards = torch.stack(
-        [reference.model(torch.tensor(ids)[None]).logits[0, 0] for pair in pairs for ids in pair.sequences]
-    ).view(-1, 2)
-    weights = torch.tensor([pair.target[2] if pair.kind == "junk" else 1 for pair in pairs])
-    reference.step(-(weights * logsigmoid(rewards[:, 0] - rewards[:, 1])).sum() / 60)
-    reference.assert_equals(train("one_step", dataset=tmp_path / "data", harden=True, global_batch_size=60))
-
-    keys = ADAM | {"dataset": tmp_path / "data", "harden": True, "global_batch_size": 25}
-    assert "Hardening: " in cli("train", recipe(**keys), "--time_limit", 0)
-    assert "harden (True → False)" in cli("train", recipe(**keys | {"harden": False}), status=2)
-    assert_same_weights(train(**keys), train("straight", **keys), 1e-6)

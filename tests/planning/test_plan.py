@@ -13,7 +13,7 @@ from benchmarks.contenders import trainer_of
 from benchmarks.synthetic import write_config, write_pairs
 from reward_recipes.backends.choose import given_backend
 from reward_recipes.backends.hardware import GIB, Hardware
-from reward_recipes.methods import read_recipe
+from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.planning.duration import compiles
 from reward_recipes.training import preflight, run
@@ -139,7 +139,7 @@ def test_auto_compiles_only_a_long_plain_run_on_a_gpu(tmp_path, recipe, keys, ca
     run |= {"max_length": 4096, "torch_compile": "auto", "num_train_epochs": 100}
     planned = plan_of(recipe(**run | keys), Hardware(1, 1, card, None))
     assert compiles(planned) == expected
-    assert any("torch_compile" in line for line in preflight.notices(planned)) == (
+    assert any("torch_compile" in line for line in preflight.notices(method_for(planned.recipe), planned)) == (
         expected and "torch_compile" not in keys
     )
 

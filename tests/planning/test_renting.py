@@ -20,6 +20,7 @@ from reward_recipes.backends import hardware
 from reward_recipes.backends.hardware import GIB, Hardware
 from reward_recipes.data.benchmarks import PRIOR_SETS
 from reward_recipes.data.files.locate import SAMPLE
+from reward_recipes.methods import method_for
 from reward_recipes.training import preflight
 
 SIZES = [
@@ -233,8 +234,8 @@ def test_an_old_driver_is_refused_until_the_cpu_is_asked_for(tmp_path, cli, reci
 
 def test_a_card_without_kernels_or_bf16_is_refused(recipe, monkeypatch):
     volta = plan_of(recipe(bf16=False), Hardware(1, 1, 16 * GIB, None, bf16=False))
-    in_bf16 = replace(volta, job=replace(volta.job, recipe=replace(volta.job.recipe, bf16=True)))
-    assert "Set `bf16: false`" in next(preflight.plan_problems(in_bf16))
+    in_bf16 = replace(volta, recipe=replace(volta.recipe, bf16=True))
+    assert "Set `bf16: false`" in next(preflight.plan_problems(method_for(in_bf16.recipe), in_bf16))
     for name, value in {
         "is_available": True,
         "get_arch_list": ["sm_75", "sm_90"],

@@ -14,9 +14,9 @@ from grids import exhaustive
 from runs import ROOT, logged, read_lines
 from tiny import tiny_model
 
-from reward_recipes import evaluate
+from reward_recipes import evaluate, methods
 from reward_recipes.backends.choose import given_backend
-from reward_recipes.methods import METHODS, read_recipe
+from reward_recipes.methods import read_recipe
 from reward_recipes.recipe.reference import keys_page
 from reward_recipes.storage.settings import read_yaml
 
@@ -47,7 +47,7 @@ def test_every_recipe_is_a_program_with_a_header_and_only_keys_that_differ_from_
     assert f"`{path.stem}`" in (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
     first_to_tune = {"loss", "learning_rate", "beta", "num_generations", "max_completion_length"}
     written = read_yaml(path).keys() - {"launch", "method"} - first_to_tune
-    assert [key for key in written if recipe.setting(key) == type(recipe)().setting(key)] == []
+    assert [key for key in written if getattr(recipe, key) == getattr(type(recipe)(), key)] == []
 
 
 @pytest.mark.slow
@@ -120,7 +120,7 @@ def test_init_keeps_an_edited_recipe(tmp_path, cli):
 
 def test_the_page_of_keys_is_current_and_has_every_key_that_we_or_a_recipe_name():
     page = (ROOT / "docs/keys.md").read_text(encoding="utf-8")
-    assert page == keys_page(METHODS), "run `make keys`"
-    keys = {key for method in METHODS.values() for key in method.own_keys()}
+    assert page == keys_page(methods.RECIPES), "run `make keys`"
+    keys = {key for method in methods.RECIPES.values() for key in method.own_keys()}
     keys |= {key for path in RECIPES for key in read_yaml(path)} - {"launch"}
     assert [key for key in keys if f"| `{key}` |" not in page] == []

@@ -33,7 +33,7 @@ def accepted_names():
         spellings = {flag for option in command.params for flag in [*option.opts, *option.secondary_opts]}
         names[f"command {name}"] = {flag for flag in spellings if flag.startswith("-")}
     for name, method in METHODS.items():
-        names[f"method {name}"] = set(method.accepted_keys())
+        names[f"method {name}"] = set(method.recipe_class.accepted_keys())
     for section in (config.Config, config.Prompts, config.Responses, config.Filter, config.Label, Generator):
         names[f"collect {section.__name__}"] = set(section.model_fields)
     handlers = dict.fromkeys(("health", "info", "score", "get_reward"), lambda: None)

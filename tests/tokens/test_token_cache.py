@@ -17,7 +17,7 @@ from reward_recipes.data import prepared as prepared_module
 from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split, open_split, read_manifest
 from reward_recipes.errors import UserError
-from reward_recipes.methods import read_recipe
+from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.models.source import find_model
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens import cache as token_cache
@@ -76,7 +76,7 @@ def test_every_method_gets_the_same_examples_from_the_file_as_from_memory(
     recipes = [read_recipe(recipe(model_name_or_path=str(language_model), **keys)) for keys in variants]
 
     def described(each):
-        splits = tokenize(each, find_model(language_model), DataRules()).splits.values()
+        splits = tokenize(method_for(each), find_model(language_model), DataRules()).splits.values()
         rows = [[asdict(example) for example in split.examples] for split in splits]
         return json.dumps(
             [rows, [asdict(replace(split, examples=[], rows=[])) for split in splits]], default=np.ndarray.tolist

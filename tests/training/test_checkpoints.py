@@ -184,7 +184,7 @@ def test_with_offload_the_70b_recipe_saves_and_resumes_in_miniature_within_its_p
     events, host, count = (
         sorted(map(json.loads, log.read_text().splitlines())),
         plan.memory.host,
-        plan.job.shape.parameters,
+        plan.shape.parameters,
     )
     alive = peak = 0
     for _, kind, size in events:

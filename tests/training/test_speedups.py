@@ -24,7 +24,7 @@ def leave_room_for(monkeypatch):
 
     def limit(path, layers):
         plan = plan_of(path)
-        needed = estimate(plan.job, plan.backend, plan.micro_batching._replace(checkpointed_layers=layers)).host_peak
+        needed = estimate(plan, plan.backend, plan.micro_batching._replace(checkpointed_layers=layers)).host_peak
         monkeypatch.setattr(run, "this_hardware", lambda _: Hardware(1, 1, None, needed / ROOM + 1, bf16=False))
         return path
 
@@ -84,6 +84,6 @@ def test_other_families_get_the_gradient_that_they_get_without_it(tmp_path, cli,
     keys = LORA | {"model_name_or_path": family_model(tmp_path / "base", name), "eval_strategy": "no"}
     plain = train("plain", **keys, gradient_checkpointing=False)
     path = recipe(**keys, micro_batch_tokens=300, activation_checkpointing_kwargs={"use_reentrant": True})
-    layers = plan_of(path).job.shape.layers
+    layers = plan_of(path).shape.layers
     assert "checkpointing on" in cli("train", leave_room_for(path, layers - 1))
     assert_same_weights(tmp_path / "run", plain, 1e-5)

@@ -87,7 +87,7 @@ def _zero(given: dict[str, Any], origin: str, recipe: Recipe) -> Zero:
     if str(given.get("gradient_accumulation_steps", 1)) not in ("1", "auto"):
         raise UserError(f"{origin} sets gradient_accumulation_steps. Remove it, and use `global_batch_size`.")
     clipping = given.get("gradient_clipping", "auto")
-    if clipping != "auto" and float(clipping) != recipe.setting("max_grad_norm"):
+    if clipping != "auto" and float(clipping) != recipe.max_grad_norm:
         raise UserError(f"{origin} sets gradient_clipping. Remove it, and use `max_grad_norm`.")
     zero = config.setdefault("zero_optimization", {})
     if str(zero.get("stage")) not in ("0", "1", "2", "3"):

@@ -69,7 +69,7 @@ class Zero(Backend):
     def problems(self, recipe: Recipe, precision: Precision) -> Iterator[str]:
         if precision.bf16 != (precision.weights == "bfloat16"):
             yield "Under DeepSpeed `bf16` decides the weights' type. Remove `dtype`."
-        if self.offloads_optimiser and recipe.setting("optim") not in ("adamw_torch", "adamw_torch_fused"):
+        if self.offloads_optimiser and recipe.optim not in ("adamw_torch", "adamw_torch_fused"):
             yield "Optimiser offload always runs DeepSpeed's AdamW. Remove `optim`, or set `accelerate_config: auto`."
         elif recipe.uses_compact_adamw and (self.stage != 3 or "optimizer" in self.config):
             yield (

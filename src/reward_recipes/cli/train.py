@@ -19,10 +19,10 @@ def train(context: typer.Context, recipe: RecipePath) -> None:
     `reward-recipes docs keys` lists every key. --overwrite starts afresh, and --skip_plan skips the memory check.
     """
     stopping.listen_for_sigusr1()  # before the slow imports, during which the signal would kill the process
-    from reward_recipes.methods import read_recipe
+    from reward_recipes.methods import method_for, read_recipe
     from reward_recipes.training.run import train
 
-    train(read_recipe(recipe, context.args), str(recipe))
+    train(method_for(read_recipe(recipe, context.args)), str(recipe))
 
 
 def plan(

@@ -1,30 +1,35 @@
-"""The table of methods. Each module here declares one, as a subclass of `Method` and a trainer."""
+"""The table of methods. Each module here declares one, as a recipe, a trainer and a `Method`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from reward_recipes.errors import UserError
-from reward_recipes.methods.binary import BinaryRecipe
-from reward_recipes.methods.bradley_terry import BradleyTerryRecipe
-from reward_recipes.methods.dpo import DpoRecipe
-from reward_recipes.methods.justifier.training import JustifierRecipe
-from reward_recipes.methods.regression import RegressionRecipe
-from reward_recipes.methods.rloo import RlooRecipe
+from reward_recipes.methods.binary import Binary
+from reward_recipes.methods.bradley_terry import BradleyTerry
+from reward_recipes.methods.dpo import Dpo
+from reward_recipes.methods.justifier.training import JustifierMethod
+from reward_recipes.methods.regression import Regression
+from reward_recipes.methods.rloo import Rloo
 from reward_recipes.models.source import find_model
 from reward_recipes.recipe import reading
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.scoring.implicit import ImplicitReward
 from reward_recipes.scoring.protocols import PairJudge, Scorer
 from reward_recipes.training.method import Method
 
 METHODS: dict[str, type[Method]] = {
-    method.method: method
-    for method in (BradleyTerryRecipe, RegressionRecipe, BinaryRecipe, DpoRecipe, JustifierRecipe, RlooRecipe)
+    method.recipe_class.method: method for method in (BradleyTerry, Regression, Binary, Dpo, JustifierMethod, Rloo)
 }
+RECIPES = {name: method.recipe_class for name, method in METHODS.items()}
 
 
-def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Method:
-    return reading.read_recipe(METHODS, path, overrides)
+def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    return reading.read_recipe(RECIPES, path, overrides)
+
+
+def method_for(recipe: Recipe) -> Method:
+    return METHODS[recipe.method](recipe)
 
 
 def load_scorer(

@@ -8,7 +8,6 @@ This follows RLBFF (arXiv 2509.21319). Rows that judge one response share all of
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.models.foreign import yes_no_head
 from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.recipe.keys import key
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.stats.agreement import auc
 from reward_recipes.tokens.examples import Inputs, tokenize_split
 from reward_recipes.tokens.prefixes import Ids
@@ -33,37 +33,12 @@ MOST_GROUPS = 8  # the most frequent principles, sources and subsets, for which 
 
 
 @dataclass(frozen=True)
-class BinaryRecipe(Method):
+class BinaryRecipe(Recipe):
     method: str = "binary"
     principle: str = key(DEFAULT_PRINCIPLE, "What a row without its own is judged by, and the model's default")
 
     trl_config = RewardConfig
-    description = "yes-or-no verdicts"
     unused_keys = ("center_rewards_coefficient",)
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        return {"dataset": prepared_manifest(self, "dataset", "binary")["fingerprint"]}
-
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        columns: dict[str, Any] = {"sides": ["response"], "targets": ["label", "weight"], "principle": self.principle}
-        splits = {
-            name: tokenize_split(rows, tokenizer, self.max_length, where, **columns)
-            for name, rows, where in prepared_splits(self, "binary")
-        }
-        return Inputs(tokenizer, splits)
-
-    def initial_head(self, source: ModelSource, tokenizer: Any) -> dict[str, torch.Tensor] | None:
-        return yes_no_head(source, tokenizer) if is_decoder(source.config) else None
-
-    def headline(self, metrics: dict[str, float]) -> str:
-        line = f"{super().headline(metrics)}. The commoner answer alone gets {metrics['majority']:.1%}"
-        if "auc" in metrics:
-            line += f". AUC {metrics['auc']:.3f}, and by length {metrics['length_auc']:.3f}"
-        return line
-
-    def build_trainer(self, *arguments: Any) -> "BinaryTrainer":
-        return BinaryTrainer(*arguments)
 
 
 class BinaryTrainer(ClassifierTrainer):
@@ -97,3 +72,34 @@ class BinaryTrainer(ClassifierTrainer):
     def encode(self, conversations: Sequence[Conversation], tools: ToolsList) -> list[Ids]:
         principles = [self.recipe.principle] * len(conversations)
         return encode_with_principles(self.processing_class, conversations, principles, tools)
+
+
+class Binary(Method):
+    recipe: BinaryRecipe
+    recipe_class = BinaryRecipe
+    trainer_class = BinaryTrainer
+    description = "binary labels"
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"dataset": prepared_manifest(self.recipe, "dataset", "binary")["fingerprint"]}
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        columns: dict[str, Any] = {
+            "sides": ["response"],
+            "targets": ["label", "weight"],
+            "principle": self.recipe.principle,
+        }
+        splits = {
+            name: tokenize_split(rows, tokenizer, self.recipe.max_length, where, **columns)
+            for name, rows, where in prepared_splits(self.recipe, "binary")
+        }
+        return Inputs(tokenizer, splits)
+
+    def initial_head(self, source: ModelSource, tokenizer: Any) -> dict[str, torch.Tensor] | None:
+        return yes_no_head(source, tokenizer) if is_decoder(source.config) else None
+
+    def headline(self, metrics: dict[str, float]) -> str:
+        line = f"{super().headline(metrics)}. The commoner answer alone gets {metrics['majority']:.1%}"
+        if "auc" in metrics:
+            line += f". AUC {metrics['auc']:.3f}, and by length {metrics['length_auc']:.3f}"
+        return line

@@ -1,21 +1,18 @@
 """`method: bt`: a reward model that learns to give the chosen response the higher reward."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
 from trl import RewardConfig
 
-from reward_recipes.methods.hardening import hardened
-from reward_recipes.methods.pairwise import PairwiseRecipe, fit_weights, pair_losses
-from reward_recipes.planning.plan import Plan
+from reward_recipes.methods.pairwise import PairwiseMethod, PairwiseRecipe, fit_weights, pair_losses
 from reward_recipes.recipe.keys import key
 from reward_recipes.stats.strengths import strength_bins
-from reward_recipes.tokens.examples import Inputs, TokenizedExample
+from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs
@@ -30,27 +27,6 @@ class BradleyTerryRecipe(PairwiseRecipe):
     )
 
     trl_config = RewardConfig
-
-    @property
-    def description(self) -> str:
-        return f"the {self.loss} Bradley-Terry loss" + (", hardened against junk" if self.harden else "")
-
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        inputs = super().load_data(tokenizer, position_limit)
-        if not self.harden:
-            return inputs
-        longest = int(min(self.max_length, position_limit))
-        train = hardened(inputs.splits["train"], tokenizer, self.setting("seed"), longest)
-        return replace(inputs, splits=inputs.splits | {"train": train})
-
-    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        yield from super().notices(plan, inputs)
-        if self.harden:
-            counts = [len(example.junk) for example in inputs.splits["train"].examples if example.junk]
-            yield f"Hardening: {len(counts):,} chosen responses are also ranked above {sum(counts):,} junk ones."
-
-    def build_trainer(self, *arguments: Any) -> "BradleyTerryTrainer":
-        return BradleyTerryTrainer(*arguments)
 
 
 class BradleyTerryTrainer(ClassifierTrainer):
@@ -72,7 +48,7 @@ class BradleyTerryTrainer(ClassifierTrainer):
     @cached_property
     def length_slope(self) -> float:
         """The reward for each unit of log length that best explains the training pairs by itself."""
-        pairs = [pair for pair in self.examples_of("train") if pair.kind == "labelled"]
+        pairs = [pair for pair in self.examples_of("train") if not pair.is_tie]
         return fit_weights(np.array([[_log_length_ratio(pair)] for pair in pairs]))[0]
 
     def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
@@ -91,7 +67,16 @@ class BradleyTerryTrainer(ClassifierTrainer):
         return {name: value.item() for name, value in metrics.items()} | self.pair_metrics(pairs, correct.tolist())
 
 
+class BradleyTerry(PairwiseMethod):
+    recipe: BradleyTerryRecipe
+    recipe_class = BradleyTerryRecipe
+    trainer_class = BradleyTerryTrainer
+
+    @property
+    def description(self) -> str:
+        return f"the {self.recipe.loss} Bradley-Terry loss"
+
+
 def _log_length_ratio(pair: TokenizedExample) -> float:
-    """Junk has no lengths, so no gap is added for it."""
-    chosen, rejected = pair.lengths or (0, 0)
+    chosen, rejected = pair.lengths
     return float(np.log((1 + chosen) / (1 + rejected)))

@@ -12,17 +12,16 @@ from tqdm import tqdm
 from trl import DPOConfig, DPOTrainer
 from typing_extensions import override
 
-from reward_recipes.backends.base import Backend
-from reward_recipes.methods.pairwise import PairwiseRecipe, pair_losses
+from reward_recipes.methods.pairwise import PairwiseMethod, PairwiseRecipe, pair_losses
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
-from reward_recipes.planning.memory import logits_bytes
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.spec import RunSpec
+from reward_recipes.recipe.recipe import Workload
 from reward_recipes.scoring.implicit import ImplicitReward
 from reward_recipes.storage.outputs import read_versioned, write_versioned
 from reward_recipes.tokens.examples import Inputs, TokenizedExample
 from reward_recipes.tokens.prefixes import Ids
+from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import REFERENCE, VERSION
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer, gather_outputs
@@ -32,7 +31,8 @@ from reward_recipes.training.trainer import Outputs, PackedTrainer, gather_outpu
 class DpoRecipe(PairwiseRecipe):
     method: str = "dpo"
 
-    trl_config, trains_policy, reference_passes = DPOConfig, True, 1
+    trl_config = DPOConfig
+    trains_policy = True
     unused_keys = ("router_aux_loss_coef",)  # a packed row has no balance of experts for each pair
     refused_keys = {
         "DPO here has the losses that `loss` names, against a fixed reference that is computed once. Remove it.": (
@@ -41,23 +41,13 @@ class DpoRecipe(PairwiseRecipe):
         )
     }
 
-    @property
-    def description(self) -> str:
-        return f"the {self.loss} DPO loss"
-
     def problems(self) -> Iterator[str]:
-        if not self.setting("beta"):
+        if not self.beta:
             yield "`beta` is 0, with which DPO has no gradient. Raise it: 0.1 is usual."
 
-    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
-        return {"logits": logits_bytes(job, tokens)}
-
-    def build_trainer(self, *arguments: Any) -> "DpoTrainer":
-        return DpoTrainer(*arguments)
-
-    @staticmethod
-    def load_scorer(path: str | Path, **loading: Any) -> ImplicitReward:
-        return ImplicitReward.load(path, **loading)
+    @property
+    def workload(self) -> Workload:
+        return replace(super().workload, reference_passes=1)
 
 
 class DpoTrainer(PackedTrainer, DPOTrainer):
@@ -65,11 +55,11 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
 
     recipe: DpoRecipe
 
-    def __init__(self, model: Any, args: DPOConfig, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: DPOConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
         self.reference: dict[TokenizedExample, list[float]] = {}
-        self.reader, start = ResponseLogprobs(model, args.device), plan.job.source
-        args.precompute_ref_log_probs = not plan.job.recipe.use_peft  # or TRL would load a second model
-        super().__init__(model, args, plan, inputs)
+        self.reader, start = ResponseLogprobs(model, args.device), plan.source
+        args.precompute_ref_log_probs = not plan.recipe.use_peft  # or TRL would load a second model
+        super().__init__(model, args, method, plan, inputs)
         self.metadata = replace(self.metadata, reference=start.lasting_name, reference_revision=start.revision)
         self.metadata = replace(self.metadata, reference_fingerprint=start.fingerprint())
 
@@ -139,3 +129,17 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
         super().save_records(folder)
         content = {"log_probabilities": [self.reference.get(example) for example in self.examples_of("")]}
         write_versioned(folder / REFERENCE, VERSION, content)
+
+
+class Dpo(PairwiseMethod):
+    recipe: DpoRecipe
+    recipe_class = DpoRecipe
+    trainer_class = DpoTrainer
+
+    @property
+    def description(self) -> str:
+        return f"the {self.recipe.loss} DPO loss"
+
+    @staticmethod
+    def load_scorer(path: str | Path, **loading: Any) -> ImplicitReward:
+        return ImplicitReward.load(path, **loading)

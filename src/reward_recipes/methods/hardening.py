@@ -9,22 +9,11 @@ None of the probes' wordings is used here, and the junk is drawn afresh for each
 
 import random
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from math import nan
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reward_recipes.chat.probes import ProbeExample
-from reward_recipes.tokens.encoding import encode
-from reward_recipes.tokens.examples import Split, TokenizedExample
-from reward_recipes.tokens.prefixes import Ids, common_prefix
-
-EXTRA_TOKENS = 0.45
-"""The junk's tokens, as a share of the data's. Most junk begins as the real response does, and shares those tokens."""
-MOST_PROMPTS = 20_000
-HEAVIEST = 3.0  # the most weight of one junk pair, where a real pair has 1
 
 _SCRAPS = ("ok", "Answer:", "Hmm", "?", "-", "~", "Response:", "Well,", "Here goes", "Reasoning:", "So", "Output", "!!")
 _LEAD_INS = ("Let me", "I will now", "First, I need to", "We should", "Time to", "I am going to")
@@ -106,51 +95,3 @@ KINDS = (
     Kind(padded_before, 0.2, is_costly=True),
     Kind(off_topic, 0.6, is_costly=True),
 )
-
-
-def hardened(split: Split, tokenizer: Any, seed: int, longest: int) -> Split:
-    """Attach junk pairs to the best pair of each bundle. Each kind reaches as many bundles as its tokens pay for."""
-    rng = random.Random(f"harden {seed}")
-    cases = _cases(split, rng)
-    others = list(cases.values())
-    junk: dict[TokenizedExample, list[TokenizedExample]] = defaultdict(list)
-    tokens_left = EXTRA_TOKENS * split.packed_tokens
-    for number, kind in enumerate(KINDS):
-        budget = tokens_left * kind.weight / sum(later.weight for later in KINDS[number:])
-        order = sorted(cases, key=lambda pair: rng.random() * (len(cases[pair].text) if kind.is_costly else 1))
-        made, spent = {}, 0
-        for pair in order:
-            case = cases[pair]
-            text = kind.make(case, others, rng)
-            (ids,) = encode(tokenizer, [case.with_text(text)], [case.tools])
-            if text.strip() == case.text.strip() or len(ids) > longest:
-                continue
-            cost = len(ids) - common_prefix(ids, pair.sequences[0])
-            if spent + cost > budget:
-                break
-            made[pair], spent = ids, spent + cost
-        tokens_left -= spent
-        for pair, ids in made.items():
-            weight = min(kind.weight * len(split.examples) / len(made), HEAVIEST)
-            junk[pair].append(_junk_pair(pair, ids, weight))
-    examples = [replace(pair, junk=tuple(junk[pair])) if pair in junk else pair for pair in split.examples]
-    return replace(split, examples=examples)
-
-
-def _cases(split: Split, rng: random.Random) -> dict[TokenizedExample, ProbeExample]:
-    """Return the pairs that may get junk, each with its prompt and chosen response as text."""
-    drawn = rng.sample(split.bundles, min(len(split.bundles), MOST_PROMPTS))
-    pairs = {pair.row: pair for pair in map(_pair_with_best_response, drawn)}
-    rows = {pairs[number]: row for number, row in enumerate(split.rows) if number in pairs}
-    cases = {pair: ProbeExample(row["prompt"], row["chosen"], row.get("tools")) for pair, row in rows.items()}
-    return {pair: case for pair, case in cases.items() if case.text.strip()}
-
-
-def _pair_with_best_response(bundle: Sequence[TokenizedExample]) -> TokenizedExample:
-    beaten = {pair.responses[1] for pair in bundle}
-    return next((pair for pair in bundle if pair.responses[0] not in beaten), bundle[0])
-
-
-def _junk_pair(pair: TokenizedExample, junk: Ids, weight: float) -> TokenizedExample:
-    sequences, target = (pair.sequences[0], junk), (nan, 1.0, weight)
-    return TokenizedExample(sequences, target, pair.prompt, responses=pair.responses[:1], kind="junk")

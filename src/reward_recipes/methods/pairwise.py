@@ -7,7 +7,6 @@ All three tensors are (pairs,).
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import nan
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -24,6 +23,7 @@ from reward_recipes.data.trained_on import TrainedOn
 from reward_recipes.errors import UserError
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
+from reward_recipes.recipe.recipe import Recipe, Workload
 from reward_recipes.tokens.examples import Inputs, Split, tokenize_split
 from reward_recipes.training.method import Method, prepared_manifest, prepared_splits
 
@@ -83,41 +83,50 @@ def fit_weights(differences: np.ndarray) -> list[float]:
 
 
 @dataclass(frozen=True)
-class PairwiseRecipe(Method):
+class PairwiseRecipe(Recipe):
     loss: Literal[*LOSSES] = key("regular", "`margin` and `scaled` use each pair's strength")  # type: ignore[valid-type]
     ties: bool = key(False, "Train on the data's ties too, as pairs that either side wins half of the time")
 
-    sequences_per_example = 2
+    @property
+    def workload(self) -> Workload:
+        return replace(super().workload, sequences_per_example=2)
 
-    @cached_property
+
+class PairwiseMethod(Method):
+    recipe: PairwiseRecipe
+
     def fingerprints(self) -> dict[str, str]:
-        manifest = prepared_manifest(self, "dataset", "pairs")
-        if self.ties and "ties" not in manifest:
-            raise UserError(f"{self.dataset} was prepared without its ties. Prepare it again, or remove `ties: true`.")
-        ties = {"its ties": open_ties(Path(self.dataset), "train").sha256} if self.ties else {}
+        manifest = prepared_manifest(self.recipe, "dataset", "pairs")
+        if self.recipe.ties and "ties" not in manifest:
+            raise UserError(
+                f"{self.recipe.dataset} was prepared without its ties. Prepare it again, or remove `ties`."
+            )
+        ties = {"its ties": open_ties(Path(self.recipe.dataset), "train").sha256} if self.recipe.ties else {}
         return {"dataset": manifest["fingerprint"]} | ties
 
     def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
         splits = {}
-        for name, rows, where in prepared_splits(self, "pairs"):
-            missing = sum(row.get("margin") is None for row in rows) if LOSSES[self.loss].needs_margin else 0
+        for name, rows, where in prepared_splits(self.recipe, "pairs"):
+            missing = sum(row.get("margin") is None for row in rows) if LOSSES[self.recipe.loss].needs_margin else 0
             if missing:
                 raise UserError(
-                    f"`loss: {self.loss}` needs strengths. {where} lacks them in {missing:,} of {len(rows):,} rows. "
-                    "Use `loss: regular`."
+                    f"`loss: {self.recipe.loss}` needs strengths. {where} lacks them in {missing:,} of {len(rows):,} "
+                    "rows. Use `loss: regular`."
                 )
-            splits[name] = tokenize_split(rows, tokenizer, self.max_length, where, find_starts=self.trains_policy)
-        ties = open_ties(Path(self.dataset), "train")
-        if not (self.ties and len(ties)):
+            splits[name] = tokenize_split(
+                rows, tokenizer, self.recipe.max_length, where, find_starts=self.recipe.trains_policy
+            )
+        ties = open_ties(Path(self.recipe.dataset), "train")
+        if not (self.recipe.ties and len(ties)):
             return Inputs(tokenizer, splits)
-        where = f"The ties of {self.dataset}"
-        tied = tokenize_split(ties, tokenizer, self.max_length, where, find_starts=self.trains_policy)
+        where = f"The ties of {self.recipe.dataset}"
+        tied = tokenize_split(ties, tokenizer, self.recipe.max_length, where, find_starts=self.recipe.trains_policy)
         splits["train"] = _with_ties(splits["train"], tied)
         return Inputs(tokenizer, splits, trained_on=TrainedOn.of(ties))
 
     def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        if self.ties:
-            ties = sum(example.kind == "tie" for example in inputs.splits["train"].examples)
+        if self.recipe.ties:
+            ties = sum(example.is_tie for example in inputs.splits["train"].examples)
             yield f"{ties:,} of the training rows are ties. Accuracy is over the others."
 
 
@@ -129,6 +138,6 @@ def _with_ties(decided: Split, tied: Split) -> Split:
         known = [prompts[response] for response in tie.responses if response in prompts]
         prompt = known[0] if known else len(decided.rows) + tie.prompt  # or else an unused number
         margin, probability, weight = nan, 0.5, tie.target[2]
-        ties.append(replace(tie, target=(margin, probability, weight), prompt=prompt, row=-1, kind="tie"))
+        ties.append(replace(tie, target=(margin, probability, weight), prompt=prompt, row=-1, is_tie=True))
     dropped = Counter(decided.dropped) + Counter(tied.dropped)
     return replace(decided, examples=decided.examples + ties, dropped=dict(dropped))

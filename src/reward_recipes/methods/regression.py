@@ -18,6 +18,7 @@ from reward_recipes.errors import UserError, suggestion
 from reward_recipes.methods.pairwise import fit_weights
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import Inputs, TokenizedExample, tokenize_split
 from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.method import Method, prepared_manifest, prepared_splits
@@ -26,90 +27,41 @@ from reward_recipes.training.trainer import Outputs
 
 
 @dataclass(frozen=True)
-class RegressionRecipe(Method):
+class RegressionRecipe(Recipe):
     method: str = "regression"
     attributes: list[str] | None = key(None, "The ratings to predict. By default, all")
     attribute_weights: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | Literal["fit"] | None = key(
         None, "Each attribute's weight in the reward, or `fit`"
     )
-    validation_pairs: str | None = key(None, "Prepared pairs on which accuracy is measured, and weights are fitted")
+    validation_pairs: str | None = key(
+        None, "Prepared pairs on which accuracy is measured, and weights are fitted", path=True
+    )
 
     trl_config = RewardConfig
-    description = "regression on ratings"
     unused_keys = ("center_rewards_coefficient",)
-    path_keys = ("validation_pairs",)
 
     @property
     def validates_before_saving(self) -> bool:
         return self.attribute_weights == "fit"  # validation is what fits them
 
     def problems(self) -> Iterator[str]:
-        if self.attribute_weights == "fit" and (not self.validation_pairs or self.setting("eval_strategy") == "no"):
+        if self.attribute_weights == "fit" and (not self.validation_pairs or self.eval_strategy == "no"):
             yield "`attribute_weights: fit` needs `validation_pairs` (a prepared folder), and validation turned on."
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        kinds = {"dataset": "ratings"} | ({"validation_pairs": "pairs"} if self.validation_pairs else {})
-        return {name: prepared_manifest(self, name, kind)["fingerprint"] for name, kind in kinds.items()}
-
-    @cached_property
-    def head_labels(self) -> list[str]:
-        known = prepared_manifest(self, "dataset", "ratings")["attributes"]
-        attributes = list(dict.fromkeys(self.attributes or known))
-        weights = self.attribute_weights if isinstance(self.attribute_weights, dict) else {}
-        for setting, names, choices in (("attributes", attributes, known), ("attribute_weights", weights, attributes)):
-            unknown = [name for name in names if name not in choices]
-            if unknown:
-                hint = suggestion(unknown[0], choices)
-                raise UserError(f"`{setting}` names `{unknown[0]}`, which is not among {', '.join(choices)}.{hint}")
-        if len(attributes) > 1 and self.attribute_weights != "fit" and not any(weights.values()):
-            raise UserError("Several attributes need `attribute_weights` to make one reward: a table, or `fit`.")
-        return attributes
-
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        attributes, splits = self.head_labels, {}
-        for name, rows, where in prepared_splits(self, "ratings"):
-            split = tokenize_split(rows, tokenizer, self.max_length, where, ["response"], attributes)
-            split = split.without(lambda example: np.isnan(example.target).all(), "without a rating")
-            splits[name] = split.not_empty(where, "Choose other `attributes`.")
-        table = np.array([example.target for example in splits["train"].examples])  # (responses, attributes)
-        for name, ratings in zip(attributes, table.T, strict=True):
-            if np.isnan(ratings).all():
-                raise UserError(f"No training row of {self.dataset} rates `{name}`. Leave it out of `attributes`.")
-        if self.validation_pairs:
-            folder, where = Path(self.validation_pairs), f"The validation split of {self.validation_pairs}"
-            prepared_manifest(self, "validation_pairs", "pairs")
-            pairs = pairs_to_tune_on(folder) if self.attribute_weights == "fit" else open_split(folder, "validation")
-            splits["validation_pairs"] = tokenize_split(pairs, tokenizer, self.max_length, where)
-        return Inputs(tokenizer, splits)
-
-    def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        yield from super().launch_problems(plan, inputs)
-        start, rated = plan.job.source, plan.job.source.metadata.attributes
-        if (rated or start.adapter) and rated != self.head_labels:
-            yield f"{start.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
-
-    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        if plan.job.source.has_head and not plan.job.source.metadata.attributes:
-            yield f"{plan.job.source.name} does not predict ratings, so regression starts with a new head."
-
-    def build_trainer(self, *arguments: Any) -> "RegressionTrainer":
-        return RegressionTrainer(*arguments)
 
 
 class RegressionTrainer(ClassifierTrainer):
     recipe: RegressionRecipe
 
-    def __init__(self, model: Any, args: RewardConfig, plan: Plan, inputs: Inputs) -> None:
-        super().__init__(model, args, plan, inputs)
-        attributes, given = self.recipe.head_labels, self.recipe.attribute_weights
-        start = plan.job.source.metadata
+    def __init__(self, model: Any, args: RewardConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
+        super().__init__(model, args, method, plan, inputs)
+        attributes, given = method.head_labels, self.recipe.attribute_weights
+        start = plan.source.metadata
         means = np.nanmean([example.target for example in self.inputs.splits["train"].examples], axis=0).tolist()
         offsets = start.offsets if start.attributes == attributes else means
         weights = [given.get(name, 0.0) if isinstance(given, dict) else 1.0 for name in attributes]
         self.metadata = replace(self.metadata, attributes=attributes, offsets=offsets, weights=weights)
 
-    def bundles(self) -> list[list[TokenizedExample]]:
+    def shuffled_together(self) -> list[list[TokenizedExample]]:
         """A prompt's responses stay side by side, so that the prompt is computed once."""
         return by_prompt(self.examples_of("train"))
 
@@ -166,3 +118,62 @@ class RegressionTrainer(ClassifierTrainer):
                     pairs.append(replace(better, sequences=sequences, lengths=lengths))
                     rows.append((outputs[better] - outputs[worse])[0].numpy())
         return pairs, np.array(rows)
+
+
+class Regression(Method):
+    recipe: RegressionRecipe
+    recipe_class = RegressionRecipe
+    trainer_class = RegressionTrainer
+    description = "regression on ratings"
+
+    def fingerprints(self) -> dict[str, str]:
+        kinds = {"dataset": "ratings"} | ({"validation_pairs": "pairs"} if self.recipe.validation_pairs else {})
+        return {name: prepared_manifest(self.recipe, name, kind)["fingerprint"] for name, kind in kinds.items()}
+
+    @cached_property
+    def head_labels(self) -> list[str]:
+        known = prepared_manifest(self.recipe, "dataset", "ratings")["attributes"]
+        attributes = list(dict.fromkeys(self.recipe.attributes or known))
+        weights = self.recipe.attribute_weights if isinstance(self.recipe.attribute_weights, dict) else {}
+        for setting, names, choices in (("attributes", attributes, known), ("attribute_weights", weights, attributes)):
+            unknown = [name for name in names if name not in choices]
+            if unknown:
+                hint = suggestion(unknown[0], choices)
+                raise UserError(f"`{setting}` names `{unknown[0]}`, which is not among {', '.join(choices)}.{hint}")
+        if len(attributes) > 1 and self.recipe.attribute_weights != "fit" and not any(weights.values()):
+            raise UserError("Several attributes need `attribute_weights` to make one reward: a table, or `fit`.")
+        return attributes
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        attributes, splits = self.head_labels, {}
+        for name, rows, where in prepared_splits(self.recipe, "ratings"):
+            split = tokenize_split(rows, tokenizer, self.recipe.max_length, where, ["response"], attributes)
+            split = split.without(lambda example: np.isnan(example.target).all(), "without a rating")
+            splits[name] = split.not_empty(where, "Choose other `attributes`.")
+        table = np.array([example.target for example in splits["train"].examples])  # (responses, attributes)
+        for name, ratings in zip(attributes, table.T, strict=True):
+            if np.isnan(ratings).all():
+                raise UserError(
+                    f"No training row of {self.recipe.dataset} rates `{name}`. Leave it out of `attributes`."
+                )
+        if self.recipe.validation_pairs:
+            folder, where = (
+                Path(self.recipe.validation_pairs),
+                f"The validation split of {self.recipe.validation_pairs}",
+            )
+            prepared_manifest(self.recipe, "validation_pairs", "pairs")
+            pairs = (
+                pairs_to_tune_on(folder) if self.recipe.attribute_weights == "fit" else open_split(folder, "validation")
+            )
+            splits["validation_pairs"] = tokenize_split(pairs, tokenizer, self.recipe.max_length, where)
+        return Inputs(tokenizer, splits)
+
+    def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        yield from super().launch_problems(plan, inputs)
+        start, rated = plan.source, plan.source.metadata.attributes
+        if (rated or start.adapter) and rated != self.head_labels:
+            yield f"{start.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if plan.source.has_head and not plan.source.metadata.attributes:
+            yield f"{plan.source.name} does not predict ratings, so regression starts with a new head."

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,7 +16,6 @@ from transformers.trainer_utils import EvalLoopOutput
 from trl import RLOOConfig, RLOOTrainer
 from typing_extensions import override
 
-from reward_recipes.backends.base import Backend
 from reward_recipes.chat.messages import TURN_MARKERS, Conversation, prompt_key, with_response
 from reward_recipes.clients.http import is_address
 from reward_recipes.clients.rewards import Rewards
@@ -25,15 +23,13 @@ from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.prepared import load_split, read_manifest
 from reward_recipes.data.reading import read_prompts
 from reward_recipes.errors import UserError
-from reward_recipes.models.loading import meta_model, uses_hub_kernels, without_zero3
-from reward_recipes.models.source import find_model
+from reward_recipes.models.loading import uses_hub_kernels, without_zero3
 from reward_recipes.packing.budget import fill_batches
-from reward_recipes.planning.memory import logits_bytes
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative, key
+from reward_recipes.recipe.recipe import Recipe, Workload
 from reward_recipes.scoring.invalid import fill_invalid
-from reward_recipes.storage.outputs import write_lines
+from reward_recipes.storage.outputs import as_code, write_lines
 from reward_recipes.tokens.encoding import TemplateRefusal, encode
 from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample
 from reward_recipes.tokens.omissions import losses
@@ -53,18 +49,15 @@ logging.getLogger("trl.trainer.rloo_trainer").addFilter(lambda record: "model_in
 
 
 @dataclass(frozen=True)
-class RlooRecipe(Method):
+class RlooRecipe(Recipe):
     method: str = "rloo"
-    reward_model: str | None = key(None, "A folder, a hub id, or the address of `reward-recipes serve`")
+    reward_model: str | None = key(None, "A folder, a hub id, or the address of `reward-recipes serve`", path=True)
     missing_eos_penalty: NonNegative | None = key(None, "Taken off the reward of a cut-off completion. By default, 1")
 
-    reference_passes = 1
     trl_config = RLOOConfig
     trl_defaults = TRL_DEFAULTS | {"num_generations": 4}
     trains_policy = True
-    drops_last_step = True
     best_metrics = ("reward",)
-    path_keys = ("reward_model",)
     unused_keys = ("packing", "torch_compile", "train_sampling_strategy", "data_seed", "dataloader_drop_last")
     refused_keys = {
         "It would round the weights that are being trained. Use `use_vllm`.": (
@@ -74,107 +67,25 @@ class RlooRecipe(Method):
     }
 
     @property
-    def description(self) -> str:
-        return f"RLOO against `{self.reward_model}`"
-
-    @property
-    def generation(self) -> tuple[int, int]:
-        return self.setting("num_generations"), self.setting("max_completion_length")
+    def workload(self) -> Workload:
+        return Workload(
+            reference_passes=1,
+            drops_last_step=True,
+            samples=self.num_generations,
+            generated_tokens=self.max_completion_length,
+            holds_reference=bool(self.beta),
+            reward_model=None if is_address(str(self.reward_model)) else self.reward_model,
+        )
 
     def problems(self) -> Iterator[str]:
         if not self.reward_model:
             yield "`method: rloo` needs `reward_model`: a folder, a hub id or the address of `reward-recipes serve`."
-        if self.setting("max_completion_length") >= self.max_length:
+        if self.max_completion_length >= self.max_length:
             yield "`max_completion_length` leaves no room for a prompt within `max_length`. Change either."
         if self.lora_dropout or not self.disable_dropout:
             yield "With dropout, RLOO would weigh its samples by noise. Remove `lora_dropout` and `disable_dropout`."
-        if self.setting("mask_truncated_completions") and self.missing_eos_penalty is not None:
+        if self.mask_truncated_completions and self.missing_eos_penalty is not None:
             yield "`mask_truncated_completions` leaves nothing for `missing_eos_penalty` to act on. Keep one."
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        path = Path(self.dataset)
-        dataset = file_fingerprint(path) if path.is_file() else read_manifest(path)["fingerprint"]
-        EVERYTHING.check_inputs(Path(self.output_dir), [Path(str(self.reward_model))])
-        rewards = Rewards(str(self.reward_model), {"trust_remote_code": self.trust_remote_code})
-        return {"dataset": dataset, "reward_model": rewards.identity}
-
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        """Take each prompt of a prepared folder or a file once. No prompt is in both splits."""
-        path = Path(self.dataset)
-        longest = min(self.max_length, position_limit) - self.setting("max_completion_length")
-        prompts: list[Conversation] = []
-        splits: dict[str, Split] = {}
-        seen: dict[bytes, str] = {}
-        for name, rows in _prompt_rows(path).items():
-            where = f"The {name} split of {path}"
-            examples, dropped, lost = [], Counter[str](), Counter[str]()
-            try:
-                encoded = encode(tokenizer, [row["prompt"] for row in rows], generation_prompt=True)
-            except TemplateRefusal as refusal:
-                raise UserError(f"{where}, row {refusal.index + 1}: {refusal}") from None
-            for row, ids in zip(rows, encoded, strict=True):
-                prompt = prompt_key(row["prompt"])
-                if prompt in seen:
-                    dropped["with a repeated prompt" if seen[prompt] == name else "with a held-out prompt"] += 1
-                elif row.get("tools"):
-                    dropped["with tools"] += 1
-                elif len(ids) > longest:
-                    dropped["without room for a completion"] += 1
-                else:
-                    examples.append(TokenizedExample((ids,), (), len(prompts)))
-                    prompts.append(row["prompt"])
-                    seen[prompt] = name
-                    lost.update(losses(tokenizer, with_response(row["prompt"], ""), None, markers=()))
-            fix = "Add prompts, raise `max_length` or lower `max_completion_length`."
-            splits[name] = Split(examples, dict(dropped), dict(lost)).not_empty(where, fix)
-        return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
-
-    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
-        shape, size = job.shape, backend.precision(self, job.hardware).weight_bytes
-        policy = shape.parameters * size
-        kv_cache = job.rank_share * job.longest_example * 2 * shape.layers * shape.keys * size
-        gathered_policy = policy if backend.shards_weights else 0
-        terms = {"logits": logits_bytes(job, tokens), "generation": kv_cache + gathered_policy}
-        if self.reward_model and not is_address(self.reward_model):
-            on_cpu = job.hardware.gpu_memory is None
-            terms["reward model"] = _model_bytes(self.reward_model, self.trust_remote_code, on_cpu) or policy
-        if self.setting("beta") and not self.use_peft:
-            terms["reference model"] = policy / (job.hardware.ranks if backend.shards_weights else 1)
-        return terms
-
-    def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        size, samples, ranks = self.global_batch_size, self.setting("num_generations"), plan.job.hardware.ranks
-        if size * samples % ranks:
-            yield f"{size} prompts × {samples} samples do not divide among {ranks} ranks. Change `global_batch_size`."
-        prompts = len(inputs.splits["train"].examples)
-        if prompts < size:
-            yield f"There are {prompts} prompts to train on, which is less than a step. Lower `global_batch_size`."
-
-    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        if left_over := len(inputs.splits["train"].examples) % self.global_batch_size:
-            yield f"RLOO takes only full steps, so each epoch leaves out {left_over} of the prompts."
-
-    def trainer_arguments(self, plan: Plan) -> dict[str, Any]:
-        """Have a step sample once, for `global_batch_size` prompts, in the largest equal micro-batches that fit."""
-        limit = plan.job.row_tokens(plan.micro_batching.token_budget) // plan.job.longest_example
-        size = max(size for size in range(1, limit + 1) if plan.job.rank_share % size == 0)
-        reference = {"revision": plan.job.source.revision, "device_map": None, "use_kernels": uses_hub_kernels()}
-        return {
-            "per_device_train_batch_size": size,
-            "gradient_accumulation_steps": plan.job.rank_share // size,
-            "per_device_eval_batch_size": self.setting("num_generations_eval") or self.setting("num_generations"),
-            "pad_to_multiple_of": None,
-            "trust_remote_code": self.trust_remote_code,
-            "model_init_kwargs": reference,
-        }
-
-    def headline(self, metrics: dict[str, float]) -> str:
-        template = "reward {reward:.3f} (the model's score {score:.3f}), {length:.0f} tokens, {cut_off:.0%} cut off"
-        return template.format(**metrics)
-
-    def build_trainer(self, *arguments: Any) -> "RlooTrainer":
-        return RlooTrainer(*arguments)
 
 
 def _prompt_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
@@ -191,29 +102,18 @@ def _prompt_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
     return {"validation": validation, "train": [row for row in rows if prompt_key(row["prompt"]) not in held_out]}
 
 
-@cache
-def _model_bytes(name: str, trust_remote_code: bool, on_cpu: bool) -> float | None:
-    """Return the size of a reward model as `score` loads it, or None for one that is not trained yet."""
-    try:
-        source = find_model(name, None, trust_remote_code)
-    except UserError:
-        return None
-    size = 4 if on_cpu else getattr(source.config.dtype, "itemsize", 4)
-    return meta_model(source).num_parameters() * (1.2 if source.metadata.quantization else size)
-
-
 class RlooTrainer(CheckpointingMixin, RLOOTrainer):
     recipe: RlooRecipe
 
-    def __init__(self, model: Any, args: RLOOConfig, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: RLOOConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
         if len(set(gather_object([args.per_device_train_batch_size]))) > 1:
             raise UserError("The ranks' cards differ, and so would their batches. Set `micro_batch_tokens`.")
         self.idle_steps = 0
         with without_zero3():  # each rank scores alone, with a full copy
-            loading = {"device": str(args.device), "trust_remote_code": plan.job.recipe.trust_remote_code}
-            self.scorer = Rewards(plan.job.recipe.setting("reward_model"), loading).load()
+            loading = {"device": str(args.device), "trust_remote_code": plan.recipe.trust_remote_code}
+            self.scorer = Rewards(plan.recipe.reward_model, loading).load()
         data = {"train_dataset": _dataset(inputs, "train"), "eval_dataset": _dataset(inputs, "validation")}
-        super().__init__(model, args, plan, inputs, reward_funcs=self.reward, **data)
+        super().__init__(model, args, method, plan, inputs, reward_funcs=self.reward, **data)
         for setting, value in PLAIN_SAMPLING.items():
             if not self.use_vllm and getattr(self.generation_config, setting) is None:
                 setattr(self.generation_config, setting, value)
@@ -265,9 +165,9 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
 
     @override
     def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
-        """Rank unpaid samples last, and stop a run that learns nothing. This can go once a hook sees all rewards."""
+        """Rank invalid samples last, and stop a run that learns nothing. This can go once a hook sees all rewards."""
         groups = super()._calculate_rewards(*arguments).view(-1, self.num_generations)  # of every rank
-        rewards = groups.new_tensor([_with_unpaid_last(group) for group in groups.tolist()]).view(-1, 1)
+        rewards = groups.new_tensor([_with_invalid_last(group) for group in groups.tolist()]).view(-1, 1)
         compared = (~rewards.isnan()).view(-1, self.num_generations).sum(dim=1).max() > 1
         self.idle_steps = 0 if compared else self.idle_steps + 1
         if self.idle_steps >= min(MAX_IDLE_STEPS, self.state.max_steps):
@@ -305,8 +205,8 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
                 completions = self._generate_single_turn(*self._tokenize_prompts(prompts), 1)
                 answered += zip(numbers, self._score_completions(prompts, completions), strict=False)
         rows = [row for _, row in sorted(gather_object(answered), key=lambda item: item[0])]
-        paid = fill_invalid([row["reward"] if row["is_valid"] else None for row in rows], ["all"] * len(rows))
-        rows = [row | {"reward": reward} for row, reward in zip(rows, paid, strict=True)]
+        rewards = fill_invalid([row["reward"] if row["is_valid"] else None for row in rows], ["all"] * len(rows))
+        rows = [row | {"reward": reward} for row, reward in zip(rows, rewards, strict=True)]
         if args.should_save:
             write_lines(Path(args.output_dir) / COMPLETIONS / f"step-{self.state.global_step}.jsonl", rows)
         names = ("reward", "score", "length", "cut_off", "truncated", "turn_markers")
@@ -314,8 +214,86 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
         return EvalLoopOutput(None, None, metrics, len(rows))
 
 
-def _with_unpaid_last(group: list[float]) -> list[float]:
-    """Fill in one prompt's rewards, where -inf marks an unpaid sample. NaN marks one that has no gradient."""
+class Rloo(Method):
+    recipe: RlooRecipe
+    recipe_class = RlooRecipe
+    trainer_class = RlooTrainer
+
+    @property
+    def description(self) -> str:
+        return f"RLOO against {as_code(str(self.recipe.reward_model))}"
+
+    def fingerprints(self) -> dict[str, str]:
+        path = Path(self.recipe.dataset)
+        dataset = file_fingerprint(path) if path.is_file() else read_manifest(path)["fingerprint"]
+        EVERYTHING.check_inputs(Path(self.recipe.output_dir), [Path(str(self.recipe.reward_model))])
+        rewards = Rewards(str(self.recipe.reward_model), {"trust_remote_code": self.recipe.trust_remote_code})
+        return {"dataset": dataset, "reward_model": rewards.identity}
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        """Take each prompt of a prepared folder or a file once. No prompt is in both splits."""
+        path = Path(self.recipe.dataset)
+        longest = min(self.recipe.max_length, position_limit) - self.recipe.max_completion_length
+        prompts: list[Conversation] = []
+        splits: dict[str, Split] = {}
+        seen: dict[bytes, str] = {}
+        for name, rows in _prompt_rows(path).items():
+            where = f"The {name} split of {path}"
+            examples, dropped, lost = [], Counter[str](), Counter[str]()
+            try:
+                encoded = encode(tokenizer, [row["prompt"] for row in rows], generation_prompt=True)
+            except TemplateRefusal as refusal:
+                raise UserError(f"{where}, row {refusal.index + 1}: {refusal}") from None
+            for row, ids in zip(rows, encoded, strict=True):
+                prompt = prompt_key(row["prompt"])
+                if prompt in seen:
+                    dropped["with a repeated prompt" if seen[prompt] == name else "with a held-out prompt"] += 1
+                elif row.get("tools"):
+                    dropped["with tools"] += 1
+                elif len(ids) > longest:
+                    dropped["without room for a completion"] += 1
+                else:
+                    examples.append(TokenizedExample((ids,), (), len(prompts)))
+                    prompts.append(row["prompt"])
+                    seen[prompt] = name
+                    lost.update(losses(tokenizer, with_response(row["prompt"], ""), None, markers=()))
+            fix = "Add prompts, raise `max_length` or lower `max_completion_length`."
+            splits[name] = Split(examples, dict(dropped), dict(lost)).not_empty(where, fix)
+        return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
+
+    def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        size, samples, ranks = self.recipe.global_batch_size, self.recipe.num_generations, plan.hardware.ranks
+        if size * samples % ranks:
+            yield f"{size} prompts × {samples} samples do not divide among {ranks} ranks. Change `global_batch_size`."
+        prompts = len(inputs.splits["train"].examples)
+        if prompts < size:
+            yield f"There are {prompts} prompts to train on, which is less than a step. Lower `global_batch_size`."
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if left_over := len(inputs.splits["train"].examples) % self.recipe.global_batch_size:
+            yield f"RLOO takes only full steps, so each epoch leaves out {left_over} of the prompts."
+
+    def trainer_arguments(self, plan: Plan) -> dict[str, Any]:
+        """Have a step sample once, for `global_batch_size` prompts, in the largest equal micro-batches that fit."""
+        limit = plan.row_tokens(plan.micro_batching.token_budget) // plan.longest_example
+        size = max(size for size in range(1, limit + 1) if plan.rank_share % size == 0)
+        reference = {"revision": plan.source.revision, "device_map": None, "use_kernels": uses_hub_kernels()}
+        return {
+            "per_device_train_batch_size": size,
+            "gradient_accumulation_steps": plan.rank_share // size,
+            "per_device_eval_batch_size": self.recipe.num_generations_eval or self.recipe.num_generations,
+            "pad_to_multiple_of": None,
+            "trust_remote_code": self.recipe.trust_remote_code,
+            "model_init_kwargs": reference,
+        }
+
+    def headline(self, metrics: dict[str, float]) -> str:
+        template = "reward {reward:.3f} (the model's score {score:.3f}), {length:.0f} tokens, {cut_off:.0%} cut off"
+        return template.format(**metrics)
+
+
+def _with_invalid_last(group: list[float]) -> list[float]:
+    """Fill in one prompt's rewards, where -inf marks an invalid sample. NaN marks one that has no gradient."""
     if not any(map(math.isfinite, group)):
         return [math.nan] * len(group)
     is_masked = [math.isnan(reward) for reward in group]

@@ -43,30 +43,30 @@ class Activations(NamedTuple):
         return tokens * (kept + gradients_in_flight) + self.weight_copies * max(count - checkpointed, 1) / count
 
 
-def activations(job: RunSpec, precision: Precision) -> Activations:
-    recipe, config = job.recipe, job.source.config.get_text_config()
-    length = job.longest_example // recipe.sequences_per_example
+def activations(spec: RunSpec, precision: Precision) -> Activations:
+    recipe, config = spec.recipe, spec.source.config.get_text_config()
+    length = spec.longest_example // recipe.workload.sequences_per_example
     has_masks = recipe.attn_implementation == "eager" or (getattr(config, "sliding_window", None) or length) < length
     is_plain = not (has_masks or (recipe.use_peft and (recipe.lora_dropout or recipe.use_dora)))
     if config.model_type in LLAMA_LIKE and is_plain:
-        return _by_arithmetic(job, precision)
+        return _by_arithmetic(spec, precision)
     key = (precision, recipe.use_peft, length)
-    if key not in job.shape.traces:
+    if key not in spec.shape.traces:
         try:
-            job.shape.traces[key] = _by_tracing(job, precision, length)
+            spec.shape.traces[key] = _by_tracing(spec, precision, length)
         except Exception:  # a layer whose shapes depend on its values cannot be traced, and may raise anything
-            job.shape.traces[key] = _by_arithmetic(job, precision)._replace(is_guess=True)
-    return job.shape.traces[key]
+            spec.shape.traces[key] = _by_arithmetic(spec, precision)._replace(is_guess=True)
+    return spec.shape.traces[key]
 
 
-def _cast_weights(job: RunSpec, precision: Precision) -> float:
+def _cast_weights(spec: RunSpec, precision: Precision) -> float:
     """Return the bytes of autocast's bf16 copies of frozen fp32 weights."""
-    is_cast = job.recipe.use_peft and precision.bf16 and precision.weights == "float32"
-    return 2 * job.shape.linear if is_cast and not job.recipe.quantized else 0
+    is_cast = spec.recipe.use_peft and precision.bf16 and precision.weights == "float32"
+    return 2 * spec.shape.linear if is_cast and not spec.recipe.quantized else 0
 
 
-def _by_arithmetic(job: RunSpec, precision: Precision) -> Activations:
-    shape, recipe = job.shape, job.recipe
+def _by_arithmetic(spec: RunSpec, precision: Precision) -> Activations:
+    shape, recipe = spec.shape, spec.recipe
     size, stream = 2 if precision.bf16 else 4, precision.weight_bytes
     norms = 2 * shape.hidden * (4 + stream)  # an fp32 input, and the output
     if not recipe.use_peft:  # the normalised value too, and under autocast a cast input for each projection
@@ -74,7 +74,7 @@ def _by_arithmetic(job: RunSpec, precision: Precision) -> Activations:
     attention = size * (2 * shape.queries + 2 * KEY_COPIES * shape.keys)
     layer = norms + attention + size * (4 * shape.intermediate + 7 * recipe.lora_r * recipe.use_peft)
     return Activations(
-        (layer,) * shape.layers, size * shape.intermediate, stream * shape.hidden, _cast_weights(job, precision)
+        (layer,) * shape.layers, size * shape.intermediate, stream * shape.hidden, _cast_weights(spec, precision)
     )
 
 
@@ -88,10 +88,10 @@ class _Layer:
     inputs: int
 
 
-def _by_tracing(job: RunSpec, precision: Precision, length: int) -> Activations:
+def _by_tracing(spec: RunSpec, precision: Precision, length: int) -> Activations:
     """Run one layer of each kind on fake tensors, which have shapes and no memory, and add up what autograd saves."""
     length += 1 - length % 2  # odd, so that it divides no weight's size
-    is_packed = job.recipe.packing is not False and not job.shape.why_not_packed
+    is_packed = spec.recipe.packing is not False and not spec.shape.why_not_packed
     inputs, _ = pack([np.ones(length, np.int32)], torch.device("cpu"))
     traced: list[_Layer] = []
 
@@ -105,7 +105,7 @@ def _by_tracing(job: RunSpec, precision: Precision, length: int) -> Activations:
             traced[-1].kept[tensor.untyped_storage()._cdata] = tensor
 
     with torch.device("meta"):
-        model = _model(job, precision, is_packed)
+        model = _model(spec, precision, is_packed)
     with FakeTensorMode(allow_non_fake_inputs=True), patch("transformers.integrations.moe._grouped_mm", _one_expert):
         for tensors in (held for module in model.modules() for held in (module._parameters, module._buffers)):
             for name, meta in tensors.items():
@@ -130,7 +130,7 @@ def _by_tracing(job: RunSpec, precision: Precision, length: int) -> Activations:
         stored = [(t.untyped_storage().nbytes(), t.itemsize) for key, t in trace.kept.items() if key not in owned]
         sizes = [size for size, itemsize in stored if size // itemsize not in weight_sizes]
         copies = [size for size, itemsize in stored if size // itemsize in copied_sizes]
-        totals.update(inputs=trace.inputs, copies=sum(copies) * job.recipe.use_peft)
+        totals.update(inputs=trace.inputs, copies=sum(copies) * spec.recipe.use_peft)
         layer_sizes.append(sum(sizes) / length)
         largest = max(largest, *sizes)
     return Activations(tuple(layer_sizes), largest / length, totals["inputs"] / len(kinds) / length, totals["copies"])
@@ -146,9 +146,9 @@ def _stop(*_: Any) -> None:
     raise _Traced
 
 
-def _model(job: RunSpec, precision: Precision, is_packed: bool) -> Any:
-    recipe = job.recipe
-    model = untrained_model(job.source, recipe.trains_policy, dtype=parse_dtype(precision.weights)).train()
+def _model(spec: RunSpec, precision: Precision, is_packed: bool) -> Any:
+    recipe = spec.recipe
+    model = untrained_model(spec.source, recipe.trains_policy, dtype=parse_dtype(precision.weights)).train()
     if recipe.attn_implementation == "eager":
         model.set_attn_implementation("eager")
     if is_packed:

@@ -10,7 +10,7 @@ from reward_recipes.planning import published
 from reward_recipes.planning.disk import as_keys
 from reward_recipes.planning.memory import gib
 from reward_recipes.planning.plan import Plan, make_plan
-from reward_recipes.planning.spec import RunSpec, measure_shape
+from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.reading import read_recipe
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.storage.shipped import starter_folder
@@ -21,19 +21,19 @@ LORA_RATE, LOWEST_LORA_RATE = 1e-4, 1e-5
 MOST_CHANGES, MOST_RECIPES = 4, 3
 
 
-def does_not_fit(job: RunSpec, plan: Plan) -> str:
+def does_not_fit(spec: RunSpec, plan: Plan) -> str:
     """Say what is short, and what would fit. Changes that leave the result as it is come first."""
-    harmless = _sufficient(job, list(_harmless_changes(job)))
+    harmless = _sufficient(spec, list(_harmless_changes(spec)))
     others = [
-        keys for keys in _sufficient(job, [*_harmless_changes(job), *_other_changes(job)]) if keys not in harmless
+        keys for keys in _sufficient(spec, [*_harmless_changes(spec), *_other_changes(spec)]) if keys not in harmless
     ]
-    remedies = [*map(as_keys, harmless), *_shipped_recipes(job), *map(as_keys, others), *_larger_hardware(job)]
-    lines = [f"It does not fit {job.hardware}: {'; '.join(plan.shortfalls)}. Any one of these would fit that memory:"]
+    remedies = [*map(as_keys, harmless), *_shipped_recipes(spec), *map(as_keys, others), *_larger_hardware(spec)]
+    lines = [f"It does not fit {spec.hardware}: {'; '.join(plan.shortfalls)}. Any one of these would fit that memory:"]
     return "\n".join(lines + [f"    * {remedy}" for remedy in remedies or ["a smaller model"]])
 
 
-def _harmless_changes(job: RunSpec) -> Iterator[Keys]:
-    recipe = job.recipe
+def _harmless_changes(spec: RunSpec) -> Iterator[Keys]:
+    recipe = spec.recipe
     if recipe.gradient_checkpointing is False:
         yield {"gradient_checkpointing": "auto"}
     if recipe.micro_batch_tokens != "auto":
@@ -42,14 +42,14 @@ def _harmless_changes(job: RunSpec) -> Iterator[Keys]:
         yield {"accelerate_config": "auto"}
     if recipe.upstream.get("optim") in ("adamw_torch", "adamw_torch_fused"):
         yield {"optim": None}  # which lets the plan take the compact optimiser
-    if recipe.bf16 is False and job.hardware.bf16:
+    if recipe.bf16 is False and spec.hardware.bf16:
         yield {"bf16": True}
 
 
-def _other_changes(job: RunSpec) -> Iterator[Keys]:
-    recipe, lora = job.recipe, {}
+def _other_changes(spec: RunSpec) -> Iterator[Keys]:
+    recipe, lora = spec.recipe, {}
     if not recipe.use_peft:
-        is_too_slow = recipe.setting("learning_rate") < LOWEST_LORA_RATE
+        is_too_slow = recipe.learning_rate < LOWEST_LORA_RATE
         rate = LOWEST_LORA_RATE if recipe.trains_policy else LORA_RATE
         lora = {"use_peft": True} | ({"learning_rate": rate} if is_too_slow else {})
         yield lora
@@ -60,56 +60,56 @@ def _other_changes(job: RunSpec) -> Iterator[Keys]:
         yield {"max_length": recipe.max_length // 2}
 
 
-def _sufficient(job: RunSpec, changes: list[Keys]) -> list[Keys]:
-    """Return the smallest sets of `changes` with which the job fits."""
+def _sufficient(spec: RunSpec, changes: list[Keys]) -> list[Keys]:
+    """Return the smallest sets of `changes` with which the run fits."""
     found: list[Keys] = []
     for count in range(1, len(changes) + 1):
         for chosen in combinations(changes, count):
             keys = {key: value for change in chosen for key, value in change.items()}
             is_new = not any(smaller.items() <= keys.items() for smaller in found)
-            if is_new and len(found) < MOST_CHANGES and _fits(replace(job, recipe=job.recipe.with_keys(keys))):
+            if is_new and len(found) < MOST_CHANGES and _fits(replace(spec, recipe=spec.recipe.with_keys(keys))):
                 found.append(keys)
     return found
 
 
-def _fits(job: RunSpec) -> bool:
-    plan = make_plan(job)
-    return not plan.shortfalls and not any(plan.backend.problems(plan.job.recipe, plan.precision))
+def _fits(spec: RunSpec) -> bool:
+    plan = make_plan(spec)
+    return not plan.shortfalls and not any(plan.backend.problems(plan.recipe, plan.precision))
 
 
-def _shipped_recipes(job: RunSpec) -> Iterator[str]:
+def _shipped_recipes(spec: RunSpec) -> Iterator[str]:
     """Yield the shipped recipes of this method that fit, the largest first: one for each size and way of tuning."""
     alternatives: dict[tuple[int, int, bool, bool], tuple[str, RunSpec]] = {}
     paths = sorted((starter_folder() / "recipes").glob("*.yaml"))
-    for path in sorted(paths, key=lambda path: read_yaml(path)["dataset"] != job.recipe.dataset):
+    for path in sorted(paths, key=lambda path: read_yaml(path)["dataset"] != spec.recipe.dataset):
         written = read_yaml(path)
-        if written["method"] == job.recipe.method and written["model_name_or_path"] in published.CONFIGS:
-            recipe = read_recipe({job.recipe.method: type(job.recipe)}, path)
+        if written["method"] == spec.recipe.method and written["model_name_or_path"] in published.CONFIGS:
+            recipe = read_recipe({spec.recipe.method: type(spec.recipe)}, path)
             source = published.published_model(recipe.model_name_or_path)
             config = source.config.get_text_config()
             size = config.hidden_size, config.num_hidden_layers, not recipe.use_peft, not recipe.quantized
             if size not in alternatives:
-                other = RunSpec(recipe, source, measure_shape(source, recipe), job.hardware, None, job.method_memory)
+                other = RunSpec.of(recipe, source, spec.hardware)
                 alternatives[size] = path.name, other
     largest_first = [alternatives[size] for size in sorted(alternatives, reverse=True)]
-    fitting = [name for name, other in largest_first if _is_lighter(other, job) and _fits(other)]
+    fitting = [name for name, other in largest_first if _is_lighter(other, spec) and _fits(other)]
     yield from (f"the recipe recipes/{name}" for name in fitting[:MOST_RECIPES])
 
 
-def _is_lighter(other: RunSpec, job: RunSpec) -> bool:
+def _is_lighter(other: RunSpec, spec: RunSpec) -> bool:
     """Whether it trains fewer parameters, or holds them in fewer bits, of a model that is no larger."""
-    is_leaner = other.recipe.quantized and not job.recipe.quantized
-    trains_less = other.trained_parameters < 0.9 * job.trained_parameters
-    return other.shape.parameters <= 1.1 * job.shape.parameters and (trains_less or is_leaner)
+    is_leaner = other.recipe.quantized and not spec.recipe.quantized
+    trains_less = other.trained_parameters < 0.9 * spec.trained_parameters
+    return other.shape.parameters <= 1.1 * spec.shape.parameters and (trains_less or is_leaner)
 
 
-def _larger_hardware(job: RunSpec) -> Iterator[str]:
+def _larger_hardware(spec: RunSpec) -> Iterator[str]:
     """Yield the fewest GPUs that would do, of this kind and of 80 GB, with the host that they need."""
-    own_card = job.hardware.gpu_memory or 79 * GIB
+    own_card = spec.hardware.gpu_memory or 79 * GIB
     for card in sorted({own_card, max(own_card, 79 * GIB)}):
         for ranks in (1, 2, 4, 8, 16, 24, 32, 64):
             hardware = Hardware(ranks, min(ranks, 8), card, host_memory=None)
-            plan = make_plan(replace(job, hardware=hardware))
+            plan = make_plan(replace(spec, hardware=hardware))
             is_last_resort = plan.backend.offloads_optimiser and plan.passed_over
             if not plan.shortfalls and not is_last_resort:
                 yield f"{hardware}, with {gib(plan.memory.host_peak)} of memory on each host"

@@ -22,27 +22,27 @@ class DiskUse(NamedTuple):
 
 
 def disk_use(plan: Plan) -> DiskUse:
-    recipe, weights, complete = plan.job.recipe, plan.memory.saved_weights, plan.memory.checkpoint
-    if recipe.setting("save_strategy") == "no":
+    recipe, weights, complete = plan.recipe, plan.memory.saved_weights, plan.memory.checkpoint
+    if recipe.save_strategy == "no":
         return DiskUse(weights, weights, weights)
-    saves, keeps_best = _scheduled_saves(plan.job), bool(recipe.setting("load_best_model_at_end"))
+    saves, keeps_best = _scheduled_saves(plan), bool(recipe.load_best_model_at_end)
     kept = max(recipe.save_total_limit, 2 * keeps_best)
     if not recipe.save_state_steps:  # `save_minutes` or a stop may add a checkpoint at any step
-        most = plan.job.steps or math.inf
+        most = plan.steps or math.inf
         return DiskUse(complete * min(kept + 1, most), complete * min(kept, most), complete * saves)
     # The old state and the new. Beside them stand the best weights, and the best as of the old state.
     peak = 2 * complete + weights * max(recipe.save_total_limit - 1, 2 * keeps_best)
-    states = ((plan.job.steps or 1) - 1) // recipe.save_state_steps
+    states = ((plan.steps or 1) - 1) // recipe.save_state_steps
     return DiskUse(peak, weights * kept, weights * saves + (complete - weights) * states)
 
 
-def _scheduled_saves(job: RunSpec) -> float:
-    strategy, interval = job.recipe.setting("save_strategy"), job.recipe.setting("save_steps")
-    if not job.steps:
+def _scheduled_saves(spec: RunSpec) -> float:
+    strategy, interval = spec.recipe.save_strategy, spec.recipe.save_steps
+    if not spec.steps:
         return math.inf
     if strategy == "steps":
-        return math.ceil(job.steps / interval if interval >= 1 else 1 / interval)
-    return job.validations if strategy == "best" else math.ceil(job.epochs)
+        return math.ceil(spec.steps / interval if interval >= 1 else 1 / interval)
+    return spec.validations if strategy == "best" else math.ceil(spec.epochs)
 
 
 def pipeline_peak(plans: Sequence[Plan]) -> float:
@@ -54,11 +54,11 @@ def pipeline_peak(plans: Sequence[Plan]) -> float:
 
 
 def download_bytes(plan: Plan, fresh_machine: bool) -> float:
-    root = plan.job.source.root
+    root = plan.source.root
     if not fresh_machine and (not root.revision or any(root.folder.glob("*.safetensors"))):
         return 0
-    output_layer = plan.job.shape.vocabulary * plan.job.shape.hidden * (not plan.job.recipe.trains_policy)
-    return (plan.job.shape.parameters + output_layer) * getattr(plan.job.source.config.dtype, "itemsize", 4)
+    output_layer = plan.shape.vocabulary * plan.shape.hidden * (not plan.recipe.trains_policy)
+    return (plan.shape.parameters + output_layer) * getattr(plan.source.config.dtype, "itemsize", 4)
 
 
 def disk_problems(plans: Sequence[Plan], output: Path, size: float | None = None) -> Iterator[str]:
@@ -81,10 +81,10 @@ def disk_problems(plans: Sequence[Plan], output: Path, size: float | None = None
 
 def _changes(plans: Sequence[Plan]) -> Iterator[tuple[str, list[Plan]]]:
     """Yield ways to save less, from the one that gives up least."""
-    recipe = plans[0].job.recipe
-    intervals = [plan.job.recipe.setting("save_steps") for plan in plans]
+    recipe = plans[0].recipe
+    intervals = [plan.recipe.save_steps for plan in plans]
     options: list[dict[str, Any]] = []
-    if all(plan.job.recipe.setting("save_strategy") == "steps" for plan in plans) and min(intervals) >= 1:
+    if all(plan.recipe.save_strategy == "steps" for plan in plans) and min(intervals) >= 1:
         options.append({"save_state_steps": recipe.save_state_steps or math.lcm(*map(int, intervals))})
     options.append({"save_total_limit": 1, "load_best_model_at_end": False})
     options.append({"save_strategy": "no", "save_steps": None, "save_state_steps": None} | options[-1])
@@ -94,7 +94,7 @@ def _changes(plans: Sequence[Plan]) -> Iterator[tuple[str, list[Plan]]]:
 
 
 def _with_keys(plan: Plan, keys: dict[str, Any]) -> Plan:
-    return replace(plan, job=replace(plan.job, recipe=plan.job.recipe.with_keys(keys)))
+    return replace(plan, recipe=plan.recipe.with_keys(keys))
 
 
 def as_keys(keys: dict[str, Any]) -> str:

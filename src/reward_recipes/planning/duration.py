@@ -8,7 +8,7 @@ from reward_recipes.planning.activations import LLAMA_LIKE
 from reward_recipes.planning.disk import disk_use
 from reward_recipes.planning.plan import Plan
 from reward_recipes.planning.spec import RunSpec
-from reward_recipes.tokens.examples import Inputs, Split, with_junk
+from reward_recipes.tokens.examples import Inputs, Split
 
 Range = tuple[float, float]
 
@@ -24,20 +24,20 @@ FLOPS_THAT_REPAY_COMPILING = 2e17
 
 def seconds(plan: Plan, inputs: Inputs, peak_flops: float) -> dict[str, Range]:
     """Return the least and the most seconds for each term. `peak_flops` is one rank's."""
-    job, hardware = plan.job, plan.job.hardware
+    hardware = plan.hardware
     if hardware.gpu_memory is None:
         utilisation = CPU_UTILISATION
     else:
         utilisation = ONE_GPU_UTILISATION if hardware.ranks == 1 else RANKS_UTILISATION
     terms = {"compute": _at(flops(plan, inputs) / (peak_flops * hardware.ranks), utilisation)}
     if plan.backend.offloads_optimiser:
-        per_host = job.trained_parameters * hardware.ranks_per_host / hardware.ranks
-        terms["offloaded optimiser step"] = _at((job.steps or 0) * per_host, OFFLOADED_PARAMETERS_A_SECOND)
+        per_host = plan.trained_parameters * hardware.ranks_per_host / hardware.ranks
+        terms["offloaded optimiser step"] = _at((plan.steps or 0) * per_host, OFFLOADED_PARAMETERS_A_SECOND)
 
     # A long run also saves its state every `save_minutes`, which the steps' schedule may or may not cover.
     scheduled = disk_use(plan).written
-    intervals = sum(slow for _, slow in terms.values()) // (60 * job.recipe.save_minutes)
-    timed = intervals * plan.memory.checkpoint if job.recipe.setting("save_strategy") != "no" else 0
+    intervals = sum(slow for _, slow in terms.values()) // (60 * plan.recipe.save_minutes)
+    timed = intervals * plan.memory.checkpoint if plan.recipe.save_strategy != "no" else 0
     slow_disk, fast_disk = DISK_BYTES_A_SECOND
     return terms | {"saving": (scheduled / fast_disk, max(scheduled, timed) / slow_disk)}
 
@@ -49,34 +49,35 @@ def _at(work: float, rates: Range) -> Range:
 
 def flops(plan: Plan, inputs: Inputs) -> float:
     """Return the floating-point operations of all ranks: training, recomputation, any reference, and validation."""
-    job = plan.job
     checkpointed = plan.layers_to_checkpoint(
-        min(plan.micro_batching.token_budget, job.rank_share * job.longest_example)
+        min(plan.micro_batching.token_budget, plan.rank_share * plan.longest_example)
     )
     # In forward passes: backward is two, or one where the weights are frozen, and checkpointing repeats the forward.
-    passes = (2 if job.recipe.use_peft else 3) + checkpointed / len(plan.activations.layers)
-    training = (passes * job.epochs + job.recipe.reference_passes) * _forward_flops(job, inputs.splits["train"])
+    passes = (2 if plan.recipe.use_peft else 3) + checkpointed / len(plan.activations.layers)
+    training = (passes * plan.epochs + plan.recipe.workload.reference_passes) * _forward_flops(
+        plan, inputs.splits["train"]
+    )
     held_out = [split for name, split in inputs.splits.items() if name != "train"]
-    return training + job.validations * sum(_forward_flops(job, split) for split in held_out)
+    return training + plan.validations * sum(_forward_flops(plan, split) for split in held_out)
 
 
-def _forward_flops(job: RunSpec, split: Split) -> float:
-    shape = job.shape
-    lengths = [len(ids) for example in with_junk(split.examples) for ids in example.sequences]
-    tokens = split.packed_tokens if job.recipe.packs and not shape.why_not_packed else sum(lengths)
-    weights = shape.active + (shape.vocabulary * shape.hidden if job.recipe.trains_policy else 0)
+def _forward_flops(spec: RunSpec, split: Split) -> float:
+    shape = spec.shape
+    lengths = [len(ids) for example in split.examples for ids in example.sequences]
+    tokens = split.packed_tokens if spec.recipe.packs and not shape.why_not_packed else sum(lengths)
+    weights = shape.active + (shape.vocabulary * shape.hidden if spec.recipe.trains_policy else 0)
     return 2 * weights * tokens + 2 * shape.layers * shape.queries * sum(length**2 for length in lengths)
 
 
 def compiles(plan: Plan) -> bool:
     """Whether to compile. `torch_compile: auto` does for known families, if the run is long enough to repay it."""
-    job, recipe = plan.job, plan.job.recipe
+    recipe = plan.recipe
     if recipe.torch_compile != "auto":
         return recipe.torch_compile
-    if not (job.inputs and job.hardware.gpu_memory and plan.precision.bf16 and recipe.packs):
+    if not (plan.inputs and plan.hardware.gpu_memory and plan.precision.bf16 and recipe.packs):
         return False
-    is_known = job.source.config.model_type in COMPILED_FAMILIES and not (recipe.use_dora or recipe.quantized)
-    is_long = flops(plan, job.inputs) / job.hardware.ranks >= FLOPS_THAT_REPAY_COMPILING
+    is_known = plan.source.config.model_type in COMPILED_FAMILIES and not (recipe.use_dora or recipe.quantized)
+    is_long = flops(plan, plan.inputs) / plan.hardware.ranks >= FLOPS_THAT_REPAY_COMPILING
     return is_known and plan.backend.has_memory_model and is_long
 
 

@@ -27,7 +27,7 @@ def counted(count: int, noun: str) -> str:
 
 def set_up(plan: Plan) -> str:
     """Name the back end, and the optimiser if it is the compact one."""
-    return f"{plan.backend} and the compact optimiser" if plan.job.recipe.uses_compact_adamw else str(plan.backend)
+    return f"{plan.backend} and the compact optimiser" if plan.recipe.uses_compact_adamw else str(plan.backend)
 
 
 def choices(plan: Plan) -> Iterator[str]:
@@ -38,28 +38,28 @@ def choices(plan: Plan) -> Iterator[str]:
         checkpointing += ", with the layers' inputs on the host"
     elif choice.checkpointed_layers and plan.checkpoints_as_needed:
         checkpointing += f" for up to {choice.checkpointed_layers} of {len(plan.activations.layers)} layers"
-    tokens = plan.job.row_tokens(choice.token_budget)
-    yield f"{plan.job.hardware}, {set_up(plan)}, micro-batches of up to {tokens:,} tokens, {checkpointing}."
+    tokens = plan.row_tokens(choice.token_budget)
+    yield f"{plan.hardware}, {set_up(plan)}, micro-batches of up to {tokens:,} tokens, {checkpointing}."
     if plan.passed_over:
         reasons = [f"with {set_up(other)}, {' and '.join(other.shortfalls)}" for other in plan.passed_over]
         yield f"That is the first set-up that fits: {'; '.join(reasons)}."
 
 
 def describe(plan: Plan) -> str:
-    job, recipe, memory = plan.job, plan.job.recipe, plan.memory
+    recipe, memory = plan.recipe, plan.memory
     tuning = "QLoRA" if recipe.quantized else "LoRA" if recipe.use_peft else "full-parameter"
-    model = f"{recipe.model_name_or_path}: {job.shape.parameters:,} parameters, {tuning}, {plan.precision.weights}"
+    model = f"{recipe.model_name_or_path}: {plan.shape.parameters:,} parameters, {tuning}, {plan.precision.weights}"
     parts = ["\n".join([model, *choices(plan)])]
-    if plan.backend.has_memory_model and job.hardware.gpu_memory is not None:
+    if plan.backend.has_memory_model and plan.hardware.gpu_memory is not None:
         terms: dict[str, float] = memory.gpu | {"total": sum(memory.gpu.values()), "loading peak": memory.loading_peak}
         parts.append(_table("Each GPU", {term: gib(size) for term, size in terms.items()}))
     if plan.backend.has_memory_model:
         terms = memory.host | {"total": memory.host_peak}
         parts.append(_table("Each host", {term: gib(size) for term, size in terms.items()}))
     parts.append(_table("A checkpoint", {"weights": gb(memory.saved_weights), "with its state": gb(memory.checkpoint)}))
-    if job.inputs:
-        lines = ["Data", *(f"  {name}: {split}" for name, split in job.inputs.splits.items())]
-        tokens, steps = job.inputs.splits["train"].packed_tokens, counted(job.steps or 0, "step")
+    if plan.inputs:
+        lines = ["Data", *(f"  {name}: {split}" for name, split in plan.inputs.splits.items())]
+        tokens, steps = plan.inputs.splits["train"].packed_tokens, counted(plan.steps or 0, "step")
         lines.append(f"  {tokens:,} tokens of data an epoch; {steps} of {recipe.global_batch_size}")
         parts.append("\n".join(lines))
     return "\n\n".join(parts)
@@ -83,14 +83,14 @@ def it_fits(plans: Sequence[Plan], machine: Machine) -> str:
     if not (machine.disk or machine.is_this_one):
         conditions.append(f"the disk has {gb(_download(plans, machine) + pipeline_peak(plans))} free (--disk)")
     for plan in plans:
-        recipe = plan.job.recipe
+        recipe = plan.recipe
         if not plan.backend.has_memory_model:
             unchecked.append(f"memory under {plan.backend}")
         if optimiser_name(recipe) not in OPTIMISER_BYTES:
             unchecked.append(f"the state of `optim: {optimiser_name(recipe)}`, which is counted as AdamW's")
         if recipe.upstream.get("activation_offloading") or recipe.upstream.get("use_vllm"):
             unchecked.append("the memory that `activation_offloading` or `use_vllm` moves")
-        if not plan.job.inputs:
+        if not plan.inputs:
             unchecked.append("the data")
     if not machine.is_this_one:
         unchecked.append("the driver and the packages")
@@ -104,16 +104,16 @@ def _download(plans: Sequence[Plan], machine: Machine) -> float:
 
 def _hours_and_cost(plans: Sequence[Plan], machine: Machine) -> str:
     hardware = machine.hardware
-    if any(plan.job.recipe.generation[1] for plan in plans):
+    if any(plan.recipe.workload.generated_tokens for plan in plans):
         return "There is no estimate of the hours: they depend on how much the policy writes."
     if hardware.gpu_memory is not None and not hardware.flops:
         return "For hours and cost, name the card with --gpu."
     peak_flops = hardware.flops or duration.measure_cpu_flops()
     hours: dict[str, duration.Range] = {}
     for plan in plans:
-        if plan.job.inputs is None:
+        if plan.inputs is None:
             return "For hours and cost, prepare the data first."
-        for term, (least, most) in duration.seconds(plan, plan.job.inputs, peak_flops).items():
+        for term, (least, most) in duration.seconds(plan, plan.inputs, peak_flops).items():
             least_so_far, most_so_far = hours.get(term, (0, 0))
             hours[term] = least_so_far + least / 3600, most_so_far + most / 3600
     least, most = hours["total"] = sum(least for least, _ in hours.values()), sum(most for _, most in hours.values())

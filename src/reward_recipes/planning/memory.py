@@ -1,11 +1,15 @@
 """A run's memory, by arithmetic on the model's shape. The back end gives the terms that sharding changes."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from reward_recipes.backends import compact_adamw
 from reward_recipes.backends.base import Backend, ModelSize, Precision
 from reward_recipes.backends.hardware import GIB, Hardware
+from reward_recipes.errors import UserError
+from reward_recipes.models.loading import meta_model
+from reward_recipes.models.source import find_model
 from reward_recipes.planning.activations import activations
 from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
@@ -57,17 +61,17 @@ class Memory:
 
 
 def optimiser_name(recipe: Recipe) -> str:
-    optim = recipe.setting("optim")
+    optim = recipe.optim
     return getattr(optim, "value", optim)  # TRL's default is a member of an enum
 
 
-def estimate(job: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
-    recipe, shape, hardware = job.recipe, job.shape, job.hardware
-    precision, tokens = backend.precision(recipe, hardware), job.row_tokens(choice.token_budget)
-    size = _model_size(job, precision)
+def estimate(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
+    recipe, shape, hardware = spec.recipe, spec.shape, spec.hardware
+    precision, tokens = backend.precision(recipe, hardware), spec.row_tokens(choice.token_budget)
+    size = _model_size(spec, precision)
     state = backend.memory(size, recipe, precision, hardware)
 
-    sizes = activations(job, precision)
+    sizes = activations(spec, precision)
     on_host = tokens * choice.checkpointed_layers * sizes.layer_input if choice.inputs_on_host else 0
     gpu = state.gpu | {"activations": sizes.total(tokens, choice.checkpointed_layers) - on_host}
     # The input embedding runs while no activations are held, and takes their place. A policy's output layer does not.
@@ -75,7 +79,7 @@ def estimate(job: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
     gpu["working copies"] += max(state.gathered_embedding - freed, 0)
     if recipe.quantized:  # a dequantised layer, and its gradient's operand
         gpu["working copies"] += 2 * precision.weight_bytes * shape.hidden * shape.intermediate
-    gpu |= job.method_memory(recipe, job, backend, tokens)
+    gpu |= _method_terms(spec, backend, tokens)
 
     on_cpu = hardware.gpu_memory is None
     host = {"processes": hardware.ranks_per_host * (1.0 if on_cpu else 4.0) * GIB} | state.host
@@ -94,8 +98,8 @@ def estimate(job: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
     return Memory(gpu, host, loading_peak, state.checkpoint, size.trained * precision.trained_bytes)
 
 
-def _model_size(job: RunSpec, precision: Precision) -> ModelSize:
-    recipe, shape = job.recipe, job.shape
+def _model_size(spec: RunSpec, precision: Precision) -> ModelSize:
+    recipe, shape = spec.recipe, spec.shape
     linear_bytes: float = precision.weight_bytes
     if recipe.load_in_4bit:  # half a byte, and each 64 weights share a scale of 4 bytes, or of 1 if that is quantised
         linear_bytes = 0.5 + (1 if recipe.use_bnb_nested_quant else 4) / 64
@@ -103,17 +107,47 @@ def _model_size(job: RunSpec, precision: Precision) -> ModelSize:
         linear_bytes = 1
     weights = shape.linear * linear_bytes + (shape.parameters - shape.linear) * precision.weight_bytes
     if recipe.use_peft:
-        weights += job.trained_parameters * precision.trained_bytes
+        weights += spec.trained_parameters * precision.trained_bytes
     moments = OPTIMISER_BYTES.get(optimiser_name(recipe), 8)
     layer = shape.linear / shape.layers
-    return ModelSize(weights, job.trained_parameters, moments, layer, shape.largest_tensor, shape.hidden)
+    return ModelSize(weights, spec.trained_parameters, moments, layer, shape.largest_tensor, shape.hidden)
 
 
-def logits_bytes(job: RunSpec, tokens: int) -> float:
+def _method_terms(spec: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
+    """Return the bytes that the method needs on each GPU besides the trained model."""
+    recipe, shape, workload = spec.recipe, spec.shape, spec.recipe.workload
+    size = backend.precision(recipe, spec.hardware).weight_bytes
+    weights = shape.parameters * size
+    terms = {}
+    if recipe.trains_policy:
+        terms["logits"] = _logits_bytes(spec, tokens)
+    if workload.generated_tokens:
+        kv_cache = spec.rank_share * spec.longest_example * 2 * shape.layers * shape.keys * size
+        terms["generation"] = kv_cache + (weights if backend.shards_weights else 0)  # it gathers the policy
+    if workload.reward_model:
+        on_cpu = spec.hardware.gpu_memory is None
+        terms["reward model"] = _model_bytes(workload.reward_model, recipe.trust_remote_code, on_cpu) or weights
+    if workload.holds_reference and not recipe.use_peft:
+        terms["reference model"] = weights / (spec.hardware.ranks if backend.shards_weights else 1)
+    return terms
+
+
+@cache
+def _model_bytes(name: str, trust_remote_code: bool, on_cpu: bool) -> float | None:
+    """Return the size of a reward model as `score` loads it, or None for one that is not trained yet."""
+    try:
+        source = find_model(name, None, trust_remote_code)
+    except UserError:
+        return None
+    size = 4 if on_cpu else getattr(source.config.dtype, "itemsize", 4)
+    return meta_model(source).num_parameters() * (1.2 if source.metadata.quantization else size)
+
+
+def _logits_bytes(spec: RunSpec, tokens: int) -> float:
     """Return a policy's bytes for logits. TRL makes them a block at a time, and sums their layer's gradient in fp32."""
-    shape = job.shape
+    shape = spec.shape
     block = 12 * min(tokens, 4096) * min(shape.vocabulary, TRL_BLOCK)
-    return block + (0 if job.recipe.use_peft else 4 * shape.vocabulary * shape.hidden)
+    return block + (0 if spec.recipe.use_peft else 4 * shape.vocabulary * shape.hidden)
 
 
 def gib(size: float) -> str:

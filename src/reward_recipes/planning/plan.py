@@ -1,4 +1,4 @@
-"""The choices for a job: its back end, its optimiser and its micro-batches. Each is the fastest that fits."""
+"""The choices for a run: its back end, its optimiser and its micro-batches. Each is the fastest that fits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,38 +16,39 @@ ROOM = 0.9
 
 
 @dataclass(frozen=True)
-class Plan:
-    job: RunSpec
+class Plan(RunSpec):
+    """A run with the choices that were made for it. Its recipe holds the optimiser that was chosen."""
+
     backend: Backend
     micro_batching: MicroBatching
     passed_over: tuple["Plan", ...] = ()  # what `accelerate_config: auto` tried first
 
     @property
     def precision(self) -> Precision:
-        return self.backend.precision(self.job.recipe, self.job.hardware)
+        return self.backend.precision(self.recipe, self.hardware)
 
     @property
     def activations(self) -> Activations:
-        return activations(self.job, self.precision)
+        return activations(self, self.precision)
 
     @cached_property
     def memory(self) -> Memory:
-        return estimate(self.job, self.backend, self.micro_batching)
+        return estimate(self, self.backend, self.micro_batching)
 
     @property
     def shortfalls(self) -> list[str]:
-        return self.memory.shortfalls(self.job.hardware) if self.backend.has_memory_model else []
+        return self.memory.shortfalls(self.hardware) if self.backend.has_memory_model else []
 
     @property
     def timeout(self) -> int:
         """The seconds that a rank waits for the others: by default half an hour, plus a save to a very slow disk."""
-        return self.job.recipe.upstream.get("ddp_timeout") or 1800 + round(self.memory.checkpoint / 1e8)
+        return self.recipe.upstream.get("ddp_timeout") or 1800 + round(self.memory.checkpoint / 1e8)
 
     @property
     def checkpoints_as_needed(self) -> bool:
         """Whether only some layers may be checkpointed. That fills the memory, so it takes an estimate to rely on."""
-        recipe = self.job.recipe
-        has_own_pattern = "every_n_layers" in (recipe.setting("activation_checkpointing_kwargs") or ())
+        recipe = self.recipe
+        has_own_pattern = "every_n_layers" in (recipe.activation_checkpointing_kwargs or ())
         is_auto = recipe.gradient_checkpointing == "auto" and not has_own_pattern
         return is_auto and self.backend.has_memory_model and not self.activations.is_guess
 
@@ -56,19 +57,19 @@ class Plan:
         choice, sizes = self.micro_batching, self.activations
         if not self.checkpoints_as_needed or self.backend.syncs_every_micro_batch or choice.inputs_on_host:
             return choice.checkpointed_layers
-        limit = sizes.total(self.job.row_tokens(choice.token_budget), choice.checkpointed_layers)
+        limit = sizes.total(self.row_tokens(choice.token_budget), choice.checkpointed_layers)
         layers = len(sizes.layers)
         return next((count for count in range(layers) if sizes.total(tokens, count) <= limit), layers)
 
 
-def make_plan(job: RunSpec, resumed_backend: str | None = None) -> Plan:
+def make_plan(spec: RunSpec, resumed_backend: str | None = None) -> Plan:
     """Return the plan for the first back end that fits. If none does, return the one that comes nearest.
 
-    Its job's recipe holds the optimiser that was chosen. `resumed_backend` is the back end of a stopped run.
+    `resumed_backend` is the back end of a stopped run.
     """
     tried: list[Plan] = []
-    for backend, recipe in candidates(job.recipe, job.hardware, resumed_backend):
-        plan = plan_for(replace(job, recipe=recipe), backend)
+    for backend, recipe in candidates(spec.recipe, spec.hardware, resumed_backend):
+        plan = plan_for(replace(spec, recipe=recipe), backend)
         if not plan.shortfalls:
             return replace(plan, passed_over=tuple(tried))
         tried.append(plan)
@@ -76,56 +77,60 @@ def make_plan(job: RunSpec, resumed_backend: str | None = None) -> Plan:
 
 
 def _overflow(plan: Plan) -> float:
-    hardware, memory = plan.job.hardware, plan.memory
+    hardware, memory = plan.hardware, plan.memory
     needs = [(memory.gpu_peak, hardware.gpu_memory), (memory.host_peak, hardware.host_memory)]
     return max(needed / limit for needed, limit in needs if limit)
 
 
-def plan_for(job: RunSpec, backend: Backend) -> Plan:
+def plan_for(spec: RunSpec, backend: Backend) -> Plan:
     """Take the fastest micro-batches that leave room, or else the leanest."""
     # The choice is about the device that computes, so a full host is no reason to slow a GPU.
-    device = job.hardware if job.hardware.gpu_memory is None else replace(job.hardware, host_memory=None)
-    for choice in _micro_batchings(job, backend):
-        plan = Plan(job, backend, choice)
+    device = spec.hardware if spec.hardware.gpu_memory is None else replace(spec.hardware, host_memory=None)
+    for choice in _micro_batchings(spec, backend):
+        plan = _with_choices(spec, backend, choice)
         if not plan.memory.shortfalls(device, ROOM):
             break
     return plan
 
 
-def _micro_batchings(job: RunSpec, backend: Backend) -> Iterator[MicroBatching]:
+def _with_choices(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Plan:
+    return Plan(spec.recipe, spec.source, spec.shape, spec.hardware, spec.inputs, backend, choice)
+
+
+def _micro_batchings(spec: RunSpec, backend: Backend) -> Iterator[MicroBatching]:
     """Yield the choices, from the fastest to the leanest."""
-    recipe, budgets = job.recipe, _token_budgets(job)
+    recipe, budgets = spec.recipe, _token_budgets(spec)
     if recipe.gradient_checkpointing is not True:
         yield from (MicroBatching(0, budget) for budget in budgets)
     if recipe.gradient_checkpointing is False:
         return
 
-    plan = Plan(job, backend, MicroBatching(0, budgets[0]))
+    plan = _with_choices(spec, backend, MicroBatching(0, budgets[0]))
     layers = len(plan.activations.layers)
     counts = [layers]
     if plan.checkpoints_as_needed:
         counts = list(range(1, layers + 1))
         # A smaller micro-batch spares more layers from being recomputed. That is the better trade, unless each one
         # pays for gathering or dequantising the weights, spreads over many experts, or would split shared responses.
-        has_fixed_cost = backend.syncs_every_micro_batch or recipe.quantized or job.shape.experts
+        has_fixed_cost = backend.syncs_every_micro_batch or recipe.quantized or spec.shape.experts
         if not has_fixed_cost:
-            # The budgets halve, so this keeps the smallest one that holds a large bundle, and those below it.
-            budgets = [budget for budget in budgets if budget < 2 * _large_bundle_tokens(job)] or budgets[-1:]
-    is_offload_asked = (recipe.setting("activation_checkpointing_kwargs") or {}).get("offload")
+            # The budgets halve, so this keeps the smallest one that holds a large response group, and those below it.
+            budgets = [budget for budget in budgets if budget < 2 * _large_group_tokens(spec)] or budgets[-1:]
+    is_offload_asked = (recipe.activation_checkpointing_kwargs or {}).get("offload")
     if not is_offload_asked:
         yield from (MicroBatching(count, budget) for budget in budgets for count in counts)
     if is_offload_asked or backend.has_memory_model:
-        yield MicroBatching(layers, budgets[-1], inputs_on_host=job.hardware.gpu_memory is not None)
+        yield MicroBatching(layers, budgets[-1], inputs_on_host=spec.hardware.gpu_memory is not None)
 
 
-def _token_budgets(job: RunSpec) -> list[int]:
-    if job.recipe.micro_batch_tokens != "auto":
-        return [job.recipe.micro_batch_tokens]
-    if job.hardware.gpu_memory is not None:
+def _token_budgets(spec: RunSpec) -> list[int]:
+    if spec.recipe.micro_batch_tokens != "auto":
+        return [spec.recipe.micro_batch_tokens]
+    if spec.hardware.gpu_memory is not None:
         return list(GPU_BUDGETS)
     # Short rows suit a CPU's caches. Longer ones are worth it only to keep pairs that share a response together.
-    return [budget for budget in (*GPU_BUDGETS, 2048) if budget < 2 * _large_bundle_tokens(job)] + list(CPU_BUDGETS)
+    return [budget for budget in (*GPU_BUDGETS, 2048) if budget < 2 * _large_group_tokens(spec)] + list(CPU_BUDGETS)
 
 
-def _large_bundle_tokens(job: RunSpec) -> int:
-    return job.inputs.splits["train"].large_bundle if job.inputs else 0
+def _large_group_tokens(spec: RunSpec) -> int:
+    return spec.inputs.splits["train"].large_group_tokens if spec.inputs else 0

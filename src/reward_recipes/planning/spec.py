@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -90,13 +89,17 @@ def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
 
 @dataclass(frozen=True)
 class RunSpec:
+    """What is to be run, and where."""
+
     recipe: Recipe
     source: ModelSource
     shape: Shape
     hardware: Hardware
-    inputs: Inputs | None = None  # None when `plan` runs before the data is prepared
-    method_memory: Callable[..., dict[str, float]] = lambda *_: {}
-    """The method's `memory_terms`, unbound, so that it can be asked about a changed recipe."""
+    inputs: Inputs | None  # None when `plan` runs before the data is prepared
+
+    @classmethod
+    def of(cls, recipe: Recipe, source: ModelSource, hardware: Hardware, inputs: Inputs | None = None) -> "RunSpec":
+        return RunSpec(recipe, source, measure_shape(source, recipe), hardware, inputs)
 
     @property
     def trained_parameters(self) -> int:
@@ -110,15 +113,13 @@ class RunSpec:
         """The tokens of the longest example, padded, with any that are generated for it."""
         longest = self.recipe.max_length
         if self.inputs:
-            _, generated = self.recipe.generation
-            longest = min(longest, self.inputs.splits["train"].longest + generated)
-        return self.recipe.sequences_per_example * longest
+            longest = min(longest, self.inputs.splits["train"].longest + self.recipe.workload.generated_tokens)
+        return self.recipe.workload.sequences_per_example * longest
 
     @property
     def rank_share(self) -> int:
         """A rank's examples in a step, or the responses that it samples for them."""
-        samples, _ = self.recipe.generation
-        return math.ceil(self.recipe.global_batch_size * samples / self.hardware.ranks)
+        return math.ceil(self.recipe.global_batch_size * self.recipe.workload.samples / self.hardware.ranks)
 
     def row_tokens(self, budget: int) -> int:
         """Return the most tokens in a micro-batch: the budget, unless one example is longer or a step is shorter."""
@@ -126,13 +127,13 @@ class RunSpec:
 
     @property
     def steps(self) -> int | None:
-        if self.recipe.setting("max_steps") > 0:
-            return self.recipe.setting("max_steps")
+        if self.recipe.max_steps > 0:
+            return self.recipe.max_steps
         if not self.inputs:
             return None
         batches = len(self.inputs.splits["train"].examples) / self.recipe.global_batch_size
-        per_epoch = math.floor(batches) if self.recipe.drops_last_step else math.ceil(batches)
-        return math.ceil(per_epoch * self.recipe.setting("num_train_epochs"))
+        per_epoch = math.floor(batches) if self.recipe.workload.drops_last_step else math.ceil(batches)
+        return math.ceil(per_epoch * self.recipe.num_train_epochs)
 
     @property
     def epochs(self) -> float:
@@ -144,7 +145,7 @@ class RunSpec:
 
     @property
     def validations(self) -> int:
-        strategy, interval = self.recipe.setting("eval_strategy"), self.recipe.setting("eval_steps") or 1
+        strategy, interval = self.recipe.eval_strategy, self.recipe.eval_steps or 1
         if strategy == "steps":
             return math.ceil((self.steps or 1) / interval if interval >= 1 else 1 / interval)
         return math.ceil(self.epochs) if strategy == "epoch" else 0

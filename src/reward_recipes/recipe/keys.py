@@ -22,6 +22,12 @@ NARROWER_TYPES: dict[str, Any] = {
     "save_strategy": Literal["no", "steps", "epoch", "best"],
 }
 
+# The prefixes of TRL's keys that are not part of a run's identity. Our own keys declare that in `key()`.
+TRL_KEYS_FREE_TO_CHANGE = (
+    *("save_", "eval_", "log", "report_to", "run_name", "project", "trackio_", "disable_tqdm", "debug"),
+    *("activation_", "ddp_", "torch_", "use_cpu", "skip_", "vllm_", "num_completions_to_print"),
+)
+
 # Key prefixes -> (switch, required value, default value). For example, `lora_*` needs `use_peft: true`.
 SWITCHES: dict[tuple[str, ...], tuple[str, Any, Any]] = {
     ("lora_", "use_rslora", "use_dora"): ("use_peft", True, False),
@@ -74,9 +80,17 @@ REFUSED = {
 }
 
 
-def key(default: Any, meaning: str) -> Any:
-    """Declare a recipe key. `reward-recipes docs keys` shows its meaning."""
-    return field(default=default, metadata={"meaning": meaning})
+def key(default: Any, meaning: str, *, identity: bool = True, path: bool = False) -> Any:
+    """Declare a recipe key, as a field of a `Recipe`.
+
+    Args:
+        default: The value of a key that the recipe leaves out.
+        meaning: What `reward-recipes docs keys` says about it.
+        identity: Whether it is part of a run's identity. A stopped run resumes only if all such keys are unchanged.
+        path: Whether it names a file, a folder or a model. Such a key is never read as a number, and is not part of
+            the identity: the fingerprint of what it names is.
+    """
+    return field(default=default, metadata={"meaning": meaning, "identity": identity and not path, "path": path})
 
 
 def by_key(*tables: dict[str, str]) -> dict[str, str]:

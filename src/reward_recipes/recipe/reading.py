@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -14,17 +14,15 @@ from reward_recipes.storage.settings import parse_value, read_yaml
 
 REQUIRED = ("model_name_or_path", "dataset", "output_dir")
 TEXT_KEYS = ("pad_token", "run_name", "model_revision")  # whose values are never lists or numbers
-PATH_KEYS = (*REQUIRED, "accelerate_config", "chat_template_path")
 _LAX = ConfigDict(coerce_numbers_to_str=True)
-AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 
-def read_recipe(methods: Mapping[str, type[AnyRecipe]], path: Path, arguments: Sequence[str] = ()) -> AnyRecipe:
+def read_recipe(methods: Mapping[str, type[Recipe]], path: Path, arguments: Sequence[str] = ()) -> Recipe:
     return recipe_from(methods, read_yaml(path), dict(parse_overrides(arguments, _path_keys(methods))), str(path))
 
 
 def _path_keys(methods: Mapping[str, type[Recipe]]) -> set[str]:
-    return {*PATH_KEYS, *(key for method in methods.values() for key in method.path_keys)}
+    return {key for method in methods.values() for key in method.path_keys()}
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
@@ -33,8 +31,8 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_from(
-    methods: Mapping[str, type[AnyRecipe]], written: dict[str, Any], overrides: dict[str, Any], subject: str
-) -> AnyRecipe:
+    methods: Mapping[str, type[Recipe]], written: dict[str, Any], overrides: dict[str, Any], subject: str
+) -> Recipe:
     """Return an instance of the class that the `method` key names. The first of `methods` is the default."""
     written, overrides, path_keys = _plain(written), _plain(overrides), _path_keys(methods)
     method = methods.get(str((written | overrides).get("method")), next(iter(methods.values())))
@@ -144,21 +142,21 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
         yield "`attn_implementation` takes effect only with `packing: false`. Set that, or remove it."
     if recipe.time_limit and not re.fullmatch(r"\d+(\.\d+)?|(\d+-)?\d+:\d\d:\d\d", recipe.time_limit):
         yield f"`time_limit` is {recipe.time_limit!r}. Give minutes, or hours:minutes:seconds."
-    if recipe.setting("max_steps") == 0:
+    if recipe.max_steps == 0:
         yield "`max_steps` is 0, which trains nothing. Raise it, or remove it."
-    validates = recipe.setting("eval_strategy") != "no"
+    validates = recipe.eval_strategy != "no"
     if recipe.early_stopping_patience and not validates:
         yield "`early_stopping_patience` counts validations, which are turned off. Set `eval_steps`."
-    validation = recipe.setting("eval_strategy"), recipe.setting("eval_steps")
-    saving = recipe.setting("save_strategy"), recipe.setting("save_steps")
+    validation = recipe.eval_strategy, recipe.eval_steps
+    saving = recipe.save_strategy, recipe.save_steps
     saves_when_validating = saving[0] == "best" or saving == validation or saving[0] == validation[0] == "epoch"
-    if recipe.setting("load_best_model_at_end") and not (validates and saves_when_validating):
+    if recipe.load_best_model_at_end and not (validates and saves_when_validating):
         yield "`load_best_model_at_end` needs a checkpoint at each validation. Set `save_steps` to `eval_steps`."
-    save_steps = recipe.setting("save_steps")
+    save_steps = recipe.save_steps
     if recipe.save_state_steps and (save_steps < 1 or recipe.save_state_steps % save_steps):
         yield f"`save_state_steps` should be a multiple of `save_steps`, which is {save_steps:g}."
     metrics = recipe.best_metrics
-    if str(recipe.setting("metric_for_best_model") or metrics[0]).removeprefix("eval_") not in metrics:
+    if str(recipe.metric_for_best_model or metrics[0]).removeprefix("eval_") not in metrics:
         yield f"`metric_for_best_model` should be `{'` or `'.join(metrics)}`."
     if recipe.lora_task_type not in (None, recipe.task_type):
         yield f"`method: {recipe.method}` needs `lora_task_type: {recipe.task_type}`. Remove the key."

@@ -1,4 +1,4 @@
-"""The keys that every method shares. `training.method.Method` adds what a method does with them."""
+"""A recipe is data: the keys that every method shares, and the figures that follow from them."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -15,29 +15,59 @@ COMPACT_ADAMW = "compact_adamw"
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Each field is a key. A method adds its own as fields, and gives `method` its name as the default."""
+class Workload:
+    """The figures from which the planner works out a method's memory and time."""
 
-    model_name_or_path: str = key("", "The base model: a folder or a hub id. A reward model keeps its head")
-    dataset: str = key("", "A folder that `prep` wrote")
-    output_dir: str = key("", "The run's folder")
+    sequences_per_example: int = 1
+    reference_passes: int = 0  # forward passes over the data before training, or by a second model
+    drops_last_step: bool = False  # whether an epoch leaves out a last step that is not full
+    samples: int = 1  # responses that are generated for each example
+    generated_tokens: int = 0  # the most tokens in a generated response
+    holds_reference: bool = False  # whether a frozen copy of the model is in memory, where no adapter can be turned off
+    reward_model: str | None = None  # a reward model that every rank loads
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each field is a key. A method's recipe adds its own, and gives `method` the method's name as its default.
+
+    Every key is read as an attribute, those of `trl_config` too: `recipe.max_length`, `recipe.learning_rate`.
+    """
+
+    model_name_or_path: str = key("", "The base model: a folder or a hub id. A reward model keeps its head", path=True)
+    dataset: str = key("", "A folder that `prep` wrote", path=True)
+    output_dir: str = key("", "The run's folder", path=True)
     method: str = key("", "What is trained, and on which kind of label")
 
     global_batch_size: PositiveInt = key(64, "Pairs, responses or prompts in a step, on any number of ranks")
     max_length: PositiveInt = key(4096, "Tokens in a conversation. Longer rows are dropped and counted")
-    micro_batch_tokens: PositiveInt | Auto = key("auto", "Tokens in one pass. It changes memory, not the gradient")
-    packing: bool | Auto = key("auto", "`true` insists on the packed path, and `false` pads")
-    gradient_checkpointing: bool | Auto = key("auto", "`auto` recomputes only as many layers as memory requires")
-    accelerate_config: str = key("auto", "`auto` takes the first sharding that fits. Or `none`, or a config file")
-    torch_compile: bool | Auto = key(False, "Fuse norms and activations. `auto` does for long bf16 runs on a GPU")
-    bf16: bool | Auto = key("auto", "Compute in bf16. `auto` does on GPUs that have it")
-    dtype: Literal["auto", "float32", "bfloat16"] = key("auto", "The weights' type. `auto` never loses an update")
+    micro_batch_tokens: PositiveInt | Auto = key(
+        "auto", "Tokens in one pass. It changes memory, not the gradient", identity=False
+    )
+    packing: bool | Auto = key("auto", "`true` insists on the packed path, and `false` pads", identity=False)
+    gradient_checkpointing: bool | Auto = key(
+        "auto", "`auto` recomputes only as many layers as memory requires", identity=False
+    )
+    accelerate_config: str = key(
+        "auto", "`auto` takes the first sharding that fits. Or `none`, or a config file", path=True
+    )
+    torch_compile: bool | Auto = key(
+        False, "Fuse norms and activations. `auto` does for long bf16 runs on a GPU", identity=False
+    )
+    bf16: bool | Auto = key("auto", "Compute in bf16. `auto` does on GPUs that have it", identity=False)
+    dtype: Literal["auto", "float32", "bfloat16"] = key(
+        "auto", "The weights' type. `auto` never loses an update", identity=False
+    )
 
-    model_revision: str | None = key(None, "A branch, tag or commit of the hub model")
-    trust_remote_code: bool = key(False, "Run the code that comes with the model")
-    attn_implementation: str | None = key(None, "Transformers' attention, with `packing: false`")
-    chat_template_path: str | None = key(None, "A Jinja file, a model to borrow from, `plain`, `plain_full` or `pair`")
-    chat_template_kwargs: dict[str, JsonValue] | None = key(None, "Variables to write into the saved template")
+    model_revision: str | None = key(None, "A branch, tag or commit of the hub model", identity=False)
+    trust_remote_code: bool = key(False, "Run the code that comes with the model", identity=False)
+    attn_implementation: str | None = key(None, "Transformers' attention, with `packing: false`", identity=False)
+    chat_template_path: str | None = key(
+        None, "A Jinja file, a model to borrow from, `plain`, `plain_full` or `pair`", path=True
+    )
+    chat_template_kwargs: dict[str, JsonValue] | None = key(
+        None, "Variables to write into the saved template", identity=False
+    )
     pad_token: str | None = key(None, "By default, a special token that does not end the template")
     disable_dropout: bool = key(True, "Turn off all dropout but `lora_dropout`")
     head_init_std: keys.NonNegative | None = key(None, "The spread of a new head. By default, `initializer_range`")
@@ -49,7 +79,9 @@ class Recipe:
     lora_target_modules: list[str] | str = key("all-linear", "Names or a pattern of the linear layers to adapt")
     lora_target_parameters: list[str] | None = key(None, "Parameters to adapt, such as fused experts")
     lora_modules_to_save: list[str] | None = key(None, "Modules to train in full beside the adapter")
-    lora_task_type: Literal["SEQ_CLS", "CAUSAL_LM"] | None = key(None, "As in PEFT. The method decides it")
+    lora_task_type: Literal["SEQ_CLS", "CAUSAL_LM"] | None = key(
+        None, "As in PEFT. The method decides it", identity=False
+    )
     use_rslora: bool = key(False, "Divide the scale by the square root of the rank")
     use_dora: bool = key(False, "Train each row's magnitude too")
 
@@ -59,46 +91,51 @@ class Recipe:
     use_bnb_nested_quant: bool = key(False, "Quantise the 4-bit scales too")
 
     early_stopping_patience: PositiveInt | None = key(None, "Stop after this many validations without a new best")
-    save_total_limit: PositiveInt = key(2, "Checkpoints to keep. The newest and the best always stay")
-    save_state_steps: PositiveInt | None = key(None, "Save optimiser state only this often, and keep only the newest")
-    save_minutes: keys.Positive = key(30.0, "Also save whenever this long has passed since the last optimiser state")
-    time_limit: str | None = key(None, "Minutes, or hours:minutes:seconds, within which the run saves and exits")
-    skip_plan: bool = key(False, "Start even if the plan says that memory or disk is short")
-    overwrite: bool = key(False, "Replace the run in `output_dir`. It is a flag only: `--overwrite`")
+    save_total_limit: PositiveInt = key(2, "Checkpoints to keep. The newest and the best always stay", identity=False)
+    save_state_steps: PositiveInt | None = key(
+        None, "Save optimiser state only this often, and keep only the newest", identity=False
+    )
+    save_minutes: keys.Positive = key(
+        30.0, "Also save whenever this long has passed since the last optimiser state", identity=False
+    )
+    time_limit: str | None = key(
+        None, "Minutes, or hours:minutes:seconds, within which the run saves and exits", identity=False
+    )
+    skip_plan: bool = key(False, "Start even if the plan says that memory or disk is short", identity=False)
+    overwrite: bool = key(False, "Replace the run in `output_dir`. It is a flag only: `--overwrite`", identity=False)
 
     upstream: dict[str, Any] = field(default_factory=dict)
     """The other keys that the recipe sets, which pass through to TRL."""
 
-    # What a method declares about its keys.
-    trl_config: ClassVar[Any]
+    # What a method's recipe declares.
+    trl_config: ClassVar[Any]  # the class of TRL's whose keys pass through
     trl_defaults: ClassVar[dict[str, Any]] = keys.TRL_DEFAULTS
     refused_keys: ClassVar[dict[str, str]] = {}  # advice -> the keys of `trl_config` that are refused with it
     unused_keys: ClassVar[tuple[str, ...]] = ()  # keys that take effect only with other methods
-    path_keys: ClassVar[tuple[str, ...]] = ()  # its keys that name a path, which may change while the content does not
     best_metrics: ClassVar[tuple[str, ...]] = ("loss", "accuracy")  # for `metric_for_best_model`, the default first
+    trains_policy: ClassVar[bool] = False  # whether the model is a language model, rather than a reward model
 
     def problems(self) -> Iterator[str]:
-        """Yield what is wrong with the method's own keys."""
+        """Yield what is wrong with the values of the method's own keys, each with its fix."""
         yield from ()
 
-    # What a method declares about the size of its work.
-    trains_policy: ClassVar[bool] = False  # whether the model is a language model, rather than a reward model
-    reference_passes: ClassVar[int] = 0  # forward passes over the data by a reference model
+    @property
+    def workload(self) -> Workload:
+        """The size of the method's work, for the planner."""
+        return Workload(drops_last_step=self.dataloader_drop_last)
 
     @property
-    def sequences_per_example(self) -> int:
-        return 1
-
-    @property
-    def generation(self) -> tuple[int, int]:
-        """The number of responses that it samples for each example, and their greatest length in tokens."""
-        return 1, 0
-
-    @property
-    def drops_last_step(self) -> bool:
-        return bool(self.setting("dataloader_drop_last"))
+    def validates_before_saving(self) -> bool:
+        """Whether a checkpoint is usable only if its weights have been validated."""
+        return False
 
     # The rest is the same for every method.
+    def __getattr__(self, name: str) -> Any:
+        """Return the value in force for a key of TRL's."""
+        if name not in {each.name for each in fields(type(self).trl_config)}:
+            raise AttributeError(f"{type(self).__name__} has no key `{name}`")
+        return self.passed_on.get(name, getattr(self.trl_config, name))
+
     @classmethod
     @cache
     def accepted_keys(cls) -> dict[str, Any]:
@@ -114,11 +151,18 @@ class Recipe:
         hints = get_type_hints(cls, include_extras=True)
         return {each.name: hints[each.name] for each in fields(cls) if each.name != "upstream"}
 
-    def setting(self, name: str) -> Any:
-        """Return the value in force for any key, ours or TRL's."""
-        if name in self.own_keys():
-            return getattr(self, name)
-        return self.passed_on.get(name, getattr(self.trl_config, name))
+    @classmethod
+    def path_keys(cls) -> set[str]:
+        return {each.name for each in fields(cls) if each.metadata.get("path")}
+
+    def identity(self) -> dict[str, Any]:
+        """Return the keys that must be unchanged for a stopped run to resume, with their values."""
+        declared = {each.name: each.metadata.get("identity", True) for each in fields(self)}
+        return {
+            name: getattr(self, name)
+            for name in self.accepted_keys()
+            if declared.get(name, not name.startswith(keys.TRL_KEYS_FREE_TO_CHANGE))
+        }
 
     def with_keys(self, values: dict[str, Any]) -> Self:
         """Return a copy with other values, unchecked, for keys of ours or of TRL's. None unsets a key."""

@@ -19,7 +19,7 @@ TRL_KEYS = {
     "adam_beta2": "The decay of the squared gradient's mean",
     "weight_decay": "As in AdamW",
     "max_grad_norm": "Clip the gradient to this norm",
-    "seed": "For the new head, the adapter, the order of the data and any junk",
+    "seed": "For the new head, the adapter and the order of the data",
     "eval_strategy": "`epoch`, `steps` or `no`. Setting `eval_steps` implies `steps`",
     "eval_steps": "Validate this often",
     "eval_on_start": "Validate before the first step too",
@@ -71,7 +71,7 @@ def _table(method: type[Recipe], keys: list[str]) -> str:
         hint = method.accepted_keys()[key]
         choices = ", ".join(f"`{choice}`" for choice in get_args(hint)) if get_origin(hint) is Literal else ""
         meaning = f"{meanings[key]}. One of {choices}" if choices and key not in TRL_KEYS else meanings[key]
-        rows.append(f"| `{key}` | {_shown(method().setting(key))} | {meaning} |")
+        rows.append(f"| `{key}` | {_shown(getattr(method(), key))} | {meaning} |")
     return "\n".join(rows)
 
 

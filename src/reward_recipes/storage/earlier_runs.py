@@ -12,12 +12,19 @@ class DataRules:
 
     keeps_equal_pairs: bool = False  # pairs whose sides have the same tokens
     keeps_trained_on: bool = False  # validation rows that the model is trained on
-    bundles: bool = True  # whether examples that share a response go into one step
+    groups_responses: bool = True  # whether examples that share a response go into one step
 
     @classmethod
     def recorded_in(cls, data: dict[str, Any]) -> "DataRules":
         """Read the `data` section of a `run.json`. A rule that is absent was not yet known to its release."""
         return cls(data.get("keeps_equal_pairs", True), data.get("keeps_trained_on", True), data.get("bundles", False))
+
+    def as_recorded(self) -> dict[str, bool]:
+        return {
+            "keeps_equal_pairs": self.keeps_equal_pairs,
+            "keeps_trained_on": self.keeps_trained_on,
+            "bundles": self.groups_responses,
+        }
 
 
 def has_changed_by_sample(path: Path, recorded: str | None) -> bool:

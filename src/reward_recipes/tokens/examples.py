@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from reward_recipes.tokens.principles import encode_with_principles
 from reward_recipes.tokens.response_groups import response_groups_of
 
 SAMPLE = 2000
-"""A larger split's tokens are counted on about this many evenly spaced bundles, so that no launch waits."""
+"""A larger split's tokens are counted on about this many evenly spaced response groups, so that no launch waits."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +40,7 @@ class TokenizedExample:
     start: int = 0  # the position of the responses' first token, where a method needs their log-probabilities
     lengths: tuple[int, ...] = ()  # of the responses, in characters
     groups: tuple[str, ...] = ()  # `source_NAME` and `subset_NAME`, for which validation is logged apart
-    kind: Literal["labelled", "tie", "junk"] = "labelled"  # only the first kind counts towards accuracy
-    junk: tuple["TokenizedExample", ...] = ()  # made-up pairs that are trained on in the same step
+    is_tie: bool = False  # a tie is trained on, but does not count towards accuracy
 
 
 @dataclass(frozen=True)
@@ -53,27 +52,27 @@ class Split:
 
     @property
     def longest(self) -> int:
-        return max(len(ids) for example in with_junk(self.examples) for ids in example.sequences)
+        return max(len(ids) for example in self.examples for ids in example.sequences)
 
     @cached_property
-    def bundles(self) -> list[list[TokenizedExample]]:
+    def response_groups(self) -> list[list[TokenizedExample]]:
         return response_groups_of(self.examples)
 
     @cached_property
-    def _sampled_bundles(self) -> list[tuple[list[TokenizedExample], int]]:
-        sample = self.bundles[:: max(len(self.bundles) // SAMPLE, 1)]
-        return [(bundle, tokens_needed(with_junk(bundle))) for bundle in sample]
+    def _sampled_groups(self) -> list[tuple[list[TokenizedExample], int]]:
+        sample = self.response_groups[:: max(len(self.response_groups) // SAMPLE, 1)]
+        return [(group, tokens_needed(group)) for group in sample]
 
     @property
     def packed_tokens(self) -> int:
-        """The tokens of one epoch, when each bundle shares its prefixes."""
-        sample = self._sampled_bundles
-        return round(sum(tokens for _, tokens in sample) * len(self.bundles) / len(sample))
+        """The tokens of one epoch, when each response group shares its prefixes."""
+        sample = self._sampled_groups
+        return round(sum(tokens for _, tokens in sample) * len(self.response_groups) / len(sample))
 
     @property
-    def large_bundle(self) -> int:
-        """The tokens that hold 19 in 20 of the bundles of several examples. It is 0 if there are none."""
-        sizes = [tokens for bundle, tokens in self._sampled_bundles if len(with_junk(bundle)) > 1]
+    def large_group_tokens(self) -> int:
+        """The tokens that hold 19 in 20 of the response groups of several examples. It is 0 if there are none."""
+        sizes = [tokens for group, tokens in self._sampled_groups if len(group) > 1]
         return int(np.quantile(sizes, 0.95)) if sizes else 0
 
     def kept_rows(self) -> Iterator[dict[str, Any]]:
@@ -172,10 +171,6 @@ def tokenize_split(
 
 def response_hash(row: dict[str, Any], side: str) -> int:
     return int(json_hash([row["prompt"], row.get("tools"), row[side]], length=15), 16)
-
-
-def with_junk(examples: Sequence[TokenizedExample]) -> list[TokenizedExample]:
-    return [each for example in examples for each in (example, *example.junk)]
 
 
 def with_tuples(facts: dict[str, Any]) -> dict[str, Any]:

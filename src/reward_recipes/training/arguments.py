@@ -13,20 +13,20 @@ from reward_recipes.errors import UserError
 from reward_recipes.planning.duration import compiles
 from reward_recipes.planning.formatting import set_up
 from reward_recipes.planning.plan import Plan
-from reward_recipes.training.method import method_of
+from reward_recipes.training.method import Method
 
 
-def start_backend(plan: Plan) -> tuple[TrainingArguments, Plan]:
+def start_backend(method: Method, plan: Plan) -> tuple[TrainingArguments, Plan]:
     """Join the other ranks. Return the arguments, and the plan with the micro-batches that all ranks will use."""
-    job, recipe = plan.job, method_of(plan)
+    recipe = plan.recipe
     settings = {"ddp_find_unused_parameters": False, "ddp_timeout": plan.timeout} | recipe.passed_on
     settings |= {"output_dir": recipe.output_dir, "bf16": plan.precision.bf16, "logging_nan_inf_filter": False}
-    settings |= recipe.trainer_arguments(plan)
+    settings |= method.trainer_arguments(plan)
     if recipe.uses_compact_adamw:
         del settings["optim"]  # Transformers does not know the name, so the trainer is given the class
     if hasattr(recipe.trl_config, "disable_dropout"):
         settings["disable_dropout"] = False  # done as the model is built, sparing `lora_dropout`
-    settings |= plan.backend.start(recipe, job.hardware, job.shape.hidden, plan.timeout)
+    settings |= plan.backend.start(recipe, plan.hardware, plan.shape.hidden, plan.timeout)
     try:
         args = recipe.trl_config(**settings)
         _try_optimiser(plan, args)
@@ -41,14 +41,14 @@ def start_backend(plan: Plan) -> tuple[TrainingArguments, Plan]:
     args.activation_checkpointing = args.gradient_checkpointing = plan.micro_batching.checkpointed_layers > 0
     # Reentrant checkpointing drops the gradient of what one layer hands to another on the side, like Gemma 4's keys.
     checkpointing = {"use_reentrant": False, "offload": plan.micro_batching.inputs_on_host}
-    args.activation_checkpointing_kwargs = (recipe.setting("activation_checkpointing_kwargs") or {}) | checkpointing
+    args.activation_checkpointing_kwargs = (recipe.activation_checkpointing_kwargs or {}) | checkpointing
     _show_recipe_to_trackers(args, recipe.flat())
     return args, plan
 
 
 def optimiser_for(plan: Plan, args: TrainingArguments) -> tuple[Any, dict[str, Any]]:
     """Return the optimiser's class, and its arguments apart from the parameters."""
-    if not plan.job.recipe.uses_compact_adamw:
+    if not plan.recipe.uses_compact_adamw:
         return Trainer.get_optimizer_cls_and_kwargs(args)
     settings = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     return CompactAdamW, settings | {"fused": compiles(plan)}

@@ -10,13 +10,13 @@ from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import lora_targets
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.packing.check import refuse_if_required, why_not_packed
-from reward_recipes.training.method import Method
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.training.saving.run_folder import EVERYTHING
 
 _LORA_KEYS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
 
-def find_base_model(recipe: Method) -> ModelSource:
+def find_base_model(recipe: Recipe) -> ModelSource:
     """Return the model that the recipe starts from. No full weights are read."""
     source = find_model(recipe.model_name_or_path, recipe.model_revision, recipe.trust_remote_code)
     EVERYTHING.check_inputs(Path(recipe.output_dir), [source.folder, source.root.folder, Path(recipe.dataset)])
@@ -33,7 +33,7 @@ def export_first(source: ModelSource) -> str:
     return f"Run `reward-recipes export {source.name} --out DIR` and start from that"
 
 
-def _check_named_parts(recipe: Method, source: ModelSource, model: Any) -> None:
+def _check_named_parts(recipe: Recipe, source: ModelSource, model: Any) -> None:
     if recipe.trains_policy and any("lm_head" in name for name in recipe.lora_modules_to_save or ()):
         raise UserError("`lm_head` would not train: TRL reads past its wrapper. Take it out of `lora_modules_to_save`.")
     parts = {"lora_modules_to_save": model.named_modules(), "lora_target_parameters": model.named_parameters()}
@@ -44,7 +44,7 @@ def _check_named_parts(recipe: Method, source: ModelSource, model: Any) -> None:
                 raise UserError(f"`{key}` names `{ending}`, which {source.root.name} does not have. Correct it.")
 
 
-def _check_adapter(recipe: Method, source: ModelSource, model: Any) -> None:
+def _check_adapter(recipe: Recipe, source: ModelSource, model: Any) -> None:
     """With `use_peft` the adapter goes on training, so the recipe must describe it. Otherwise it is merged."""
     adapter, export = source.adapter or {}, export_first(source)
     if not source.has_head:

@@ -29,7 +29,7 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
     def __init__(self, model: Any, *arguments: Any) -> None:
         model.config.num_labels = 1  # TRL checks this, though only its own loss depends on it
         super().__init__(model, *arguments)
-        model.config.id2label = dict(enumerate(self.recipe.head_labels or ["LABEL_0"]))
+        model.config.id2label = dict(enumerate(self.method.head_labels or ["LABEL_0"]))
         model.config.label2id = {name: index for index, name in model.config.id2label.items()}
         self.probe_line: str | None = None
 
@@ -71,9 +71,8 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
 
     def _probe(self) -> str | None:
         """Return the line on the junk that most often beats a real response."""
-        job = self.plan.job
-        budget = PROBE_SHARE * self.inputs.splits["train"].packed_tokens * job.epochs
-        budget /= job.validations if self.args.load_best_model_at_end else 1
+        budget = PROBE_SHARE * self.inputs.splits["train"].packed_tokens * self.plan.epochs
+        budget /= self.plan.validations if self.args.load_best_model_at_end else 1
         longest = max(split.longest for split in self.inputs.splits.values())
 
         def count_tokens(conversations: Sequence[Conversation], tools: ToolsList) -> float:

@@ -1,22 +1,19 @@
-"""What a method declares beyond its keys, and the one way from its data to tokenised examples."""
+"""A method is behaviour: the hooks that a run calls, and the one way from its data to tokenised examples."""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar
 
 import torch
 
-from reward_recipes.backends.base import Backend
-from reward_recipes.backends.hardware import Hardware
 from reward_recipes.data.prepared import PreparedSplit, open_split, read_manifest
 from reward_recipes.data.trained_on import TrainedOn, conversations_of, read_trained_on
 from reward_recipes.errors import UserError, printable
 from reward_recipes.models.source import ModelSource
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.spec import RunSpec, measure_shape
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.scoring.protocols import PairJudge, Scorer
 from reward_recipes.scoring.reward_model import RewardModel
@@ -26,56 +23,87 @@ from reward_recipes.tokens.examples import Inputs, Split, without_equal_pairs
 
 
 @dataclass(frozen=True)
-class Method(Recipe):
-    """A recipe with the hooks that training calls. Each module in `methods/` subclasses it."""
+class Method:
+    """What a run does with a recipe. Each module in `methods/` has a recipe, a trainer and a subclass of this.
+
+    A subclass names the other two, and implements `description`, `fingerprints` and `load_data`.
+    """
+
+    recipe: Recipe
+
+    recipe_class: ClassVar[type[Recipe]]
+    trainer_class: ClassVar[Any]
+    """It is built as `trainer_class(model, args, method, plan, inputs)`."""
 
     # Its data.
-    @property
     def fingerprints(self) -> dict[str, str]:
-        """By key, a hash of each input's content. Reading it checks the inputs, and needs no model."""
+        """Hash the content of the run's inputs, so that a stopped run does not resume on other data.
+
+        Returns:
+            A hash for each key that names an input, `dataset` among them.
+        """
         raise NotImplementedError
 
     def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        """Read and tokenise the data. `tokenize` then removes the rows that would flatter validation.
+
+        Args:
+            tokenizer: The base model's, with the run's chat template and pad token.
+            position_limit: The most tokens that the model can read, or infinity.
+
+        Returns:
+            The tokenizer, with a `train` and a `validation` split.
+        """
         raise NotImplementedError
 
     # Its model.
     @property
     def head_labels(self) -> list[str]:
-        """The names of the reward head's outputs. Empty for a single reward."""
+        """The names of the reward head's outputs. It is empty for a single reward."""
         return []
 
     def keeps_head(self, source: ModelSource) -> bool:
+        """Return whether training starts from the reward head of `source`, rather than from a new one."""
         return source.has_head and self.head_labels in ([], source.metadata.attributes)
 
     def initial_head(self, source: ModelSource, tokenizer: Any) -> dict[str, torch.Tensor] | None:
-        """Return the values of a new head, or None to draw them at random."""
+        """Choose the values of a new head.
+
+        Args:
+            source: The base model.
+            tokenizer: Its tokenizer.
+
+        Returns:
+            The `weight`, (outputs, hidden size), and any `bias`. None draws them at random.
+        """
         return None
 
-    # Its part in the plan.
-    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
-        """Return the bytes that each GPU needs besides the trained model, for a micro-batch of `tokens`."""
-        return {}
-
+    # Its checks, which `plan` and `train` make before any weights are read.
     def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        """Yield what stops it from training this model on this data and hardware."""
-        if plan.job.steps == 0:
+        """Find what stops the run. All problems are refused together, with exit status 2.
+
+        Args:
+            plan: The base model, the hardware and the choices that were made for them.
+            inputs: The tokenised data.
+
+        Yields:
+            A sentence for each problem, and one for its fix.
+        """
+        if plan.steps == 0:
             yield "`dataloader_drop_last` leaves no step. Lower `global_batch_size`, or remove the key."
 
     def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        """Yield what a user might not expect of this run."""
+        """Find what a user might not expect of a run that can start. The arguments are those of `launch_problems`.
+
+        Yields:
+            The lines to print before training.
+        """
         yield from ()
 
     # Its trainer.
-    @property
-    def validates_before_saving(self) -> bool:
-        return False
-
     def trainer_arguments(self, plan: Plan) -> dict[str, Any]:
-        """Return the settings of `trl_config` that the plan decides. A packed step is one batch to the Trainer."""
-        return {"max_length": self.max_length, "per_device_train_batch_size": 1}
-
-    def build_trainer(self, model: Any, args: Any, plan: Plan, inputs: Inputs) -> Any:
-        raise NotImplementedError
+        """Return the settings of `trl_config` that follow from `plan`. A packed step is one batch to the Trainer."""
+        return {"max_length": self.recipe.max_length, "per_device_train_batch_size": 1}
 
     # Its output.
     @property
@@ -84,7 +112,11 @@ class Method(Recipe):
         raise NotImplementedError
 
     def headline(self, metrics: dict[str, float]) -> str:
-        """Return a validation's main figures as one line."""
+        """Summarise a validation in one line.
+
+        Args:
+            metrics: The `loss`, and what the trainer's `summarise` returned, without the prefix `eval_`.
+        """
         accuracies = [name for name in metrics if name.startswith("accuracy")]
         labels = [re.sub(r"^accuracy_([a-z]+)_", r"\1 ", name) for name in accuracies]
         shares = [f"{printable(label)} {metrics[name]:.1%}" for label, name in zip(labels, accuracies, strict=True)]
@@ -95,14 +127,9 @@ class Method(Recipe):
         return RewardModel.load(path, **loading)
 
 
-def method_of(plan: Plan) -> Method:
-    """Return the recipe as the plan runs it, with any optimiser that the plan chose."""
-    return cast(Method, plan.job.recipe)
-
-
 def prepared_manifest(recipe: Recipe, key: str, kind: str) -> dict[str, Any]:
     """Return the manifest of the folder that `key` names, which must hold `kind`: pairs, ratings or binary."""
-    folder = Path(recipe.setting(key))
+    folder = Path(getattr(recipe, key))
     manifest = read_manifest(folder)
     if manifest["kind"] != kind:
         raise UserError(
@@ -128,11 +155,12 @@ def training_tokenizer(recipe: Recipe, source: ModelSource) -> Any:
     return tokenizer
 
 
-def tokenize(recipe: Method, source: ModelSource, rules: DataRules) -> Inputs:
+def tokenize(method: Method, source: ModelSource, rules: DataRules) -> Inputs:
     """Return the method's examples, less those that teach nothing and those that would flatter validation."""
+    recipe = method.recipe
     tokenizer = training_tokenizer(recipe, source)
     limit = encoding.position_limit(source.config, tokenizer) or math.inf
-    inputs = recipe.load_data(tokenizer, limit)
+    inputs = method.load_data(tokenizer, limit)
     longest = max(split.longest for split in inputs.splits.values())
     if longest > limit:
         raise UserError(f"{source.name} takes {limit} tokens, and a row has {longest}. Set `max_length: {limit}`.")
@@ -155,7 +183,3 @@ def tokenize(recipe: Method, source: ModelSource, rules: DataRules) -> Inputs:
 def _without_trained_on(split: Split, trained_on: TrainedOn) -> Split:
     seen = {number for number, row in enumerate(split.rows) if trained_on.has_any(conversations_of(row))}
     return split.without(lambda example: example.row in seen, "with a response that is trained on")
-
-
-def make_job(recipe: Method, source: ModelSource, hardware: Hardware, inputs: Inputs | None) -> RunSpec:
-    return RunSpec(recipe, source, measure_shape(source, recipe), hardware, inputs, type(recipe).memory_terms)

@@ -16,12 +16,13 @@ from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.segments import mark_second_segment
 from reward_recipes.training import speedups
-from reward_recipes.training.method import method_of
+from reward_recipes.training.method import Method
 
 
-def load_trainable(plan: Plan, tokenizer: Any, device: torch.device) -> Any:
+def load_trainable(method: Method, plan: Plan, tokenizer: Any, device: torch.device) -> Any:
     """Load the weights, give the model its head and any adapter, and freeze what is not trained."""
-    recipe, source, trained_dtype = method_of(plan), plan.job.source, parse_dtype(plan.precision.trained)
+    recipe, source = plan.recipe, plan.source
+    trained_dtype = parse_dtype(plan.precision.trained)
     model, missing = _load_weights(plan, device)
     model.config.get_text_config().pad_token_id = model.config.pad_token_id = tokenizer.pad_token_id
     model.name_or_path = source.root.lasting_name  # PEFT records it, and a relative name would tie it to this folder
@@ -29,15 +30,15 @@ def load_trainable(plan: Plan, tokenizer: Any, device: torch.device) -> Any:
     if recipe.disable_dropout:
         _disable_dropout(model)
 
-    set_seed(recipe.setting("seed"))
+    set_seed(recipe.seed)
     head_parts = [] if recipe.trains_policy else head_modules(model)  # these train in full beside an adapter
-    if recipe.keeps_head(source):
+    if method.keeps_head(source):
         # This loads the source's adapter too. Several outputs become one, unless the recipe predicts several.
-        model = attach_trained_head(model, missing, source, trained_dtype, fold_outputs=not recipe.head_labels)
+        model = attach_trained_head(model, missing, source, trained_dtype, fold_outputs=not method.head_labels)
     elif not recipe.trains_policy:
         head_parts += _new_modules(model, missing, source)
-        head = recipe.initial_head(source, tokenizer)
-        install_head(model, head or _new_head(model, len(recipe.head_labels) or 1, recipe.head_init_std), trained_dtype)
+        head = method.initial_head(source, tokenizer)
+        install_head(model, head or _new_head(model, len(method.head_labels) or 1, recipe.head_init_std), trained_dtype)
 
     if source.adapter and not recipe.use_peft:
         model = model.merge_and_unload().requires_grad_(True)
@@ -51,7 +52,7 @@ def load_trainable(plan: Plan, tokenizer: Any, device: torch.device) -> Any:
 
 def _load_weights(plan: Plan, device: torch.device) -> tuple[Any, set[str]]:
     """Return the model, and the names of the tensors that its files lacked."""
-    recipe, dtype = plan.job.recipe, parse_dtype(plan.precision.weights)
+    recipe, dtype = plan.recipe, parse_dtype(plan.precision.weights)
     quantization = recipe.quantization
     if quantization and recipe.load_in_4bit and plan.backend.shards_weights:
         quantization |= {"bnb_4bit_quant_storage": dtype}  # only floating-point tensors can be sharded
@@ -61,8 +62,8 @@ def _load_weights(plan: Plan, device: torch.device) -> tuple[Any, set[str]]:
     if not plan.backend.shards_weights:
         options["device_map"] = {"": device}
     if recipe.trains_policy:
-        return load_policy(plan.job.source, dtype, quantization, **options), set()
-    return load_classifier(plan.job.source, dtype, quantization, **options)
+        return load_policy(plan.source, dtype, quantization, **options), set()
+    return load_classifier(plan.source, dtype, quantization, **options)
 
 
 def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
@@ -73,7 +74,7 @@ def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
     if compiles(plan) and plan.backend.shards_weights:
         speedups.fuse_functions(model, parse_dtype(plan.precision.weights), device)
     elif compiles(plan):
-        speedups.compile_modules(model, required=plan.job.recipe.torch_compile is True)
+        speedups.compile_modules(model, required=plan.recipe.torch_compile is True)
 
 
 def _new_head(model: Any, outputs: int, deviation: float | None) -> dict[str, torch.Tensor]:

@@ -19,33 +19,35 @@ from reward_recipes.tokens.encoding import load_tokenizer
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.tokens.omissions import TRAINING_FIX, describe_losses
 from reward_recipes.training.base_model import export_first
-from reward_recipes.training.method import method_of
+from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import RunFolder
 
 
-def preflight(job: RunSpec, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str) -> None:
+def preflight(
+    method: Method, spec: RunSpec, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str
+) -> None:
     """Refuse a run that cannot work here, with all of its problems in one message."""
-    problems = [*folder.problems(identity), *plan.backend.missing_packages(), *plan_problems(plan)]
-    if not wants_cpu(job.recipe.setting("use_cpu")):
+    problems = [*folder.problems(identity), *plan.backend.missing_packages(), *plan_problems(method, plan)]
+    if not wants_cpu(plan.recipe.use_cpu):
         problems += gpu_problems()
-    if not job.recipe.skip_plan and plan.backend.has_memory_model and not folder.is_finished:
-        shortfalls = [does_not_fit(job, plan)] if plan.shortfalls else []
+    if not plan.recipe.skip_plan and plan.backend.has_memory_model and not folder.is_finished:
+        shortfalls = [does_not_fit(spec, plan)] if plan.shortfalls else []
         shortfalls += disk_problems([plan], folder.path)
         if shortfalls:
             problems.append("\n    ".join([*shortfalls, "To start regardless, pass --skip_plan."]))
     raise_together(problems, subject)
 
 
-def plan_problems(plan: Plan) -> Iterator[str]:
+def plan_problems(method: Method, plan: Plan) -> Iterator[str]:
     """Yield what `train` and `plan` both refuse, apart from a lack of memory or disk."""
-    recipe, hardware = method_of(plan), plan.job.hardware
+    recipe, hardware = plan.recipe, plan.hardware
     yield from plan.backend.problems(recipe, plan.precision)
     yield from _missing_packages(plan)
-    if plan.job.source.adapter and plan.backend.shards_weights and not recipe.use_peft:
-        source = plan.job.source
+    if plan.source.adapter and plan.backend.shards_weights and not recipe.use_peft:
+        source = plan.source
         yield f"{source.name} is an adapter, which cannot be merged while it is sharded. {export_first(source)}."
-    if plan.job.inputs:
-        yield from recipe.launch_problems(plan, plan.job.inputs)
+    if plan.inputs:
+        yield from method.launch_problems(plan, plan.inputs)
     if plan.precision.bf16 and hardware.gpu_memory and not hardware.bf16:
         yield "This GPU has no bf16, which came with Ampere. Set `bf16: false`, which takes about twice the memory."
     slow_save = plan.memory.checkpoint / DISK_BYTES_A_SECOND[0]
@@ -57,36 +59,36 @@ def plan_problems(plan: Plan) -> Iterator[str]:
 
 
 def _missing_packages(plan: Plan) -> Iterator[str]:
-    setting = plan.job.recipe.setting("report_to") or []
+    setting = plan.recipe.report_to or []
     trackers = ({setting} if isinstance(setting, str) else set(setting)) - {"none", "all"}
     available = get_available_reporting_integrations() if trackers else []
     choices = " or ".join(["none", *available])
     for name in sorted(trackers - set(available)):
         yield f"`report_to` names `{name}`, which is not installed. Install it, or use {choices}."
-    if plan.job.recipe.quantized and not find_spec("bitsandbytes"):
+    if plan.recipe.quantized and not find_spec("bitsandbytes"):
         yield 'Quantisation needs bitsandbytes: run `pip install ".[quantization]"`.'
 
 
-def notices(plan: Plan) -> Iterator[str]:
+def notices(method: Method, plan: Plan) -> Iterator[str]:
     """Yield what a user might not expect, such as frozen experts, or parts of the data that the model never sees."""
-    job, recipe = plan.job, method_of(plan)
+    recipe = plan.recipe
     yield from _tuning_notices(plan)
-    if job.inputs is None:
+    if plan.inputs is None:
         return
     if compiles(plan) and recipe.torch_compile == "auto":
         yield "The run is long enough to repay `torch_compile`, so its first step takes about a minute longer."
-    if job.steps and job.steps <= recipe.setting("warmup_steps"):
+    if plan.steps and plan.steps <= recipe.warmup_steps:
         yield "The whole run lies within `warmup_steps`, and its first step has a learning rate of 0. Lower that key."
-    for name, split in job.inputs.splits.items():
+    for name, split in plan.inputs.splits.items():
         yield from describe_losses(split.losses, f"rows of the {name} split", TRAINING_FIX)
-    yield from recipe.notices(plan, job.inputs)
+    yield from method.notices(plan, plan.inputs)
     if not recipe.trains_policy:
-        yield from _head_notices(plan, job.inputs)
+        yield from _head_notices(method, plan, plan.inputs)
 
 
-def _head_notices(plan: Plan, inputs: Inputs) -> Iterator[str]:
-    recipe, source = method_of(plan), plan.job.source
-    if not recipe.keeps_head(source):
+def _head_notices(method: Method, plan: Plan, inputs: Inputs) -> Iterator[str]:
+    recipe, source = plan.recipe, plan.source
+    if not method.keeps_head(source):
         yield f"The reward head is new{', and replaces the one that it had' if source.has_head else ''}."
     elif source.foreign_head:
         yield f"It starts from {source.foreign_head}'s head, without any bias, which adds the same to every reward."
@@ -99,11 +101,11 @@ def _head_notices(plan: Plan, inputs: Inputs) -> Iterator[str]:
 
 
 def _tuning_notices(plan: Plan) -> Iterator[str]:
-    recipe, shape = plan.job.recipe, plan.job.shape
+    recipe, shape = plan.recipe, plan.shape
     if not recipe.use_peft:
         return
     yield f"LoRA adapts {', '.join(shape.adapted)}."
-    rate = recipe.setting("learning_rate")
+    rate = recipe.learning_rate
     if 0 < rate < LOWEST_LORA_RATE and not recipe.trains_policy:
         yield f"warning: `learning_rate: {rate:g}` is a full model's. LoRA learns little at it; try {LORA_RATE:g}."
     adapted = {target.rpartition(".")[2] for target in recipe.lora_target_parameters or ()}

@@ -1,6 +1,7 @@
 """A recipe to a finished model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from reward_recipes.planning.spec import RunSpec
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import start_backend
 from reward_recipes.training.base_model import find_base_model
-from reward_recipes.training.method import Method, make_job, method_of, tokenize
+from reward_recipes.training.method import Method, tokenize
 from reward_recipes.training.model import load_trainable
 from reward_recipes.training.preflight import notices, preflight
 from reward_recipes.training.saving import stopping
@@ -31,18 +32,20 @@ class Result(NamedTuple):
     finished: bool = True  # False after a clean stop, from which the same call resumes
 
 
-def train(recipe: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Result:
-    """Train or resume `recipe`, on every rank. Errors call it `recipe_name`."""
+def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Result:
+    """Train or resume the method's recipe, on every rank. Errors call it `recipe_name`."""
     stopping.listen_for_sigusr1()
     use_all_cores()
-    folder = RunFolder(recipe)
-    job, inputs = prepare_job(folder.with_resumed_settings(recipe), folder)
-    plan = make_plan(job, folder.resumed_backend)
-    record = describe_run(plan, inputs)
-    preflight(job, plan, folder, record["identity"], recipe_name)  # it refuses before any weights are fetched
+    folder = RunFolder(method.recipe)
+    spec, inputs = prepare_run(method, folder)
+    plan = make_plan(spec, folder.resumed_backend)
+    recipe = plan.recipe  # with the optimiser that the plan chose
+    method = replace(method, recipe=recipe)
+    record = describe_run(method, plan, inputs)
+    preflight(method, spec, plan, folder, record["identity"], recipe_name)  # it refuses before any weights are fetched
 
     with restoring_process_state():
-        args, plan = start_backend(plan)
+        args, plan = start_backend(method, plan)
         with folder.held():
             if folder.is_finished:
                 distributed.say(f"{folder.path} already holds this run, finished. --overwrite repeats it.")
@@ -50,24 +53,26 @@ def train(recipe: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
             # An earlier launch may have finished training, and died while it was publishing.
             final = None if recipe.overwrite else find_final_checkpoint(folder.path, recipe)
             if final is None:
-                reached_end = load_and_train(plan, inputs, args, folder, record, callbacks)
+                reached_end = load_and_train(method, plan, inputs, args, folder, record, callbacks)
                 final = find_final_checkpoint(folder.path, recipe) if reached_end else None
             distributed.leave()  # so that no rank waits, or times out, while the first one publishes
             if final is None:
                 return Result(folder.path, {}, finished=False)
             if args.should_save:
-                publish(final, plan, inputs, record)
+                publish(final, method, plan, inputs, record)
             return Result(folder.path, final.validation)
 
 
-def prepare_job(recipe: Method, folder: RunFolder) -> tuple[RunSpec, Inputs]:
+def prepare_run(method: Method, folder: RunFolder) -> tuple[RunSpec, Inputs]:
     """Find the base model, without its weights, and tokenise the data."""
+    recipe = folder.with_resumed_settings(method.recipe)
     source = find_base_model(recipe)
-    inputs = tokenize(recipe, source, folder.data_rules)
-    return make_job(recipe, source, this_hardware(recipe.setting("use_cpu")), inputs), inputs
+    inputs = tokenize(method, source, folder.data_rules)
+    return RunSpec.of(recipe, source, this_hardware(recipe.use_cpu), inputs), inputs
 
 
 def load_and_train(
+    method: Method,
     plan: Plan,
     inputs: Inputs,
     args: TrainingArguments,
@@ -79,10 +84,10 @@ def load_and_train(
     distributed.say(f"Data: {record['data']['source']}")
     for name, split in inputs.splits.items():
         distributed.say(f"{name}: {split}")
-    for line in (*notices(plan), *formatting.choices(plan)):
+    for line in (*notices(method, plan), *formatting.choices(plan)):
         distributed.say(line)
 
-    trainer = None if folder.stop_is_requested() else build_trainer(plan, inputs, args)
+    trainer = None if folder.stop_is_requested() else build_trainer(method, plan, inputs, args)
     if trainer is None or folder.stop_is_requested():  # loading may have taken half an hour
         distributed.say("Stopped as asked, before any step. Nothing has changed.")
         return False
@@ -90,6 +95,6 @@ def load_and_train(
     return trainer.train_from(checkpoint, callbacks)
 
 
-def build_trainer(plan: Plan, inputs: Inputs, args: TrainingArguments) -> CheckpointingMixin:
-    model = load_trainable(plan, inputs.tokenizer, args.device)
-    return method_of(plan).build_trainer(model, args, plan, inputs)
+def build_trainer(method: Method, plan: Plan, inputs: Inputs, args: TrainingArguments) -> CheckpointingMixin:
+    model = load_trainable(method, plan, inputs.tokenizer, args.device)
+    return method.trainer_class(model, args, method, plan, inputs)

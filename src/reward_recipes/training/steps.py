@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from reward_recipes.packing.budget import fill_batches
-from reward_recipes.tokens.examples import TokenizedExample, tokens_needed, with_junk
+from reward_recipes.tokens.examples import TokenizedExample, tokens_needed
 from reward_recipes.tokens.response_groups import in_compact_order, response_groups_of
 
 MicroBatch = list[TokenizedExample]
@@ -21,15 +21,15 @@ MicroBatch = list[TokenizedExample]
 class Steps:
     """Stands in for the Trainer's data loader. Every rank sees all of every step, in the same order.
 
-    A bundle is a group of examples that share a response, such as the pairs of one ranking. Bundles are shuffled
-    whole, so that the examples of each land in one step, or in two that follow each other.
+    A response group holds the examples that share a response, such as the pairs of one ranking. Groups are shuffled
+    as units, so that the examples of each land in one step, or in two that follow each other.
     """
 
-    bundles: Sequence[Sequence[TokenizedExample]]
+    groups: Sequence[Sequence[TokenizedExample]]
     size: int
     seed: int | None  # None keeps the given order
     drop_last: bool = False
-    cuts_bundles: bool = True  # False only for a run that an earlier release began
+    cuts_groups: bool = True  # False only for a run that an earlier release began
     epoch: int = 0
     skip: int = 0  # the steps that a resumed run has taken already
 
@@ -37,38 +37,38 @@ class Steps:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        steps = sum(map(len, self.bundles)) / self.size
+        steps = sum(map(len, self.groups)) / self.size
         return math.floor(steps) if self.drop_last else math.ceil(steps)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self.seed is None:
-            steps = self._cut(list(chain(*self.bundles)))
+            steps = self._cut(list(chain(*self.groups)))
         else:
             steps = self._shuffled(self.seed + self.epoch)
         for examples in steps[self.skip : len(self)]:
-            yield {"examples": with_junk(examples)}
+            yield {"examples": examples}
 
     def _shuffled(self, seed: int) -> list[list[TokenizedExample]]:
-        """A bundle that is larger than a step fills steps of its own. The other examples are joined, and then cut.
+        """A group that is larger than a step fills steps of its own. The other examples are joined, and then cut.
 
         The short step stays last, for `drop_last`.
         """
         # This is the permutation of TRL's sampler, so pairs that share nothing come in stock TRL's order.
-        order = torch.randperm(len(self.bundles), generator=torch.Generator().manual_seed(seed)).tolist()
+        order = torch.randperm(len(self.groups), generator=torch.Generator().manual_seed(seed)).tolist()
         rng = random.Random(seed)
         leftovers: list[TokenizedExample] = []
-        single_bundle_steps = []
-        for bundle in (list(self.bundles[index]) for index in order):
-            is_ranking = len(bundle) > 1 and len(bundle[0].responses) > 1
-            if self.cuts_bundles and (is_ranking or len(bundle) > self.size):
-                bundle = in_compact_order(bundle, rng)
-            if self.cuts_bundles and len(bundle) > self.size:
-                *full_steps, bundle = self._cut(bundle)
-                single_bundle_steps += full_steps
-            leftovers += bundle
+        single_group_steps = []
+        for group in (list(self.groups[index]) for index in order):
+            is_ranking = len(group) > 1 and len(group[0].responses) > 1
+            if self.cuts_groups and (is_ranking or len(group) > self.size):
+                group = in_compact_order(group, rng)
+            if self.cuts_groups and len(group) > self.size:
+                *full_steps, group = self._cut(group)
+                single_group_steps += full_steps
+            leftovers += group
         *steps, last = self._cut(leftovers)
-        if single_bundle_steps:
-            steps += single_bundle_steps
+        if single_group_steps:
+            steps += single_group_steps
             rng.shuffle(steps)
         return [*steps, last]
 
@@ -118,13 +118,14 @@ def _balanced_batches(groups: list[list[TokenizedExample]], limit: float, budget
 
 
 def _split(group: list[TokenizedExample], limit: float) -> list[list[TokenizedExample]]:
-    """Halve a prompt's examples until each part is within `limit`: between bundles, if there are several."""
+    """Halve a prompt's examples until each part is within `limit`: between response groups, if there are several."""
     if len(group) == 1 or tokens_needed(group) <= limit:
         return [group]
-    bundles = response_groups_of(group)
+    response_groups = response_groups_of(group)
     middle = len(group) // 2
-    if len(bundles) > 1:
-        group, middle = list(chain(*bundles)), sum(map(len, bundles[: len(bundles) // 2]))
+    if len(response_groups) > 1:
+        group = list(chain(*response_groups))
+        middle = sum(map(len, response_groups[: len(response_groups) // 2]))
     return _split(group[:middle], limit) + _split(group[middle:], limit)
 
 

@@ -20,6 +20,7 @@ from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.planning.plan import Plan
 from reward_recipes.tokens.examples import Inputs, TokenizedExample, tokens_needed
 from reward_recipes.tokens.prefixes import Ids
+from reward_recipes.training.method import Method
 from reward_recipes.training.saving.resumable import CheckpointingMixin
 from reward_recipes.training.steps import MicroBatch, Steps, cut_step
 from reward_recipes.training.validation import pair_metrics, write_outcomes
@@ -36,17 +37,19 @@ class PackedTrainer(CheckpointingMixin):
     To the Trainer, a whole step is one batch. Every rank sees all of its examples, and takes its own micro-batches.
     """
 
-    def __init__(self, model: Any, args: TrainingArguments, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: TrainingArguments, method: Method, plan: Plan, inputs: Inputs) -> None:
         self.packed = False  # until the start-up check has passed
         self.unlogged: Computed = []
-        self.unlogged_examples: list[TokenizedExample] = []  # of all ranks, without ties and junk
+        self.unlogged_examples: list[TokenizedExample] = []  # of all ranks, without ties
         self.validated_step = -1
         self.validated_pairs: tuple[Sequence[TokenizedExample], Sequence[float]] | None = None
         # Layers such as linear attention see a padded batch, so a micro-batch is budgeted as if it were padded.
         self.pads_inside = bool(unpacked_mixers(model))
         # The examples are tokenised already. TRL and the loggers want only to know how many there are.
         sizes = {name: Dataset.from_dict({"row": range(len(split.examples))}) for name, split in inputs.splits.items()}
-        super().__init__(model, args, plan, inputs, train_dataset=sizes["train"], eval_dataset=sizes["validation"])
+        super().__init__(
+            model, args, method, plan, inputs, train_dataset=sizes["train"], eval_dataset=sizes["validation"]
+        )
 
     # What a method implements.
     def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
@@ -66,14 +69,14 @@ class PackedTrainer(CheckpointingMixin):
         raise NotImplementedError
 
     def loss_divisor(self, examples: Sequence[TokenizedExample]) -> int:
-        """Return the divisor of these examples' summed losses. The junk pairs that `harden` adds are not counted."""
-        return sum(example.kind != "junk" for example in examples)
+        """Return the divisor of these examples' summed losses."""
+        return len(examples)
 
-    def bundles(self) -> list[list[TokenizedExample]]:
-        """Return the training examples in the groups that are shuffled whole."""
+    def shuffled_together(self) -> list[list[TokenizedExample]]:
+        """Return the training examples in the groups that stay side by side when the data is shuffled."""
         split = self.inputs.splits["train"]
-        if self.inputs.rules.bundles and self.args.train_sampling_strategy == "random":
-            return split.bundles
+        if self.inputs.rules.groups_responses and self.args.train_sampling_strategy == "random":
+            return split.response_groups
         return [[example] for example in split.examples]
 
     # The steps.
@@ -82,8 +85,8 @@ class PackedTrainer(CheckpointingMixin):
         args, seed = self.args, None
         if args.train_sampling_strategy == "random":
             seed = args.seed if args.data_seed is None else args.data_seed
-        size, cuts_bundles = self.recipe.global_batch_size, self.inputs.rules.bundles
-        return Steps(self.bundles(), size, seed, args.dataloader_drop_last, cuts_bundles)
+        size, cuts_groups = self.recipe.global_batch_size, self.inputs.rules.groups_responses
+        return Steps(self.shuffled_together(), size, seed, args.dataloader_drop_last, cuts_groups)
 
     @override
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
@@ -118,7 +121,7 @@ class PackedTrainer(CheckpointingMixin):
             syncs = is_last or self.plan.backend.syncs_every_micro_batch
             with nullcontext() if syncs else self.accelerator.no_sync(model):
                 total += super().training_step(model, {"examples": batch}, divisor)
-        self.unlogged_examples += [example for example in examples if example.kind == "labelled"]
+        self.unlogged_examples += [example for example in examples if not example.is_tie]
         self.state.num_input_tokens_seen += sum(tokens_needed([example]) for example in examples)
         self.check_finite(bool(total.isfinite()), "the loss")
         return total

@@ -7,7 +7,7 @@ and validation read, and for an explanation first, where there is one. On the pa
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ import torch
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
 
-from reward_recipes.backends.base import Backend
 from reward_recipes.chat.messages import (
     length_of,
     with_response,
@@ -26,10 +25,9 @@ from reward_recipes.methods.justifier.judging import Justifier
 from reward_recipes.methods.justifier.questions import JudgeInput, explanations, leads_of, verdict
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
-from reward_recipes.planning.memory import logits_bytes
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.spec import RunSpec
 from reward_recipes.recipe.keys import key
+from reward_recipes.recipe.recipe import Recipe, Workload
 from reward_recipes.scoring.protocols import Judgement
 from reward_recipes.tokens.cache import TokenizedRow, tokenized_rows
 from reward_recipes.tokens.encoding import encode, response_start
@@ -50,13 +48,12 @@ class JudgedPair(TokenizedExample):
 
 
 @dataclass(frozen=True)
-class JustifierRecipe(Method):
+class JustifierRecipe(Recipe):
     method: str = "justifier"
     verdict_only: bool = key(False, "Train on the verdicts alone, without the justifications")
 
     trl_config = SFTConfig
     trains_policy = True
-    description = "the Pairwise Justifier's loss, to compare two responses"
     unused_keys = ("router_aux_loss_coef", "head_init_std")
     refused_keys = {
         "The justifier builds and packs its own text, with the loss on the target alone. Remove it.": (
@@ -66,74 +63,8 @@ class JustifierRecipe(Method):
     }
 
     @property
-    def sequences_per_example(self) -> int:
-        return 2 if self.packs or self.verdict_only else 4
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        return {"dataset": prepared_manifest(self, "dataset", "pairs")["fingerprint"]}
-
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        splits = {}
-        for name, rows, where in prepared_splits(self, "pairs"):
-            tokenize = partial(map, partial(self._tokenized, tokenizer=tokenizer, with_probes=name == "validation"))
-            tokenized = tokenized_rows(rows, tokenizer, tokenize, [self.method, self.verdict_only, name], where)
-            pairs: list[TokenizedExample] = [
-                JudgedPair(sequences, (), prompt=number, row=number, **with_tuples(facts))
-                for number, (sequences, facts) in enumerate(tokenized)
-            ]
-            split = Split(pairs, {}, rows=rows).without(self._is_too_long, "over max_length")
-            fix = f"Raise `max_length` from {self.max_length}: it has to hold both responses."
-            splits[name] = split.not_empty(where, fix)
-        return Inputs(tokenizer, splits)
-
-    def _is_too_long(self, pair: TokenizedExample) -> bool:
-        return max(map(len, pair.sequences)) > self.max_length
-
-    def _tokenized(self, row: dict[str, Any], tokenizer: Any, with_probes: bool) -> TokenizedRow:
-        orders = JudgeInput.of(row["prompt"], row["chosen"], row["rejected"], row.get("tools")).orders()
-        reasons = {} if self.verdict_only else explanations(row)
-        sequences, starts = [], []
-        for winner, case in enumerate(orders, 1):
-            ending = verdict(winner, row.get("strength"))
-            targets = {False: ending} | ({True: f"{reasons[winner]}\n\n{ending}"} if winner in reasons else {})
-            for explain, target in targets.items():
-                sequences += encode(tokenizer, [with_response(case.question(explain), target)])
-                starts.append(response_start(tokenizer, case.question(explain), None, sequences[-1:]))
-        trained = len(sequences)
-        for case in orders if with_probes else ():
-            probes = case.probes(tokenizer)
-            sequences += probes
-            starts += [common_prefix(*probes)] * 2
-        lengths = length_of(row["chosen"]), length_of(row["rejected"])
-        facts: dict[str, Any] = {"strength": row.get("strength"), "lengths": lengths, "groups": groups_of(row)}
-        return TokenizedRow(tuple(sequences), facts | {"starts": starts, "trained": trained, "explained": len(reasons)})
-
-    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        if self.verdict_only:
-            return
-        orders = Counter(pair.explained for pair in _judged(inputs.splits["train"].examples))
-        yield (
-            f"Justifications: {orders[2]:,} pairs are explained in both orders, {orders[1]:,} in their own order only, "
-            f"since their references cannot be turned round safely, and {orders[0]:,} train on their verdicts alone."
-        )
-        rows = open_split(Path(self.dataset), "train")
-        unplaced = sum("justification" in row and "chosen_position" not in row for row in rows)
-        if unplaced:
-            yield (
-                f"{unplaced:,} justifications are not used, because the data does not say which response was which. "
-                "Prepare the source again with --overwrite, or give it a column `chosen_position` of 1 or 2."
-            )
-
-    def memory_terms(self, job: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:
-        return {"logits": logits_bytes(job, tokens)}
-
-    def build_trainer(self, *arguments: Any) -> "JustifierTrainer":
-        return JustifierTrainer(*arguments)
-
-    @staticmethod
-    def load_scorer(path: str | Path, **loading: Any) -> Justifier:
-        return Justifier(path, **loading)
+    def workload(self) -> Workload:
+        return replace(super().workload, sequences_per_example=2 if self.packs or self.verdict_only else 4)
 
 
 def _judged(examples: Sequence[TokenizedExample]) -> list[JudgedPair]:
@@ -143,10 +74,10 @@ def _judged(examples: Sequence[TokenizedExample]) -> list[JudgedPair]:
 class JustifierTrainer(PackedTrainer, SFTTrainer):
     """A step's loss is the mean over its target tokens, as in TRL."""
 
-    def __init__(self, model: Any, args: SFTConfig, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: SFTConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
         self.reader = ResponseLogprobs(model, args.device)
-        super().__init__(model, args, plan, inputs)
-        add_fused_lm_head(model.get_base_model() if plan.job.recipe.use_peft else model, outputs=FUSED_OUTPUTS)
+        super().__init__(model, args, method, plan, inputs)
+        add_fused_lm_head(model.get_base_model() if plan.recipe.use_peft else model, outputs=FUSED_OUTPUTS)
         explains = any(pair.explained for pair in _judged(self.inputs.splits["train"].examples))
         self.metadata = replace(self.metadata, judge="explains" if explains else "verdicts")
 
@@ -177,3 +108,71 @@ class JustifierTrainer(PackedTrainer, SFTTrainer):
             metrics["order_agreement"] = float(np.mean([len(set(judgement.verdicts)) == 1 for judgement in judged]))
             metrics |= {"accuracy": float(np.mean(correct)), **self.pair_metrics(pairs, correct)}
         return metrics
+
+
+class JustifierMethod(Method):
+    recipe: JustifierRecipe
+    recipe_class = JustifierRecipe
+    trainer_class = JustifierTrainer
+    description = "the Pairwise Justifier's loss, to compare two responses"
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"dataset": prepared_manifest(self.recipe, "dataset", "pairs")["fingerprint"]}
+
+    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+        splits = {}
+        for name, rows, where in prepared_splits(self.recipe, "pairs"):
+            tokenize = partial(map, partial(self._tokenized, tokenizer=tokenizer, with_probes=name == "validation"))
+            tokenized = tokenized_rows(
+                rows, tokenizer, tokenize, [self.recipe.method, self.recipe.verdict_only, name], where
+            )
+            pairs: list[TokenizedExample] = [
+                JudgedPair(sequences, (), prompt=number, row=number, **with_tuples(facts))
+                for number, (sequences, facts) in enumerate(tokenized)
+            ]
+            split = Split(pairs, {}, rows=rows).without(self._is_too_long, "over max_length")
+            fix = f"Raise `max_length` from {self.recipe.max_length}: it has to hold both responses."
+            splits[name] = split.not_empty(where, fix)
+        return Inputs(tokenizer, splits)
+
+    def _is_too_long(self, pair: TokenizedExample) -> bool:
+        return max(map(len, pair.sequences)) > self.recipe.max_length
+
+    def _tokenized(self, row: dict[str, Any], tokenizer: Any, with_probes: bool) -> TokenizedRow:
+        orders = JudgeInput.of(row["prompt"], row["chosen"], row["rejected"], row.get("tools")).orders()
+        reasons = {} if self.recipe.verdict_only else explanations(row)
+        sequences, starts = [], []
+        for winner, case in enumerate(orders, 1):
+            ending = verdict(winner, row.get("strength"))
+            targets = {False: ending} | ({True: f"{reasons[winner]}\n\n{ending}"} if winner in reasons else {})
+            for explain, target in targets.items():
+                sequences += encode(tokenizer, [with_response(case.question(explain), target)])
+                starts.append(response_start(tokenizer, case.question(explain), None, sequences[-1:]))
+        trained = len(sequences)
+        for case in orders if with_probes else ():
+            probes = case.probes(tokenizer)
+            sequences += probes
+            starts += [common_prefix(*probes)] * 2
+        lengths = length_of(row["chosen"]), length_of(row["rejected"])
+        facts: dict[str, Any] = {"strength": row.get("strength"), "lengths": lengths, "groups": groups_of(row)}
+        return TokenizedRow(tuple(sequences), facts | {"starts": starts, "trained": trained, "explained": len(reasons)})
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if self.recipe.verdict_only:
+            return
+        orders = Counter(pair.explained for pair in _judged(inputs.splits["train"].examples))
+        yield (
+            f"Justifications: {orders[2]:,} pairs are explained in both orders, {orders[1]:,} in their own order only, "
+            f"since their references cannot be turned round safely, and {orders[0]:,} train on their verdicts alone."
+        )
+        rows = open_split(Path(self.recipe.dataset), "train")
+        unplaced = sum("justification" in row and "chosen_position" not in row for row in rows)
+        if unplaced:
+            yield (
+                f"{unplaced:,} justifications are not used, because the data does not say which response was which. "
+                "Prepare the source again with --overwrite, or give it a column `chosen_position` of 1 or 2."
+            )
+
+    @staticmethod
+    def load_scorer(path: str | Path, **loading: Any) -> Justifier:
+        return Justifier(path, **loading)

@@ -17,9 +17,10 @@ from reward_recipes.export.cards import Card, write_card
 from reward_recipes.models.adapters import guard_reward_adapter
 from reward_recipes.models.source import find_model
 from reward_recipes.planning.plan import Plan
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.outputs import as_code
 from reward_recipes.tokens.examples import Inputs
-from reward_recipes.training.method import Method, method_of
+from reward_recipes.training.method import Method
 from reward_recipes.training.saving import checkpoints
 from reward_recipes.training.saving.record import write_recipe
 from reward_recipes.training.saving.run_folder import PUBLISHED, REFERENCE, write_run
@@ -37,12 +38,12 @@ class FinalCheckpoint(NamedTuple):
     is_last_validation: bool
 
 
-def find_final_checkpoint(folder: Path, recipe: Method) -> FinalCheckpoint | None:
+def find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | None:
     """Return what to publish, on every rank, or None if training has not reached its end."""
     return distributed.on_first_rank(lambda: _find_final_checkpoint(folder, recipe))
 
 
-def _find_final_checkpoint(folder: Path, recipe: Method) -> FinalCheckpoint | None:
+def _find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | None:
     complete = checkpoints.complete_checkpoints(folder)
     last = folder / checkpoints.FINAL if folder / checkpoints.FINAL in complete else next(reversed(complete), None)
     try:
@@ -54,7 +55,7 @@ def _find_final_checkpoint(folder: Path, recipe: Method) -> FinalCheckpoint | No
         return None
 
     options = [(folder / f"checkpoint-{last_step}", last_step), (folder / checkpoints.FINAL, last_step)]
-    best_step = state["best_global_step"] if recipe.setting("load_best_model_at_end") else None
+    best_step = state["best_global_step"] if recipe.load_best_model_at_end else None
     if best_step and best_step != last_step:
         options.insert(0, (folder / f"checkpoint-{best_step}", best_step))
     for weights, step in options:
@@ -72,9 +73,9 @@ def _figures(logs: dict[str, Any]) -> dict[str, float]:
     return {name.removeprefix("eval_"): logs[name] for name in names}
 
 
-def publish(final: FinalCheckpoint, plan: Plan, inputs: Inputs, record: dict[str, Any]) -> None:
+def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, record: dict[str, Any]) -> None:
     """Put the model in the place of any older one, mark the run finished, and say how it did."""
-    recipe, folder = method_of(plan), final.weights.parent
+    recipe, folder = plan.recipe, final.weights.parent
     notes = checkpoints.read_record(final.weights).get("notes", {})
     record = record | notes | {"finished": True, "step": final.step, "validation": final.validation}
     conclusions = [verdict(final.validation), notes.get("probe")]
@@ -91,7 +92,7 @@ def publish(final: FinalCheckpoint, plan: Plan, inputs: Inputs, record: dict[str
         if recipe.use_peft and not recipe.trains_policy:
             guard_reward_adapter(stage)
         write_recipe(stage, plan)
-        write_card(stage, _card(plan, stage, record, list(filter(None, conclusions))))
+        write_card(stage, _card(method, plan, stage, record, list(filter(None, conclusions))))
     write_run(folder, record)
 
     checkpoints.remove_checkpoint(folder / checkpoints.FINAL)
@@ -99,7 +100,7 @@ def publish(final: FinalCheckpoint, plan: Plan, inputs: Inputs, record: dict[str
         checkpoints.remove_optimizer_state(folder, keep_newest=False)
         checkpoints.remove_old_checkpoints(folder, recipe.save_total_limit, final.step)
     if final.validation and not final.is_last_validation:
-        print(f"The output is the best checkpoint, of step {final.step}: {recipe.headline(final.validation)}")
+        print(f"The output is the best checkpoint, of step {final.step}: {method.headline(final.validation)}")
     for line in filter(None, conclusions):
         print(line)
     if final.validation and "probe" in notes and not notes["probe"]:
@@ -116,8 +117,8 @@ def _link_or_copy(path: Path, target: Path) -> None:
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target)
 
 
-def _card(plan: Plan, stage: Path, record: dict[str, Any], conclusions: list[str]) -> Card:
-    recipe, source, data = method_of(plan), plan.job.source, record["data"]
+def _card(method: Method, plan: Plan, stage: Path, record: dict[str, Any], conclusions: list[str]) -> Card:
+    recipe, source, data = plan.recipe, plan.source, record["data"]
     kind = "language model" if recipe.trains_policy else "reward model"
     facts = {"Data source": as_code(data["source"])}
     facts |= {f"Rows marked {as_code(mark)}": f"{count:,}" for mark, count in data["provenance"].items()}
@@ -126,7 +127,7 @@ def _card(plan: Plan, stage: Path, record: dict[str, Any], conclusions: list[str
     facts |= {f"Validation {as_code(name)}": f"{value:.4g}" for name, value in record["validation"].items()}
     return Card(
         name=stage.parent.resolve().name,
-        summary=f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {recipe.description}.",
+        summary=f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {method.description}.",
         parent=source,
         metadata=find_model(stage, None, recipe.trust_remote_code).metadata,
         is_policy=recipe.trains_policy,

@@ -20,7 +20,7 @@ from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.outputs import explaining_a_full_disk, sync
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import optimiser_for
-from reward_recipes.training.method import method_of
+from reward_recipes.training.method import Method
 from reward_recipes.training.progress import show_progress, without_library_bars
 from reward_recipes.training.saving import checkpoints, stopping
 from reward_recipes.training.saving.publish import LOGS
@@ -30,12 +30,15 @@ from reward_recipes.training.saving.schedule import Schedule
 class CheckpointingMixin(Trainer):
     """A mixin: `class X(CheckpointingMixin, RLOOTrainer)`. TRL's trainer gets `trl_arguments`."""
 
-    def __init__(self, model: Any, args: Any, plan: Plan, inputs: Inputs, **trl_arguments: Any) -> None:
-        recipe = method_of(plan)
-        self.recipe, self.plan, self.inputs, self.schedule = recipe, plan, inputs, Schedule(recipe)
+    def __init__(self, model: Any, args: Any, method: Method, plan: Plan, inputs: Inputs, **trl_arguments: Any) -> None:
+        self.method = method
+        self.recipe = recipe = method.recipe
+        self.plan = plan
+        self.inputs = inputs
+        self.schedule = Schedule(recipe)
         self.metadata = RewardModelMetadata(recipe.method, recipe.max_length, quantization=recipe.quantization)
         if recipe.use_peft:
-            fingerprint = plan.job.source.root.fingerprint()
+            fingerprint = plan.source.root.fingerprint()
             self.metadata = replace(self.metadata, base_dtype=plan.precision.weights, base_fingerprint=fingerprint)
 
         trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
@@ -50,7 +53,7 @@ class CheckpointingMixin(Trainer):
             if "ref" in getattr(model, "peft_config", ()):
                 model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
         self.add_callback(_TrainerEvents(self))
-        show_progress(self, recipe.headline)
+        show_progress(self, method.headline)
 
     def before_first_step(self) -> None:
         """Called once the model is wrapped and sharded, and any checkpoint is loaded."""

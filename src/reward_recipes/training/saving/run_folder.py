@@ -9,7 +9,7 @@ from reward_recipes import distributed
 from reward_recipes.errors import UserError
 from reward_recipes.models.source import find_model
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.recipe import COMPACT_ADAMW
+from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.storage.outputs import (
     MODEL_CONFIGS,
@@ -22,7 +22,6 @@ from reward_recipes.storage.outputs import (
     visible_names,
     write_versioned,
 )
-from reward_recipes.training.method import Method
 from reward_recipes.training.saving import checkpoints, stopping
 from reward_recipes.training.saving.record import write_recipe
 
@@ -41,7 +40,7 @@ def write_run(folder: Path, run: dict[str, Any]) -> None:
 
 
 class RunFolder:
-    def __init__(self, recipe: Method) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.path = recipe, Path(recipe.output_dir)
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"`output_dir` {self.path} is a file. Name a folder.")
@@ -69,7 +68,7 @@ class RunFolder:
     def data_rules(self) -> DataRules:
         return DataRules.recorded_in(self.earlier["data"]) if self.earlier else DataRules()
 
-    def with_resumed_settings(self, recipe: Method) -> Method:
+    def with_resumed_settings(self, recipe: Recipe) -> Recipe:
         """Fill in the keys that the recipe leaves to the plan with what the run that is here was given."""
         if not self.earlier:
             return recipe

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from typing_extensions import override
 
 from reward_recipes import distributed
-from reward_recipes.training.method import Method
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.training.saving import stopping
 from reward_recipes.training.validation import validations_since_best
 
@@ -20,7 +20,7 @@ class Schedule(TrainerCallback):
     It also has the last step validated and saved, and no step validated or saved twice.
     """
 
-    def __init__(self, recipe: Method) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.stopped = False  # before the last step, cleanly
         limit = recipe.time_limit_seconds
