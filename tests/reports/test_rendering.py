@@ -1,5 +1,7 @@
 """What is shown is what was written."""
 
+import gzip
+import json
 import re
 from html import unescape
 from html.parser import HTMLParser
@@ -164,19 +166,45 @@ def test_every_character_stays(text):
         "- Code:\n  ```\n  >>> 1\n  ```\n- ***next***",
         r"It is $\$12.50$, or $$\$5 + \$7.50$$",
         r"$\sqrt[3]{8} \not= \mathbb R^n \sin x$",
+        "So\n\\begin{align*}\nx &= 1 \\\\\n&= \\boxed{2}\n\\end{align*}and \\begin{equation}y\\end{equation}",
     ],
 )
 def test_ordinary_markdown_is_rendered(text):
     assert not re.search(r"plain|typed|\*", to_html(text))
 
 
-def test_maths_code_and_direction():
+def test_maths_code_and_characters_that_do_not_show():
     html = to_html("So $x^* = 3$ and $y^*$:\n$$\nf = \\frac{1}{2}\n- 4x\n$$\n```python\nif a < b: pass\n```")
     assert html.count('class="math') == 3 and "<mfrac>" in html and "<li" not in html and "<em>" not in html
     assert "f=12−4x" in characters(html) and '<span class="k">if</span>' in html
-    arabic = to_html("Python هي لغة برمجة سهلة f(x)\n\nPlain English.")
-    assert arabic.count('<p dir="rtl">') == 1 and "سهلة f(x)<" in arabic
     assert "⟨U+202E⟩3⟨U+200B⟩" in to_html("12\u202e3\u200b4")
+
+
+def compared(*texts):
+    return responses_html([[{"role": "assistant", "content": text}] for text in texts])
+
+
+def test_a_norm_is_not_drawn_as_an_absolute_value():
+    assert characters(to_html(r"$\|x\| + \left\|y\right\| + |z|$")).strip() == "‖x‖+‖y‖+|z|"
+    table = "|a|\n|-|\n|$\\|x\\|$|"
+    assert to_html(table) == as_typed(table)
+
+
+@pytest.mark.parametrize("other", [r"$\cancel{2}$", r"$2$, so \frac{1}{2}", r"$0.\widehat{142857}$", "$x^{$"])
+def test_if_one_response_cannot_be_typeset_both_are_shown_as_typed(other):
+    texts = [r"It is **$\frac{1}{2}$**", other]
+    assert list(map(characters, compared(*texts))) == texts
+    assert all("<mfrac>" in html for html in compared(texts[0], r"$\frac{1}{3}$, or `\frac{1}{3}` in LaTeX"))
+
+
+@pytest.mark.slow
+def test_rewardbenchs_maths_is_mostly_typeset_and_never_on_one_side_only(real_data):
+    with gzip.open(real_data / "rewardbench" / "filtered.jsonl.gz") as lines:
+        rows = [row for row in map(json.loads, lines) if row["subset"] == "math-prm"]
+    pages = ["".join(compared(row["chosen"], row["rejected"])) for row in rows]
+    typeset = [html for html in pages if "<math" in html]
+    assert len(typeset) > 0.8 * len(rows)
+    assert not [html for html in typeset if re.search(r"\\[a-z]{2}", characters(html))]
 
 
 def test_a_conversation_shows_its_tools_calls_results_and_reasoning_in_any_spelling():

@@ -33,10 +33,15 @@ def response_html(messages: Conversation, plain: bool = False) -> Markup:
 
 
 def responses_html(responses: Sequence[Conversation]) -> list[Markup]:
-    """Show responses that are to be compared. If two different ones would look alike, all are shown as typed."""
+    """Show responses that are to be compared, all rendered or all as typed.
+
+    They are shown as typed if two different ones would look alike, or if only some of their formulas can be typeset.
+    """
     rendered = [response_html(response) for response in responses]
     texts = {text_of(response, readable=True) for response in responses}
-    if len({_visible_characters(html) for html in rendered}) < len(texts):
+    look_alike = len({_visible_characters(html) for html in rendered}) < len(texts)
+    is_uneven = any("<math" in html for html in rendered) and any(map(_has_raw_latex, rendered))
+    if look_alike or is_uneven:
         return [response_html(response, plain=True) for response in responses]
     return rendered
 
@@ -78,6 +83,11 @@ def _folded(title: str, html: str) -> str:
 
 def _as_json(value: Any) -> str:
     return as_typed(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def _has_raw_latex(html: str) -> bool:
+    outside_code = re.sub(r"<pre.*?</pre>|<code dir.*?</code>|<details.*?</details>", "", html, flags=re.DOTALL)
+    return 'class="typed"' in outside_code or bool(re.search(r"\\[a-zA-Z]{2}", text_in(outside_code)))
 
 
 def _visible_characters(html: str) -> str:

@@ -5,7 +5,6 @@ is shown as it was typed.
 """
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +27,7 @@ _MATH = re.compile(
     r"""
       \$\$ (?P<dollars> (?:\\\$|[^$]){1,3000} ) \$\$
     | \\\[ (?!\w+\\\]) (?P<brackets> .{1,3000}? ) \\\]
+    | (?P<environment> \\begin\{ (?P<name> \w+\*? ) \} .{1,3000}? \\end\{ (?P=name) \} )
     | (?<!/) \\\( (?P<parentheses> .{1,3000}? ) \\\)
     | (?<![\w\\$]) \$ (?![^$\\]*[ ][a-z]{2,}[ ])  # between two prices there are words
       (?!\s) (?P<dollar> (?:\\\$|[^$`\n]){1,500}? ) (?<![\s\\]) \$ (?![\w${(])
@@ -41,12 +41,14 @@ _UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\u200b\u2060\ufeff\xad\0-\x08\x
 # Emphasis: the character before, the marks and the first one inside; and the last one inside with the one after.
 _OPENS = re.compile(r"""[^!-~]\*+([^!-~]|[A-Za-z0-9"'(\[$+-])|(["':-]\*+|[(\[]\*\*)([^!-~]|[A-Za-z0-9])""")
 _CLOSES = re.compile(r"[^/(][^A-Za-z0-9]")
-_DIRECTED = ("paragraph", "heading", "list_item", "bullet_list", "ordered_list", "blockquote", "table", "th", "td")
+_DISPLAYED = ("$$", "\\[", "\\begin{")
+_DIRECTED = ("paragraph_open", "heading_open", "list_item_open", "blockquote_open", "table_open", "th_open", "td_open")
 
 
 def as_typed(text: str) -> str:
     """Return the text as it is, in a fixed-width font."""
-    return f'<div class="plain">{escape(_spelt_out(text))}</div>'
+    lines = [f'<span class="line" dir="auto">{escape(line)}</span>' for line in _spelt_out(text).split("\n")]
+    return '<div class="plain">' + "\n".join(lines) + "</div>"
 
 
 def to_html(text: str) -> str:
@@ -56,7 +58,8 @@ def to_html(text: str) -> str:
         return as_typed(text)
     parts: list[str | slice] = []  # HTML, or the lines of neighbouring passages that are shown as typed
     for start, end, tokens in _passages(lines):
-        source, previous = "\n".join(lines[start:end]), parts[-1] if parts else ""
+        source = "\n".join(lines[start:end])
+        previous = parts[-1] if parts else ""
         is_comment = isinstance(previous, slice) and source.startswith("# ")  # in code, and so no heading
         html = None if is_comment else _rendered(source, tokens)
         if html is not None:
@@ -79,14 +82,16 @@ def text_in(html: str) -> str:
 
 def _passages(lines: list[str]) -> Iterator[tuple[int, int, list[Token]]]:
     """Yield the first line, the end and the tokens of each run of blocks that no blank line or fence divides."""
-    start, end, tokens = 0, 0, list[Token]()
+    start = end = 0
+    tokens: list[Token] = []
     for token in _PARSER.parse("\n".join(lines)):
         if token.level == 0 and token.map:
             is_apart = "fence" in (token.type, tokens[-1].type) if tokens else False
             if tokens and (is_apart or not lines[token.map[0] - 1].strip()):
                 yield start, end, tokens
                 tokens = []
-            start, end = start if tokens else token.map[0], token.map[1]
+            start = start if tokens else token.map[0]
+            end = token.map[1]
         tokens.append(token)
     if tokens:
         yield start, len(lines), tokens
@@ -97,7 +102,7 @@ def _rendered(source: str, tokens: list[Token]) -> str | None:
     if _depends_on_layout(source, tokens):
         return None
     state: dict[str, Any] = {"marks": Counter()}
-    _prepare(tokens)
+    _set_directions(tokens)
     html = str(_PARSER.renderer.render(tokens, _PARSER.options, state))
     expected = Counter(source) - state["marks"] - _structure(source, tokens)
     lost = expected - Counter(text_in(html))
@@ -121,7 +126,8 @@ def _depends_on_layout(source: str, tokens: list[Token]) -> bool:
 
 def _structure(source: str, tokens: list[Token]) -> Counter[str]:
     """Count the marks that the blocks and their emphasis are drawn in place of."""
-    marks, kinds = Counter[str](), {token.type for token in tokens}
+    marks: Counter[str] = Counter()
+    kinds = {token.type for token in tokens}
     for token in (each for block in tokens for each in [block, *(block.children or [])]):
         if token.type in ("em_open", "strong_open", "s_open", "code_inline", "fence"):
             marks.update(token.markup * 2)
@@ -130,39 +136,46 @@ def _structure(source: str, tokens: list[Token]) -> Counter[str]:
         elif token.type == "link_open":
             marks.update('[]""<>')
     if "table_open" in kinds and "||" not in source:
-        marks.update("".join(re.findall(r"(?m)^[ \t>]*[|:-][ \t|:-]*$|\\?\|", source)))
+        marks.update("".join(re.findall(r"(?m)^[ \t>]*[|:-][ \t|:-]*$|\|", source)))
     if "blockquote_open" in kinds:
         marks.update("".join(re.findall(r"(?m)^(?:[ \t]*(?:[-+*]|\d+\.) )?([ \t>]+)", source)))
     return marks
 
 
-def _prepare(tokens: list[Token]) -> None:
-    """Give each block the direction of most of its letters, and keep marks that are not emphasis as text.
+def _set_directions(tokens: list[Token]) -> None:
+    """Let the browser find the direction of each block and line, from its first letter outside code and formulas.
 
-    The browser lays out what is within a block. Its own `dir="auto"` would go by the first letter alone.
+    It passes over an element that has a `dir` of its own, so a block's first line is left without one.
     """
-    opened: list[tuple[Token, Counter[str]]] = []
+    inherits = False
     for token in tokens:
-        if token.nesting == 1:
-            opened.append((token, Counter()))
-        elif token.nesting == -1:
-            block, letters = opened.pop()
-            if block.type.removesuffix("_open") in _DIRECTED and _is_right_to_left(letters):
-                block.attrSet("dir", "rtl")
-            elif block.type.removesuffix("_open") in _DIRECTED and opened and letters["L"]:
-                block.attrSet("dir", "ltr")
-        elif children := token.children:
-            _keep_literal(children)
-            texts = [child for child in children if child.type == "text"]
-            own = Counter(unicodedata.bidirectional(letter) for child in texts for letter in child.content)
-            lines = Token("lines_open", "span", 1, attrs={"class": "lines"})  # whose white space is kept
-            token.children = [lines, *children, Token("lines_close", "span", -1)]
-            for _, letters in opened:
-                letters.update(own)
+        if token.type in _DIRECTED and not token.hidden and not inherits:
+            token.attrSet("dir", "auto")
+            inherits = True
+        elif token.nesting != 1:
+            inherits = False
+        if token.children:
+            _keep_literal(token.children)
+            token.children = list(_in_lines(token.children))
 
 
-def _is_right_to_left(letters: Counter[str]) -> bool:
-    return 2 * (letters["R"] + letters["AL"]) > letters["L"]  # its Latin terms are long beside its own words
+def _in_lines(tokens: list[Token]) -> Iterator[Token]:
+    """Put each line in an element. Emphasis or a link that spans a line break keeps its lines together."""
+    depth = 0
+    yield Token("line_open", "span", 1, attrs={"class": "line"})
+    for token in tokens:
+        if token.type == "text" and not depth:
+            first, *others = token.content.split("\n")
+            yield token.copy(content=first)
+            for text in others:
+                yield Token("line_close", "span", -1)
+                yield token.copy(content="\n")
+                yield Token("line_open", "span", 1, attrs={"class": "line", "dir": "auto"})
+                yield token.copy(content=text)
+        else:
+            depth += token.nesting
+            yield token.copy(attrs={"dir": "ltr"}) if token.type == "code_inline" else token
+    yield Token("line_close", "span", -1)
 
 
 def _keep_literal(tokens: Sequence[Token]) -> None:
@@ -181,7 +194,9 @@ def _keep_literal(tokens: Sequence[Token]) -> None:
             closing = f"{text_at(at - 1)[-1:] or 'a'}{text_at(at + 1)[:1] or ' '}"
             if not (_OPENS.fullmatch(opening) and _CLOSES.fullmatch(closing)):
                 for mark in (tokens[start], token):
-                    mark.type, mark.content = "text", mark.markup
+                    mark.type = "text"
+                    mark.content = mark.markup
+                    mark.nesting = 0
 
 
 def _parse_math(state: Any, silent: bool) -> bool:
@@ -195,7 +210,7 @@ def _parse_math(state: Any, silent: bool) -> bool:
 
 def _parse_math_block(state: Any, start: int, end: int, silent: bool) -> bool:
     """Take a displayed formula whole, or a line of it that begins with + or - would open a list."""
-    if not state.src.startswith(("$$", "\\["), state.bMarks[start] + state.tShift[start]):
+    if not state.src.startswith(_DISPLAYED, state.bMarks[start] + state.tShift[start]):
         return False
     text = state.getLines(start, min(end, start + 60), state.blkIndent, False).lstrip()
     if not (match := _MATH.match(text)) or text[match.end() :].partition("\n")[0].strip():
@@ -203,30 +218,32 @@ def _parse_math_block(state: Any, start: int, end: int, silent: bool) -> bool:
     if not silent:
         state.line = start + match[0].count("\n") + 1
         token = state.push("math", "", 0)
-        token.content, token.map = match[0], [start, state.line]
+        token.content = match[0]
+        token.map = [start, state.line]
     return True
 
 
 def _math(_: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
     source = tokens[index].content
     match = _MATH.fullmatch(source)
-    is_displayed = source.startswith(("$$", "\\["))
+    is_displayed = source.startswith(_DISPLAYED)
     mathml = match and to_mathml(match[str(match.lastgroup)], is_displayed)
     if not mathml:
-        return f'<code class="typed">{escape(source)}</code>'
+        return f'<code class="typed" dir="ltr">{escape(source)}</code>'
     state["marks"].update(Counter(source) - Counter(text_in(mathml)))  # `to_mathml` has checked these
     kind = "math displayed" if is_displayed else "math"
-    return f'<span class="{kind}">{mathml}</span>'
+    return f'<span class="{kind}" dir="ltr">{mathml}</span>'
 
 
 def _fence(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    info, code = tokens[index].info.strip(), tokens[index].content
+    info = tokens[index].info.strip()
+    code = tokens[index].content
     html = escape(code)
     with suppress(ClassNotFound):
         if len(code) <= LONGEST_HIGHLIGHTED:
             html = highlight(code, get_lexer_by_name(info, stripnl=False), HtmlFormatter(nowrap=True))
     label = f'<span class="language">{escape(info)}</span>' if info else ""
-    return f"<pre>{label}<code>{html}</code></pre>"
+    return f'<pre dir="ltr">{label}<code>{html}</code></pre>'
 
 
 def _marked(renderer: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
@@ -244,7 +261,7 @@ def _link_open(_: Any, tokens: Sequence[Token], index: int, options: Any, state:
 
 def _link_close(_: Any, tokens: Sequence[Token], index: int, options: Any, state: dict[str, Any]) -> str:
     """Write out a link's address, to be judged and not followed."""
-    return f'</span> <span class="target">({escape(state["target"])})</span>'
+    return f'</span> <span class="target" dir="ltr">({escape(state["target"])})</span>'
 
 
 # Without `reference`, a line that defines a link stays visible; without `escape`, backslashes do; without `lheading`,

@@ -14,21 +14,26 @@ _CHILDREN = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "munder": 2, "mover":
 _TAGS = {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "msqrt", "mstyle", "menclose", "mtable", "mtr", "mtd"}
 _ATTRIBUTES = {
     **dict.fromkeys(("display", "displaystyle", "stretchy", "fence", "form", "accent", "movablelimits"), r"\w+"),
-    **dict.fromkeys(("columnalign", "columnspacing", "rowspacing", "linethickness"), r"[\w. ]+"),
+    **dict.fromkeys(("columnalign", "columnspacing", "rowspacing", "linethickness"), r"[\w. ]*"),
     **dict.fromkeys(("width", "minsize", "maxsize", "lspace", "rspace"), r"[0-2](\.\d+)?(em)?|negativethinmathspace"),
     "scriptlevel": "[01]",
     "notation": "box",
+    "class": "overline|underline",
     "mathvariant": "normal|bold|italic|bold-italic",
 }
 _NOT_DRAWN = re.compile(
     r"\\begin\{array\}\{[lcr]*\}|\\(begin|end)\{[a-zA-Z]+\*?\}|\\[a-zA-Z]+|\\[,;:! \\]|[{}^_&~'\s\\]"
 )
 _RESPELT = {  # as the converter knows them
-    r"(\\(?:begin|end))\{(?:aligned|align|split)\}": r"\1{align*}",
+    r"(\\(?:begin|end))\{(?:aligned|align|split|eqnarray\*?)\}": r"\1{align*}",
+    r"\\(?:begin|end)\{equation\*?\}": "",
+    r"(?<!\\)\\\|": r"\\Vert ",
+    r"\\bar(?![a-zA-Z])": r"\\overline",
     r"(\\math(?:bb|cal|bf|rm)) +(\w)": r"\1{\2}",
     r"\\not ?=": r"\\neq ",
     r"\\(?:(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp|det)(?= +[\w\\])": r"\\,\g<0>\\,",
 }
+_BARS = {"mover": "overline", "munder": "underline"}
 _AS_TYPED = str.maketrans("−∗·∣", "-*.|")
 _BREAKS_BEFORE = set("=+−×÷<>≤≥≠≈≡→⇒⟹⇔±")
 
@@ -46,6 +51,8 @@ def to_mathml(latex: str, display: bool) -> str | None:
     math.attrib.clear()
     for element in math.iter():
         element.text = element.text and re.sub(r"&#x[0-9A-F]{4,5};", lambda code: unescape(code[0]), element.text)
+    for element in list(math.iter()):
+        _draw_bar(element)
     latex = re.sub(r"\\sqrt\[([^]]*)\]", r" \1", latex)  # a root's brackets are not drawn
     drawn = unicodedata.normalize("NFKC", "".join(math.itertext())).translate(_AS_TYPED)
     lost = Counter(_NOT_DRAWN.sub("", unicodedata.normalize("NFKC", latex).translate(_AS_TYPED))) - Counter(drawn)
@@ -53,6 +60,14 @@ def to_mathml(latex: str, display: bool) -> str | None:
     if lost or not is_understood or not all(map(_is_drawn_in_full, math.iter())):
         return None
     return "".join(tostring(piece, encoding="unicode", short_empty_elements=False) for piece in _pieces(math, display))
+
+
+def _draw_bar(element: Element) -> None:
+    """Make a bar a border, which covers all of its digits. Browsers stretch an accent only with some fonts."""
+    if element.tag in _BARS and len(element) == 2 and element[1].text == "―":
+        element.attrib = {"class": _BARS[element.tag]}
+        element.tag = "mrow"
+        del element[1]
 
 
 def _pieces(math: Element, display: bool) -> list[Element]:
@@ -72,5 +87,8 @@ def _pieces(math: Element, display: bool) -> list[Element]:
 
 
 def _is_drawn_in_full(element: Element) -> bool:
+    is_accent = element.tag in _BARS and len(element) == 2 and element[1].tag == "mo"
+    if is_accent and len("".join(element[0].itertext())) > 2:
+        return False  # it would seem to belong to the middle alone
     is_known = element.tag in _TAGS or len(element) == _CHILDREN.get(element.tag)
     return is_known and all(re.fullmatch(_ATTRIBUTES.get(name, "(?!)"), value) for name, value in element.items())
