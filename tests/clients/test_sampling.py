@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from reward_recipes import UserError
 from reward_recipes.clients.cache import CallCache
-from reward_recipes.clients.endpoint import PROBE
+from reward_recipes.clients.endpoint import PLAIN_PROMPT
 from reward_recipes.clients.generator import Generator, Reply
 from reward_recipes.clients.judge import Judge, read_grade
 from reward_recipes.clients.keys import endpoint_key, server_token
@@ -35,8 +35,8 @@ def ask(tmp_path, endpoint):
     return run
 
 
-def without_probes(endpoint):
-    return [body for body in endpoint.requests if body["messages"] != PROBE]
+def real_requests(endpoint):
+    return [body for body in endpoint.requests if body["messages"] != PLAIN_PROMPT]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_as_many_samples_come_as_were_asked_for_and_none_twice(ask, endpoint, ha
     endpoint.fault = lambda body, _: (400, "n must be 1", {}) if habit == "refuses" and "n" in body else None
     four, six = ask(n=4), ask(n=6)
     assert six[:4] == four and len(set(six)) == 6 and ask(n=6) == six
-    assert [body.get("n", 1) for body in without_probes(endpoint)] == asked
+    assert [body.get("n", 1) for body in real_requests(endpoint)] == asked
 
 
 def test_a_stored_reply_belongs_to_its_address_and_the_settings_that_were_sent(ask, endpoint):
@@ -115,7 +115,7 @@ def test_a_greedy_server_is_made_to_sample_or_refused(ask, endpoint):
     sampling, endpoint.reply = endpoint.reply, lambda body: "Always this."
     with pytest.raises(UserError, match="does not sample"):
         ask(n=2)
-    assert not without_probes(endpoint)
+    assert not real_requests(endpoint)
     endpoint.reply = lambda body: (
         sampling(body) if json.loads(body.get("generation_config", "{}")).get("do_sample") else "No."
     )

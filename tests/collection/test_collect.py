@@ -18,7 +18,7 @@ from runs import ROOT, read_lines
 from servers import wait_until
 from tiny import chat, plain_rewards
 
-from reward_recipes.clients.endpoint import PROBE
+from reward_recipes.clients.endpoint import PLAIN_PROMPT
 from reward_recipes.collection.ballots import Ballots
 from reward_recipes.collection.config import read_config
 from reward_recipes.data.layouts.cells import as_cell, as_messages
@@ -34,7 +34,7 @@ def asked(endpoint, model):
     return {
         body["messages"][0]["content"]: text
         for body, text in endpoint.answered
-        if body["model"] == model and body["messages"] != PROBE
+        if body["model"] == model and body["messages"] != PLAIN_PROMPT
     }
 
 
@@ -169,13 +169,13 @@ def test_faults_and_a_kill_lose_nothing_and_repeat_no_stored_call(tmp_path, conf
         (200, '{"cho', {"Content-Length": 99}),
         (504, "slow", {}),
     ]
-    chance, sent, killed = random.Random(0), Counter(), threading.Event()
+    rng, sent, killed = random.Random(0), Counter(), threading.Event()
 
     def fault(body, number):
         if len(endpoint.answered) >= 50 and not killed.is_set():
             killed.wait(60)  # so that the kill finds requests in flight
             return 500, "", {}
-        if chance.random() < 0.3:
+        if rng.random() < 0.3:
             sent[kind := sent.total() % len(faults)] += 1
             time.sleep(4 * (faults[kind][1] == "slow"))
             return faults[kind]
@@ -193,7 +193,7 @@ def test_faults_and_a_kill_lose_nothing_and_repeat_no_stored_call(tmp_path, conf
     kept, before = stored(tmp_path), len(endpoint.answered)
     with closing(sqlite3.connect(tmp_path / "out" / "calls.sqlite")) as sql:
         (count,) = sql.execute("SELECT count(*) FROM calls WHERE result LIKE '%text%'").fetchone()
-    assert count >= 50 - 4 - 6 and len(sent) == len(faults)  # all but the probes and those in flight
+    assert count >= 50 - 4 - 6 and len(sent) == len(faults)  # all but the sampling checks and those in flight
 
     subprocess.run(command, check=True)
     assert len(endpoint.answered) - before == 80 - count
@@ -285,6 +285,12 @@ def test_exported_text_is_read_back_as_it_was(texts):
 def test_several_turns_get_helpsteer2s_markers():
     turns = [*chat("Hi", "Hello"), {"role": "user", "content": "Well?"}]
     assert as_cell(turns, "user") == "Hi\n<extra_id_1>Assistant\nHello\n<extra_id_1>User\nWell?"
+
+
+def test_the_loading_options_reach_the_reward_model(cli, config, reward_model):
+    assert "--max-length is for a `prompts.reward_model`" in cli("collect", config(), "--max-length", 4, status=2)
+    path = config(prompts={"current": "m1", "strong": "m5", "reward_model": reward_model, "epsilon": -9})
+    assert "12 dropped: an answer fakes a turn, or is too long" in cli("collect", path, "--max-length", 4)
 
 
 def test_an_answer_that_fakes_a_turn_decides_no_prompt(cli, config, endpoint, reward_model):

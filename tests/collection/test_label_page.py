@@ -12,10 +12,9 @@ from grids import exhaustive
 from runs import ADAM, logged, read_lines
 from servers import in_process, in_thread, wait_until
 
-from reward_recipes.collection.ballots import Ballots
+from reward_recipes.collection.ballots import Ballots, Vote
 from reward_recipes.collection.page import build_app
 from reward_recipes.collection.pairs import Pair
-from reward_recipes.collection.votes import Vote
 from reward_recipes.data.prepared import load_split
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 from runs import read_lines
 from servers import in_process, in_thread
 
+from reward_recipes.collection.ballots import Vote
 from reward_recipes.collection.page import build_app
-from reward_recipes.collection.votes import Vote
 from reward_recipes.data.prepared import load_split, open_ties
 
 
@@ -86,19 +86,20 @@ def test_votes_are_combined_by_the_three_closest(tmp_path, cli, offer, serve):
         for poll in polls:
             view = vote(client, f"person {person}", view["pair"], poll[person]) if person < len(poll) else None
     offer(0, votes=4)  # a new filter withdraws them all, and the votes still count
+    assert "6 withdrawn pairs have votes, and --export writes 3 of them" in cli("label", tmp_path, "--status")
     printed = cli("label", tmp_path, "--export", tmp_path / "votes.jsonl")
     assert all(
         f"{reason}: 1" in printed for reason in ("votes disagree", "neither response is valid", "fewer than 4 votes")
     )
     assert "50.0% of the 2 pairs" in printed and f"in {(3 + 3 + 2 + 2 + 3 + 1) / 31:.1%}" in printed
-    found = {}
+    exported = {}
     for row in read_lines(tmp_path / "votes.jsonl"):
         sign = -1 if row["response_1"].startswith("good") else 1
-        found[row["prompt"]] = (
+        exported[row["prompt"]] = (
             sign * row["preference_strength"],
             sorted(sign * each["strength"] for each in row["three_most_similar_preferences"]),
         )
-    assert (found["Question 0"], found["Question 1"], found["Question 2"][0], len(found)) == (
+    assert (exported["Question 0"], exported["Question 1"], exported["Question 2"][0], len(exported)) == (
         (3, [2, 3, 3]),
         (-2, [-2, -2, -1]),
         0,
@@ -141,7 +142,7 @@ def test_undo_skip_and_a_pair_left_open(offer, serve, monkeypatch):
     assert act(client, "next", " one ")["pair"] == first != theirs
     for _ in range(2):  # as when a reply is lost
         view = vote(client, "one", first, 3, justification="Response 1!")
-    assert (view["progress"]["votes"], view["progress"]["last"]) == (1, first["id"])
+    assert (view["progress"]["votes"], view["last"]["id"]) == (1, first["id"])
     assert act(client, "skip", "one", pair=view["pair"]["id"])["pair"] is None
     assert act(client, "skipped", "one")["pair"] == view["pair"]
     undone = act(client, "undo", "one", pair=first["id"])["pair"]
@@ -157,6 +158,19 @@ def test_undo_skip_and_a_pair_left_open(offer, serve, monkeypatch):
         view = vote(client, "three", view["pair"], 1)
     vote(client, "two", theirs, 2)  # late, and still kept
     assert [list(votes) for _, votes in ballots.voted()] == [["three"], ["three", "two"], ["three"]]
+
+
+@pytest.mark.parametrize("late", ["vote", "skip", "undo"])
+def test_an_action_on_what_is_no_longer_stored_changes_nothing(offer, serve, late):
+    client = serve(ballots := offer(3, votes=1))
+    view = vote(client, "one", act(client, "next", "one")["pair"], 1)
+    seen = {pair["id"]: pair["revision"] for pair in (view["pair"], view["last"])}
+    for _ in range(2):  # the same vote again is no conflict
+        vote(client, "one", view["pair"], 3, seen=seen)
+    before = ballots.voted()
+    fields = {"pair": view["last" if late == "undo" else "pair"]["id"]} | ({"strength": 2} if late == "vote" else {})
+    assert client.post(f"/api/{late}", json={"name": "one", "seen": seen, **fields}).status_code == 409
+    assert ballots.voted() == before and [abs(votes["one"].strength) for _, votes in before] == [1, 3]
 
 
 def test_requests_that_are_refused_store_nothing(cli, tmp_path, offer, serve):
@@ -284,16 +298,16 @@ def test_the_status_counts_pairs_and_labellers_and_holds_nothing(tmp_path, cli, 
 
 
 def test_the_running_tally_is_what_a_recount_of_the_file_gives(tmp_path, offer):
-    ballots, chance, names = offer(12, votes=2), random.Random(0), ["one", "two", "three"]
+    ballots, rng, names = offer(12, votes=2), random.Random(0), ["one", "two", "three"]
     for step in range(150):
-        name, action = chance.choice(names), chance.choice(["voted"] * 4 + ["skipped", "undo", "back"])
+        name, action = rng.choice(names), rng.choice(["voted"] * 4 + ["skipped", "undo", "back"])
         if step == 70:
             offer(9, votes=2)  # as `collect` does from another process
         if action == "back":
-            ballots.bring_back_skipped(name)
+            ballots.reopen(name, "skipped")
         elif action == "undo":
-            if last := ballots.progress(name)["last"]:
-                ballots.mark(last, name, "open")
+            if last := ballots.last(name):
+                ballots.mark(last.pair, name, "open")
         elif taken := ballots.take(name):
             ballots.mark(taken[0].id, name, action, Vote(1) if action == "voted" else None)
         with ballots.database.transaction() as sql:

@@ -14,10 +14,10 @@ from reward_recipes.clients.http import Client, Failed, Refused
 from reward_recipes.clients.keys import endpoint_key
 from reward_recipes.errors import UserError
 
-PROBE = [{"role": "user", "content": "Invent one short, odd sentence about anything you like."}]
+PLAIN_PROMPT = [{"role": "user", "content": "Invent one short, odd sentence about anything you like."}]
 # Without the second, `transformers serve` stays greedy at any temperature. Other servers may refuse the field.
 SAMPLING_PARAMS: list[dict[str, Any]] = [{}, {"generation_config": json.dumps({"do_sample": True, "top_k": 0})}]
-# Values of `finish_reason`. Any other, such as a filter's or `repetition`, is stored as cut off, and paid for once.
+# Values of `finish_reason`. Any other, such as a filter's or `repetition`, is stored as cut off, and not repeated.
 FINISHED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
 INTERRUPTED = ("abort", "error", "server_interrupted", "insufficient_system_resource")
 
@@ -33,7 +33,8 @@ class Endpoint:
         """Yield `count` replies, request by request. What a server leaves out is asked for again."""
         max_n = count
         while count and not self.client.stopping.is_set():
-            n, settings = min(count, max_n), self.settings
+            n = min(count, max_n)
+            settings = self.settings
             body = drop_nulls(settings | params | self.generator.extra | {"messages": list(messages)}, nested=False)
             try:
                 replies = self._ask(body, n)[:count]
@@ -64,9 +65,9 @@ class Endpoint:
         try:
             return ask(request)
         except Failed:
-            if body["messages"] == PROBE or self.client.stopping.is_set():
+            if body["messages"] == PLAIN_PROMPT or self.client.stopping.is_set():
                 raise
-            ask(body | {"messages": PROBE})  # if this fails too, the server is down
+            ask(body | {"messages": PLAIN_PROMPT})  # if this fails too, the server is down
         try:
             return ask(request)
         except Failed as error:
@@ -74,26 +75,26 @@ class Endpoint:
 
     def check_answers(self, params: dict[str, Any]) -> None:
         try:
-            next(self.replies(PROBE, 1, params), None)
+            next(self.replies(PLAIN_PROMPT, 1, params), None)
         except Refused as error:
             raise UserError(f"{self.generator.model} answers no prompt at all: {error}") from None
 
-    def probe_sampling_params(self, pay: Callable[[int], None]) -> tuple[dict[str, Any], list[Reply]]:
-        """Return the fields that make this server sample, and the probes' replies. `pay` may raise at the cap."""
-        pay(2)
-        probes: list[Reply] = []
+    def find_sampling_params(self, reserve_calls: Callable[[int], None]) -> tuple[dict[str, Any], list[Reply]]:
+        """Return the fields that make this server sample, and the replies that show it. `reserve_calls` may raise."""
+        reserve_calls(2)
+        replies: list[Reply] = []
         hotter = {"temperature": 1.0} if self.settings.get("temperature", 1) < 1 else {}
         for params in SAMPLING_PARAMS:
             try:
                 texts = set()
                 for _ in range(3):
-                    pay(int(len(probes) >= 2))
-                    probes += next(self.replies(PROBE, 1, params | hotter))
-                    if not probes[-1].text.strip():
+                    reserve_calls(int(len(replies) >= 2))
+                    replies += next(self.replies(PLAIN_PROMPT, 1, params | hotter))
+                    if not replies[-1].text.strip():
                         raise UserError(f"{self.generator.model} wrote nothing within `max_tokens`. Raise it.")
-                    texts.add(probes[-1].text)
+                    texts.add(replies[-1].text)
                     if len(texts) > 1:
-                        return params, probes
+                        return params, replies
             except Refused:
                 if not params:
                     raise
@@ -106,7 +107,7 @@ class Endpoint:
 
 def _read(reply: Any) -> list[Reply]:
     replies = list(map(_reply, reply["choices"]))
-    # One that was stopped before its first word, as a model that thinks may be, has been paid for like any other.
+    # One that was stopped before its first word, as a model that thinks may be, is a call like any other.
     kept = [one for one in replies if one.cut_off_by not in INTERRUPTED and (one.text.strip() or not one.finished)]
     if not kept:
         raise Refused(next((f"interrupted ({one.cut_off_by})" for one in replies if one.cut_off_by), "an empty reply"))

@@ -56,11 +56,11 @@ class Generator(Settings):
     @property
     def sampling(self) -> dict[str, Any]:
         """The sampling settings that are sent to the endpoint, or that the local model is run with."""
-        given = self.model_dump(include=set(LOCAL_DEFAULTS), exclude_none=True)
+        settings = self.model_dump(include=set(LOCAL_DEFAULTS), exclude_none=True)
         if not self.url:
-            return LOCAL_DEFAULTS | given
+            return LOCAL_DEFAULTS | settings
         names = (*LOCAL_DEFAULTS, "max_completion_tokens")
-        return drop_nulls(given | {name: self.extra[name] for name in names if name in self.extra})
+        return drop_nulls(settings | {name: self.extra[name] for name in names if name in self.extra})
 
     @property
     def is_greedy(self) -> bool:
@@ -80,8 +80,8 @@ class Generator(Settings):
     def identity(self) -> dict[str, Any]:
         """Return all that a reply depends on, apart from its prompt. A local model is known by its files."""
         if self.url:
-            given = self.model_dump(include={"model", "system", "extra", *LOCAL_DEFAULTS}, exclude_none=True)
-            return given | {"url": self.url.rstrip("/")}
+            settings = self.model_dump(include={"model", "system", "extra", *LOCAL_DEFAULTS}, exclude_none=True)
+            return settings | {"url": self.url.rstrip("/")}
         from reward_recipes.models.loading import check_is_policy
         from reward_recipes.models.source import find_model
 

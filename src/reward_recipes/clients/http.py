@@ -61,7 +61,9 @@ class Client:
     ) -> None:
         """A reply is asked for again if `check` raises on its JSON."""
         check_address(url)
-        self.url, self.key, self.check = url.rstrip("/"), key_for(url), check
+        self.url = url.rstrip("/")
+        self.key = key_for(url)
+        self.check = check
         self.stopping = threading.Event()
         self.api = openai.OpenAI(
             base_url=url,

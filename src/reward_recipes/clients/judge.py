@@ -13,7 +13,7 @@ from reward_recipes.clients.sampling import sample
 from reward_recipes.errors import UserError
 from reward_recipes.storage.settings import read_text
 
-TRIAL = 8  # calls that show whether the judge has room to answer, before the rest are paid for
+TRIAL = 8  # calls that show whether the judge has room to answer, before the rest are made
 REMINDER = "That has no grade that I can read. Reply with one line, `Grade: N`, where N is a whole number from 1 to 5."
 _COLON = r"""["*_`]*\s*[:=][\s"*_`\[]{0,12}"""
 _LINE_START = r"""^[ \t*_`#{"-]{0,12}(?:final |overall )?"""

@@ -12,26 +12,28 @@ from reward_recipes.clients.generator import Generator, Reply
 from reward_recipes.errors import UserError
 from reward_recipes.models.loading import load_policy
 from reward_recipes.models.source import find_model
-from reward_recipes.scoring.config import ScorerConfig, set_up
+from reward_recipes.scoring.config import ScorerConfig
 from reward_recipes.tokens.encoding import encode, position_limit
 from reward_recipes.tokens.prefixes import Ids
 
 
 class LocalModel:
-    def __init__(self, generator: Generator, setup: ScorerConfig | None = None) -> None:
+    def __init__(self, generator: Generator, config: ScorerConfig | None = None) -> None:
         gc.collect()  # the model before this one, whose layers refer to each other
         try:
-            setup = setup or set_up(find_model(generator.model))
-            source = setup.source
-            self.model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map).eval()
+            config = config or ScorerConfig.from_options(find_model(generator.model))
+            source = config.source
+            self.model = load_policy(source, config.dtype, config.quantization, device_map=config.device_map).eval()
         except UserError as error:
             fix = "A generator takes no options for loading: if it needs one, put it behind a server, and give its url."
             raise UserError(f"{error} {fix}") from None
-        self.tokenizer, self.sampling = setup.tokenizer, generator.sampling
+        self.tokenizer = config.tokenizer
+        self.sampling = generator.sampling
         self.positions = position_limit(source.config, self.tokenizer) or torch.inf
-        own = self.model.generation_config.eos_token_id
+        configured = self.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, get_chat_template_end_of_turn_token_id(self.tokenizer)]
-        self.ends = [end for end in [*ends, *(own if isinstance(own, list) else [own])] if end is not None]
+        ends += configured if isinstance(configured, list) else [configured]
+        self.ends = [end for end in ends if end is not None]
         # Its own settings would fill in whatever ours leave open, and narrow the distribution unseen.
         (self.model.get_base_model() if source.adapter else self.model).generation_config = GenerationConfig()
 
@@ -42,7 +44,8 @@ class LocalModel:
 
     @torch.no_grad()
     def replies(self, prompts: Sequence[Ids], seed: int) -> list[Reply]:
-        width, temperature = max(map(len, prompts)), self.sampling["temperature"]
+        width = max(map(len, prompts))
+        temperature = self.sampling["temperature"]
         sampling = {"temperature": temperature, "top_p": self.sampling["top_p"], "top_k": 0}
         config = GenerationConfig(
             max_new_tokens=self.sampling["max_tokens"],

@@ -15,7 +15,7 @@ from reward_recipes.clients.cache import CallCache, cache_key
 from reward_recipes.clients.endpoint import Endpoint
 from reward_recipes.clients.generator import Generator, Reply
 from reward_recipes.clients.http import Refused
-from reward_recipes.storage.released_calls import released_probe, released_replies
+from reward_recipes.storage.released_calls import released_replies, released_sampling_params
 
 CHECK_EVERY = 20
 """At the first refusal and after this many more, a plain prompt shows whether the server refuses everything."""
@@ -46,24 +46,25 @@ def sample(
 
     params = {}
     if missing and generator.url and not generator.is_greedy:
-        params = _probe_sampling_params(cache, generator)
+        params = _sampling_params(cache, generator)
     if missing and not cache.dry:
         _make(cache, name, generator, params, missing)
         stored |= cache.get(missing)
 
     replies: list[Reply | None] = []
     for key in keys:
-        stand_in = Reply(key, pending=True) if cache.dry else None
-        replies.append(Reply(**stored[key]) if key in stored else stand_in)
-    for key, reply in zip(keys, replies, strict=True):
-        cache.count(key, key in missing, *((reply.prompt_tokens, reply.completion_tokens) if reply else ()))
+        reply = Reply(**stored[key]) if key in stored else Reply(key, pending=True)
+        cache.count(key, key in missing, reply.prompt_tokens, reply.completion_tokens)
+        replies.append(reply if key in stored or cache.dry else None)
     return replies
 
 
 def _make(
     cache: CallCache, name: str, generator: Generator, params: dict[str, Any], missing: dict[str, Conversation]
 ) -> None:
-    waiting, refusals, answered = list(missing), list[str](), set[str]()
+    waiting = list(missing)
+    refusals: list[str] = []
+    answered: set[str] = set()
 
     def keep(keys: list[str], replies: list[Reply]) -> None:
         cache.put(dict(zip(keys, map(asdict, replies), strict=True)))
@@ -93,18 +94,19 @@ def _make(
         raise cache.cap_reached()
 
 
-def _probe_sampling_params(cache: CallCache, generator: Generator) -> dict[str, Any]:
-    """Return the fields that make a server sample. They are probed once, by two to six calls, and cached."""
+def _sampling_params(cache: CallCache, generator: Generator) -> dict[str, Any]:
+    """Return the fields that make a server sample. They are found once, by two to six calls, and cached."""
     identity = generator.identity()
     key = cache_key("sampling fields", identity["url"], generator.model, generator.extra)
-    known = cache.get([key]).get(key, released_probe(cache.get, identity))
+    known = cache.get([key]).get(key, released_sampling_params(cache.get, identity))
     if known is not None:
         return dict(known)
-    params, probes = dict[str, Any](), [Reply("")] * 2
+    params: dict[str, Any] = {}
+    replies = [Reply("")] * 2  # what a dry run counts
     if not cache.dry:
-        params, probes = Endpoint(generator).probe_sampling_params(cache.require)
+        params, replies = Endpoint(generator).find_sampling_params(cache.require)
         cache.put({key: params})
-    for number, reply in enumerate(probes):
+    for number, reply in enumerate(replies):
         cache.count(f"{key} {number}", True, reply.prompt_tokens, reply.completion_tokens)
     return params
 
@@ -119,7 +121,8 @@ def _with_system(messages: Conversation, system: str | None) -> Conversation:
 
 def _run_remote(generator: Generator, params: dict[str, Any], work: Work, keep: Keep, refuse: Refuse) -> None:
     """Send the requests. After an error or Ctrl-C, those in flight still finish and are stored."""
-    endpoint, refused = Endpoint(generator), itertools.count()
+    endpoint = Endpoint(generator)
+    refused = itertools.count()
 
     def run(messages: Conversation, keys: list[str]) -> None:
         try:
@@ -149,7 +152,8 @@ def _run_remote(generator: Generator, params: dict[str, Any], work: Work, keep: 
 def _run_here(generator: Generator, work: Work, keep: Keep, refuse: Refuse) -> None:
     from reward_recipes.clients.local import LocalModel
 
-    model, rows = LocalModel(generator), []
+    model = LocalModel(generator)
+    rows = []
     for messages, needed in work:
         if (ids := model.encode(messages)) is None:
             refuse(messages, f"with `max_tokens`, it takes more than the model's {model.positions} positions.")

@@ -1,19 +1,22 @@
 """The pairs on offer, who is looking at which, and every vote, in SQLite."""
 
 import json
+import re
 import secrets
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from reward_recipes.clients.cache import cache_key
 from reward_recipes.collection.pairs import Pair
-from reward_recipes.collection.tally import Tally
-from reward_recipes.collection.votes import Timing, Vote
+from reward_recipes.data.layouts.votes import NEITHER
 from reward_recipes.errors import UserError
 from reward_recipes.storage.database import Database
 
@@ -29,28 +32,87 @@ TABLES = [
     "CREATE TABLE marks (pair TEXT, name TEXT, state TEXT NOT NULL, time REAL NOT NULL, vote TEXT,"
     " PRIMARY KEY (pair, name))",
 ]
-# These are added to a file that lacks them, and releases that do not know them can still open it.
-ADDITIONS = [
-    "CREATE INDEX IF NOT EXISTS own_marks ON marks (name, state, time)",
-    # The `Timing` of each person's latest action on a pair, and when it arrived.
-    "CREATE TABLE IF NOT EXISTS actions (pair TEXT, name TEXT, shown_at REAL, acted_at REAL, stored_at REAL,"
-    " PRIMARY KEY (pair, name))",
-]
-# The pair to go back to: one that has a draft in the browser or an undone vote, or that is still held.
+# The pair to go back to: one that has an undone vote, or that is still held.
 _OPEN = """
     SELECT id FROM marks CROSS JOIN pairs ON marks.pair = id
-    WHERE name = :name AND state = 'open'
-    AND (id = :drafted OR vote IS NOT NULL OR (time > :since AND place IS NOT NULL))
-    ORDER BY id = :drafted DESC, time DESC LIMIT 1"""
+    WHERE name = :name AND state = 'open' AND (vote IS NOT NULL OR (time > :since AND place IS NOT NULL))
+    ORDER BY time DESC LIMIT 1"""
 _HELD = "SELECT count(*) FROM marks WHERE pair = :pair AND name != :name AND state = 'open' AND time > :since"
 _LAST = "SELECT time, pair FROM marks WHERE name = ? AND state = ? ORDER BY time DESC LIMIT 1"
-_EARLIER = "SELECT * FROM marks LEFT JOIN actions USING (pair, name) WHERE pair = ? AND name = ?"
+_RESPONSE_NUMBER = re.compile(r"(?i)(\bresponse\s*#?)([12])\b(?!\.\d)")
+
+
+@dataclass(frozen=True)
+class Vote:
+    """In the pair's own order, however it was shown: negative for response 1, positive for response 2."""
+
+    strength: int
+    justification: str = ""
+    ratings: list[dict[str, int]] = field(default_factory=lambda: [{}, {}])
+
+    def mirrored(self, swap: bool = True) -> "Vote":
+        """Return the vote with the responses swapped. Doing so twice gives back what was typed.
+
+        That is how a justification is stored. It may be only half renumbered, so it is exported from the typed words.
+        """
+        if not swap:
+            return self
+        words = _RESPONSE_NUMBER.sub(lambda match: f"{match[1]}{3 - int(match[2])}", self.justification)
+        return Vote(NEITHER if self.strength == NEITHER else -self.strength, words, self.ratings[::-1])
+
 
 Voted = list[tuple[Pair, dict[str, Vote]]]
 
 
-class NeverShown(LookupError):
+@dataclass(frozen=True)
+class Mark:
+    """What is stored for one person and one pair."""
+
+    pair: str
+    state: str
+    vote: Vote | None
+
+    @property
+    def revision(self) -> str:
+        return cache_key(self.state, self.vote and asdict(self.vote))
+
+
+class NeverShownError(LookupError):
     """This person has not been shown this pair."""
+
+
+class OutdatedError(Exception):
+    """Another tab, or a request that arrived late, has changed what this tab shows."""
+
+
+class Tally:
+    """Counts for each pair on offer, kept in memory so that a vote is quick however many pairs there are."""
+
+    def __init__(self, sql: sqlite3.Connection) -> None:
+        self.offered = [row[0] for row in sql.execute("SELECT id FROM pairs WHERE place >= 0 ORDER BY place")]
+        self.places = {pair: place for place, pair in enumerate(self.offered)}
+        self.wanted = _setting(sql, "votes")
+        self.counts = np.zeros(len(self.offered), int)
+        self.voted: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.offered), bool))  # by name
+        self.skipped: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.offered), bool))
+        for mark in sql.execute("SELECT pair, name, state FROM marks WHERE state != 'open'"):
+            self.record(*mark)
+
+    def record(self, pair: str, name: str, state: str) -> None:
+        if (place := self.places.get(pair)) is not None:
+            self.counts[place] += int(state == "voted") - int(self.voted[name][place])
+            self.voted[name][place] = state == "voted"
+            self.skipped[name][place] = state == "skipped"
+
+    @property
+    def votes(self) -> int:
+        return int(np.minimum(self.counts, self.wanted).sum())
+
+    def needing(self, name: str) -> np.ndarray:
+        return (self.counts < self.wanted) & ~self.voted[name]
+
+    def left(self, name: str) -> np.ndarray:
+        return np.flatnonzero(self.needing(name) & ~self.skipped[name])
 
 
 class Ballots:
@@ -67,11 +129,8 @@ class Ballots:
             with self.database.transaction() as sql:
                 (version,) = sql.execute("PRAGMA data_version").fetchone()
                 if not self._tally or self._tally[0] != version:
-                    for addition in ADDITIONS:
-                        sql.execute(addition)
-                    offered = [row[0] for row in sql.execute("SELECT id FROM pairs WHERE place >= 0 ORDER BY place")]
-                    marks = sql.execute("SELECT pair, name, state FROM marks WHERE state != 'open'")
-                    self._tally = version, Tally(offered, _setting(sql, "votes"), marks)
+                    sql.execute("CREATE INDEX IF NOT EXISTS own_marks ON marks (name, state, time)")
+                    self._tally = version, Tally(sql)
                 yield sql, self._tally[1]
         except BaseException:
             self._tally = None
@@ -105,65 +164,56 @@ class Ballots:
         with self._tallied() as (_, tally):
             return tally
 
-    def take(self, name: str, drafted: str = "") -> tuple[Pair, Vote | None] | None:
+    def take(self, name: str, drafted: str = "") -> tuple[Pair, Mark] | None:
         """Return the pair that this person has drafted a vote for or opened last, or else the first that needs them."""
         with self._tallied() as (sql, tally):
-            params = {"name": name, "drafted": drafted, "since": time.time() - HELD_SECONDS}
-            free = (
-                (pair,)
-                for pair in tally.candidates(name)
-                if tally.counts[pair] + sql.execute(_HELD, params | {"pair": pair}).fetchone()[0] < tally.wanted
-            )
-            offer = sql.execute(_OPEN, params).fetchone() or next(free, None)
+            params = {"name": name, "since": time.time() - HELD_SECONDS}
+            left = ((tally.offered[place], tally.wanted - tally.counts[place]) for place in tally.left(name))
+            free = ((pair,) for pair, room in left if sql.execute(_HELD, params | {"pair": pair}).fetchone()[0] < room)
+            offer = sql.execute("SELECT pair FROM marks WHERE pair = ? AND name = ?", (drafted, name)).fetchone()
+            offer = offer or sql.execute(_OPEN, params).fetchone() or next(free, None)
             if not offer:
                 return None
-            _mark(sql, offer[0], name, "open")
-            row = sql.execute(
-                "SELECT pairs.pair, vote FROM pairs JOIN marks ON marks.pair = id WHERE id = ? AND name = ?",
-                (offer[0], name),
-            ).fetchone()
-        return Pair(**json.loads(row["pair"])), Vote(**json.loads(row["vote"])) if row["vote"] else None
+            (pair,) = offer
+            if pair != drafted or _read_mark(sql, pair, name).state != "voted":
+                _write_mark(sql, tally, pair, name, "open")
+            (stored,) = sql.execute("SELECT pair FROM pairs WHERE id = ?", (pair,)).fetchone()
+            return Pair(**json.loads(stored)), _read_mark(sql, pair, name)
 
     def mark(
-        self, pair: str, name: str, state: str, vote: Vote | None = None, timing: Timing | None = None
-    ) -> Vote | None:
-        """Vote, skip, or with `open` undo, and return the vote as it was stored. The newest action wins."""
-        now = time.time()
-        timing = timing or Timing(now, now)
+        self, pair: str, name: str, state: str, vote: Vote | None = None, seen: dict[str, str] | None = None
+    ) -> None:
+        """Vote, skip, or with `open` undo. `seen` has the revisions that the person acts on, by pair."""
         with self._tallied() as (sql, tally):
-            earlier = sql.execute(_EARLIER, (pair, name)).fetchone()
-            if earlier is None:
-                raise NeverShown
-            is_late = timing.acted_at < (earlier["acted_at"] or 0)
-            skips_own_vote = (earlier["state"], state) == ("voted", "skipped")  # from a tab that is out of date
-            if is_late or skips_own_vote:
-                return None
-            is_unseen = earlier["shown_at"] != timing.shown_at and (earlier["stored_at"] or 0) > timing.shown_at
-            if vote and earlier["vote"] and is_unseen:
-                vote = vote.keeping(Vote(**json.loads(earlier["vote"])))
-            _mark(sql, pair, name, state, vote)
-            times = timing.shown_at, min(timing.acted_at, now), now
-            sql.execute("REPLACE INTO actions VALUES (?, ?, ?, ?, ?)", (pair, name, *times))
-            tally.record(pair, name, state)
-        return vote
+            stored = _read_mark(sql, pair, name)
+            is_repeat = stored.state == state and vote in (None, stored.vote)
+            if seen and not is_repeat and seen != {each: _read_mark(sql, each, name).revision for each in seen}:
+                raise OutdatedError
+            keeps_vote = stored.state == "voted" and state == "skipped"
+            _write_mark(sql, tally, pair, name, "voted" if keeps_vote else state, vote)
 
-    def bring_back_skipped(self, name: str) -> None:
-        with self._tallied() as (sql, tally):
-            sql.execute("UPDATE marks SET state = 'open', time = 0 WHERE name = ? AND state = 'skipped'", (name,))
-            for pair in list(tally.skipped[name]):
-                tally.record(pair, name, "open")
-
-    def progress(self, name: str = "") -> dict[str, Any]:
-        with self._tallied() as (sql, tally):
+    def last(self, name: str) -> Mark | None:
+        """Return this person's latest vote or skip."""
+        with self._tallied() as (sql, _):
             latest = [tuple(row) for state in ("voted", "skipped") for row in sql.execute(_LAST, (name, state))]
+            return _read_mark(sql, max(latest)[1], name) if latest else None
+
+    def reopen(self, name: str, state: str) -> None:
+        """Put this person's `skipped` or `open` pairs back among the rest, held for nobody."""
+        with self._tallied() as (sql, tally):
+            sql.execute("UPDATE marks SET state = 'open', time = 0 WHERE name = ? AND state = ?", (name, state))
+            if state == "skipped":
+                tally.skipped[name][:] = False
+
+    def progress(self, name: str = "") -> dict[str, int]:
+        with self._tallied() as (_, tally):
             return {
                 "votes": tally.votes,
                 "wanted": tally.wanted * len(tally.offered),
                 "left": len(tally.left(name)),
-                "open_to_you": len(tally.left(name)) + sum(map(tally.lacks_votes, tally.skipped[name])),
-                "yours": len(tally.voted[name]),
-                "skipped": len(tally.skipped[name]),
-                "last": max(latest)[1] if latest else None,
+                "open_to_you": int(tally.needing(name).sum()),
+                "yours": int(tally.voted[name].sum()),
+                "skipped": int(tally.skipped[name].sum()),
             }
 
     def undone(self) -> int:
@@ -189,7 +239,16 @@ def _setting(sql: sqlite3.Connection, name: str) -> Any:
     return row[0]
 
 
-def _mark(sql: sqlite3.Connection, pair: str, name: str, state: str, vote: Vote | None = None) -> None:
+def _read_mark(sql: sqlite3.Connection, pair: str, name: str) -> Mark:
+    if not (row := sql.execute("SELECT state, vote FROM marks WHERE pair = ? AND name = ?", (pair, name)).fetchone()):
+        raise NeverShownError
+    return Mark(pair, row["state"], Vote(**json.loads(row["vote"])) if row["vote"] else None)
+
+
+def _write_mark(
+    sql: sqlite3.Connection, tally: Tally, pair: str, name: str, state: str, vote: Vote | None = None
+) -> None:
+    tally.record(pair, name, state)
     sql.execute(
         "INSERT INTO marks VALUES (?, ?, ?, ?, ?) ON CONFLICT (pair, name) DO UPDATE"
         " SET state = excluded.state, time = excluded.time, vote = coalesce(excluded.vote, vote)",

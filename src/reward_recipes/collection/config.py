@@ -17,7 +17,7 @@ Step = Literal["prompts", "responses", "filter", "label"]
 STEPS: tuple[str, ...] = get_args(Step)
 RUBRIC = Path("collect_configs/rubric.md")
 Grade = Annotated[int, Field(ge=1, le=5)]
-Place = Annotated[str, Field(min_length=1), AfterValidator(lambda text: os.path.expanduser(text))]  # noqa: PTH111
+FilePath = Annotated[str, Field(min_length=1), AfterValidator(lambda text: os.path.expanduser(text))]  # noqa: PTH111
 
 
 class Prompts(Settings):
@@ -39,7 +39,7 @@ class Responses(Settings):
 
 class Filter(Settings):
     judge: str
-    rubric: Place = str(RUBRIC)
+    rubric: FilePath = str(RUBRIC)
     attempts: int = Field(default=3, ge=1, le=10)
     keep: dict[Grade, list[Grade]] = {1: [2, 3, 4], 2: [3, 4, 5], 3: [4, 5], 4: [5]}
     """A grade, and those beside which it is kept, in either order."""
@@ -51,8 +51,8 @@ class Label(Settings):
 
 
 class Config(Settings):
-    input: Place
-    output_dir: Place
+    input: FilePath
+    output_dir: FilePath
     seed: int = 0
     max_calls: Annotated[int, Field(ge=0)] | None = None
     skip: list[Step] = []
@@ -71,7 +71,8 @@ class Config(Settings):
 
     def judge(self) -> Judge:
         assert self.filter is not None
-        path, generator = Path(self.filter.rubric), self.models[self.filter.judge].with_default_temperature(0.0)
+        path = Path(self.filter.rubric)
+        generator = self.models[self.filter.judge].with_default_temperature(0.0)
         # So that a config copied on its own still runs.
         rubric = read_rubric(starter_folder() / path if path == RUBRIC and not path.exists() else path)
         return Judge(self.filter.judge, generator, rubric, self.filter.attempts)
@@ -105,7 +106,8 @@ def _hint(detail: Any) -> str:
 
 
 def _conflicts(config: Config) -> Iterator[str]:
-    prompts, responses = config.prompts, config.responses
+    prompts = config.prompts
+    responses = config.responses
     if unknown := [(key, name) for key, name in config.named_models() if name not in config.models]:
         for key, name in unknown:
             yield f"`{key}` names `{name}`, which is not under `models`.{suggestion(name, config.models) or ' Add it.'}"

@@ -1,6 +1,5 @@
 """The labelling page's server. The browser is told neither origins, grades nor which side is which."""
 
-import time
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from reward_recipes import reports
 from reward_recipes.clients.cache import cache_key
-from reward_recipes.collection.ballots import Ballots, NeverShown
-from reward_recipes.collection.votes import Timing, Vote
+from reward_recipes.collection.ballots import Ballots, Mark, NeverShownError, OutdatedError, Vote
 from reward_recipes.data.layouts.votes import NEITHER
 from reward_recipes.errors import UserError
 from reward_recipes.reports.conversation import prompt_html, response_html, responses_html
@@ -46,7 +44,7 @@ SCALES = {  # what 0 and 4 mean
 }
 
 
-def _one_spelling(name: str) -> str:
+def _normalize_name(name: str) -> str:
     visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")
     name = " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
     if not name or not name.isprintable():
@@ -60,18 +58,22 @@ def _check_strength(strength: int) -> int:
     return strength
 
 
+Name = Annotated[str, Field(max_length=60), AfterValidator(_normalize_name)]
+
+
 class Person(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    name: Annotated[str, Field(max_length=60), AfterValidator(_one_spelling)]
+    name: Name
 
 
 class Return(Person):
     drafted: str = ""  # a pair for which the browser holds a draft
+    former_name: Name | None = None  # under which this tab has labelled until now
 
 
 class Choice(Person):
     pair: str
-    timing: Timing | None = None
+    seen: dict[str, str] = Field({}, max_length=2)  # by pair, the revision that this tab shows
 
 
 class Ballot(Choice):
@@ -85,27 +87,35 @@ class Ballot(Choice):
 def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
     app = web.guarded_app(host, token, public=FILES, max_body_size=MAX_BODY_SIZE)
 
-    def add_action(path: str, shape: type[Person], act: Callable[[Any], Any]) -> None:
-        """`act` takes the request's body, and may return a notice for the labeller."""
-
+    def add_action(path: str, shape: type[Person], act: Callable[[Any], None]) -> None:
         async def answer(request: Request) -> dict[str, Any]:
             body = await web.read_body(request, shape)
             try:
-                notice = await run_in_threadpool(act, body)
-                view = await run_in_threadpool(_view, ballots, body.name, getattr(body, "drafted", ""))
-            except NeverShown:
+                await run_in_threadpool(act, body)
+                return await run_in_threadpool(_view, ballots, body.name, getattr(body, "drafted", ""))
+            except NeverShownError:
                 raise HTTPException(404, "`pair`: it has not been shown to this person. Reload the page.") from None
+            except OutdatedError:
+                raise HTTPException(409, "Another tab, or an earlier try, had changed this pair.") from None
             except UserError as error:
                 raise HTTPException(503, str(error)) from None
-            return view | {"notice": notice}
 
         app.post(path)(answer)
 
-    add_action("/api/next", Return, lambda _: None)
-    add_action("/api/vote", Ballot, lambda body: _cast(ballots, body))
-    add_action("/api/skip", Choice, lambda body: ballots.mark(body.pair, body.name, "skipped", None, body.timing))
-    add_action("/api/undo", Choice, lambda body: ballots.mark(body.pair, body.name, "open", None, body.timing))
-    add_action("/api/skipped", Person, lambda body: ballots.bring_back_skipped(body.name))
+    def resume(body: Return) -> None:
+        if body.former_name and body.former_name != body.name:
+            ballots.reopen(body.former_name, "open")
+
+    def cast(body: Ballot) -> None:
+        as_shown = Vote(body.strength, body.justification.strip(), body.model_dump()["ratings"])
+        vote = as_shown.mirrored(ballots.is_swapped(body.pair, body.name))
+        ballots.mark(body.pair, body.name, "voted", vote, body.seen)
+
+    add_action("/api/next", Return, resume)
+    add_action("/api/vote", Ballot, cast)
+    add_action("/api/skip", Choice, lambda body: ballots.mark(body.pair, body.name, "skipped", None, body.seen))
+    add_action("/api/undo", Choice, lambda body: ballots.mark(body.pair, body.name, "open", None, body.seen))
+    add_action("/api/skipped", Person, lambda body: ballots.reopen(body.name, "skipped"))
 
     def static(request: Request) -> Response:
         path, kind = FILES[request.url.path]
@@ -117,7 +127,8 @@ def build_app(ballots: Ballots, host: str, token: str | None) -> FastAPI:
 
 
 def open_page(folder: Path, host: str, port: int) -> None:
-    token, ballots = web.token_for(host), Ballots(folder)
+    token = web.token_for(host)
+    ballots = Ballots(folder)
     progress = ballots.progress()
     # What follows the # stays in the browser. The token itself is not printed, since this output may be logged.
     link = f"{{url}}/#token=TOKEN, with the value of {web.TOKEN_VARIABLE}" if token else "{url}"
@@ -127,34 +138,24 @@ def open_page(folder: Path, host: str, port: int) -> None:
     print(f"The votes are stored. Write them out with: reward-recipes label {folder} --export FILE")
 
 
-def _cast(ballots: Ballots, ballot: Ballot) -> str | None:
-    """Store a vote, and return a notice if more was stored than this tab sent."""
-    swapped = ballots.is_swapped(ballot.pair, ballot.name)
-    as_shown = Vote(ballot.strength, ballot.justification.strip(), ballot.model_dump()["ratings"])
-    vote = as_shown.mirrored() if swapped else as_shown
-    stored = ballots.mark(ballot.pair, ballot.name, "voted", vote, ballot.timing)
-    if stored is None or stored == vote:
-        return None
-    words = (stored.mirrored() if swapped else stored).justification
-    kept = f"its justification is now “{words}”" if words != as_shown.justification else "its ratings were kept"
-    return f"Saved. You had also saved that pair in another tab, so {kept}. Undo lets you change it."
-
-
 def _view(ballots: Ballots, name: str, drafted: str) -> dict[str, Any]:
-    """Return the answer to every action: the pair to look at next, and the progress."""
-    taken, shown = ballots.take(name, drafted), None
-    if taken:
-        pair, vote = taken
-        swapped = ballots.is_swapped(pair.id, name)
-        texts = pair.responses[::-1] if swapped else pair.responses
-        shown = {
-            "id": pair.id,
+    """Return the answer to every action: the pair to look at next, what was stored last, and the progress."""
+
+    def as_shown(mark: Mark) -> dict[str, Any]:
+        vote = mark.vote and vars(mark.vote.mirrored(ballots.is_swapped(mark.pair, name)))
+        return {"id": mark.pair, "state": mark.state, "vote": vote, "revision": mark.revision}
+
+    shown = None
+    if taken := ballots.take(name, drafted):
+        pair, mark = taken
+        texts = pair.responses[::-1] if ballots.is_swapped(pair.id, name) else pair.responses
+        shown = as_shown(mark) | {
             "draft": cache_key(name, pair.id, texts),  # a draft holds only for the sides as they are shown
             "prompt": {"html": prompt_html(pair.prompt), "plain": prompt_html(pair.prompt, plain=True)},
             "responses": _responses(texts),
-            "vote": vote and vars(vote.mirrored() if swapped else vote),
         }
-    return {"pair": shown, "progress": ballots.progress(name), "scales": SCALES, "time": time.time()}
+    last = ballots.last(name)
+    return {"pair": shown, "last": last and as_shown(last), "progress": ballots.progress(name), "scales": SCALES}
 
 
 def _responses(texts: list[str]) -> list[dict[str, str]]:

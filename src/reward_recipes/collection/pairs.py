@@ -17,8 +17,8 @@ from reward_recipes.clients.cache import cache_key
 class Prompt:
     messages: list[Message]
     category: str | None = None
-    given: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    """Responses that came with it, each with its origin, for when step 2 is skipped."""
+    responses: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """Those that came with it, each with its origin, for when step 2 is skipped."""
 
 
 @dataclass(frozen=True)

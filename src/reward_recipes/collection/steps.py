@@ -1,7 +1,7 @@
-"""The first three steps. Each depends only on the config and the stored calls, so a rerun pays only for new calls."""
+"""The first three steps. Each depends only on the config and the stored calls, so a rerun repeats no call."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,42 @@ from reward_recipes.clients.judge import Judge
 from reward_recipes.clients.rewards import Rewards
 from reward_recipes.clients.sampling import sample
 from reward_recipes.collection.config import Config
-from reward_recipes.collection.funnel import Stage
 from reward_recipes.collection.pairs import Pair, Prompt, diversity
 from reward_recipes.data.files.rows import normalize_column_name
 from reward_recipes.data.reading import read_candidates
 from reward_recipes.errors import UserError, suggestion
 
-MAX_GIVEN = 256
+MAX_RESPONSES = 256
 NO_ANSWER = "a model gave no answer"
+
+
+@dataclass
+class Stage:
+    """What a step took in, kept and dropped, and what it cost."""
+
+    step: str
+    unit: str = "pairs"
+    skipped: bool = False
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    facts: dict[str, Any] = field(default_factory=dict)
+    usage: dict[str, int] = field(default_factory=dict)
+
+    def passes(self, reason: str | None) -> bool:
+        """Count one item, as dropped if there is a reason."""
+        if reason:
+            self.dropped[reason] += 1
+        else:
+            self.kept += 1
+        return not reason
 
 
 def read_input(config: Config, answered: bool) -> list[Prompt]:
     """Return the prompts. If the rows bring their own responses, those of one prompt are pooled."""
     path = Path(config.input)
     column = normalize_column_name(config.prompts.category or "category")
-    seen, prompts = set[str](), dict[Any, Prompt]()
+    seen: set[str] = set()
+    prompts: dict[Any, Prompt] = {}
     for number, (row, messages, responses) in enumerate(read_candidates(path, answered)):
         cells = {normalize_column_name(name): value for name, value in row.original.items()}
         seen |= cells.keys()
@@ -38,9 +59,9 @@ def read_input(config: Config, answered: bool) -> list[Prompt]:
         prompt = prompts.setdefault(key, Prompt(messages, category))
         if any(len(response) > 1 or response[0].get("tool_calls") for response in responses):
             raise UserError(f"{row.where}: a response has several turns or calls a tool. Give each as one text.")
-        prompt.given.extend((text_of(side), {"name": path.name, "row": number + 1}) for side in responses)
-        if len(prompt.given) > MAX_GIVEN:
-            raise UserError(f"{row.where}: this prompt has over {MAX_GIVEN} responses. Keep fewer.")
+        prompt.responses.extend((text_of(side), {"name": path.name, "row": number + 1}) for side in responses)
+        if len(prompt.responses) > MAX_RESPONSES:
+            raise UserError(f"{row.where}: this prompt has over {MAX_RESPONSES} responses. Keep fewer.")
     if not prompts:
         raise UserError(f"{path} has no rows. Give it rows with a `prompt`.")
     if config.prompts.category and column not in seen:
@@ -70,9 +91,9 @@ def _reasons_to_drop(
     prompts: list[Prompt], config: Config, cache: CallCache, proxy: Rewards, stage: Stage
 ) -> list[str | None]:
     """Return for each prompt None if the strong model's answer leads the current one's, or else the reason."""
-    settings, requests = config.prompts, [(prompt.messages, 0) for prompt in prompts]
-    names = str(settings.strong), str(settings.current)
-    answers = [_answers(cache, name, config, requests) for name in names]
+    settings = config.prompts
+    requests = [(prompt.messages, 0) for prompt in prompts]
+    answers = [_answers(cache, str(name), config, requests) for name in (settings.strong, settings.current)]
     answered = {index: both for index, both in enumerate(zip(*answers, strict=True)) if all(both)}
     texts = [with_response(prompts[index].messages, reply.text) for index, both in answered.items() for reply in both]
     scores = proxy.cached_scores(cache, texts)
@@ -81,7 +102,7 @@ def _reasons_to_drop(
         if strong is None or current is None:  # a dry run has no score, and keeps the prompt
             reasons[index] = None
         elif not (strong.is_valid and current.is_valid):
-            reasons[index] = "an answer fakes a turn, or is too long to be scored whole"
+            reasons[index] = "an answer fakes a turn, or is too long for the reward model"
         elif strong.reward - current.reward <= settings.epsilon:
             reasons[index] = f"the strong answer leads by {settings.epsilon:g} or less"
         else:
@@ -100,7 +121,7 @@ def _answers(cache: CallCache, name: str, config: Config, requests: list[tuple[A
 
 
 def make_pairs(prompts: list[Prompt], config: Config, cache: CallCache, stage: Stage) -> list[Pair]:
-    """Sample the pairs. They are drawn first, so that no response is paid for and then left unused."""
+    """Sample the pairs. They are drawn first, so that no response is generated and then left unused."""
     settings = config.responses
     assert settings is not None
     models = {name: config.models[name] for name in settings.models}
@@ -139,10 +160,11 @@ def _ending(reply: Reply) -> dict[str, Any]:
     return {"finished": reply.finished} | {name: value for name, value in extras.items() if value}
 
 
-def given_pairs(prompts: list[Prompt], stage: Stage) -> list[Pair]:
-    """Pair each of a prompt's given responses with each other, in place of step 2."""
-    stage.dropped += Counter({"only one response": sum(len(prompt.given) < 2 for prompt in prompts)})
-    return _distinct([Pair.of(prompt, two) for prompt in prompts for two in combinations(prompt.given, 2)], 1.0, stage)
+def input_pairs(prompts: list[Prompt], stage: Stage) -> list[Pair]:
+    """Pair each of the responses that came with a prompt with each other, in place of step 2."""
+    stage.dropped += Counter({"only one response": sum(len(prompt.responses) < 2 for prompt in prompts)})
+    pairs = [Pair.of(prompt, two) for prompt in prompts for two in combinations(prompt.responses, 2)]
+    return _distinct(pairs, 1.0, stage)
 
 
 def _distinct(pairs: list[Pair], max_similarity: float, stage: Stage) -> list[Pair]:

@@ -15,15 +15,16 @@ class Database:
 
     def __init__(self, path: Path | None, version: int, tables: list[str]) -> None:
         """Open or create the file. Without a path, the database is held in memory."""
-        self.path, self.lock = path, threading.Lock()
+        self.path = path
+        self.lock = threading.Lock()
         with self._explained():
             self.connection = sqlite3.connect(path or ":memory:", 60, isolation_level=None, check_same_thread=False)
             self.connection.row_factory = sqlite3.Row
             self.connection.execute("PRAGMA synchronous = FULL")
         with self.transaction() as sql:
-            (verdict,) = sql.execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
-                raise sqlite3.DatabaseError(" ".join(verdict.split()))
+            (integrity,) = sql.execute("PRAGMA quick_check(1)").fetchone()
+            if integrity != "ok":
+                raise sqlite3.DatabaseError(" ".join(integrity.split()))
             (stored,) = sql.execute("PRAGMA user_version").fetchone()
             if stored > version:
                 raise UserError(f"{path} has format version {stored}; this release reads up to {version}. Upgrade it.")

@@ -1,4 +1,4 @@
-"""The keys under which releases up to 51d7d28 stored model calls, so that none of those is paid for again.
+"""The keys under which releases up to 51d7d28 stored model calls, so that none of those is made again.
 
 They leave out the server's address and a local model's template, and hold defaults that were never sent. So a
 stored call is handed only to the generator that made it, as far as the store can show which that was.
@@ -20,24 +20,24 @@ def released_identity(identity: Json) -> Json:
     return _DEFAULTS | kept
 
 
-def released_probe(get: Get, identity: Json) -> Json | None:
+def released_sampling_params(get: Get, identity: Json) -> Json | None:
     """Return the fields that were found to make this server sample. That record alone is keyed by the address."""
     spellings = (identity["url"], identity["url"] + "/")
-    found = get(json_hash(("way to sample", url, identity["model"], identity["extra"]), 32) for url in spellings)
-    return next(iter(found.values()), None)
+    stored = get(json_hash(("way to sample", url, identity["model"], identity["extra"]), 32) for url in spellings)
+    return next(iter(stored.values()), None)
 
 
 def released_replies(get: Get, name: str, identity: Json, requests: dict[str, tuple[Any, int]]) -> Json:
     """Return the entries to add to the store: the replies to `requests` under today's keys, and a claim to them.
 
-    A server that sampled was probed, which shows its address. Other calls go to the first generator that asks.
+    The check that a server samples shows its address. Other calls go to the first generator that asks.
     """
     released = released_identity(identity)
     is_greedy = not released["temperature"]
     claim = {json_hash(("claimed by", name, released), 32): json_hash(identity)}
     if get(claim) not in ({}, claim):
         return {}
-    if "url" in identity and not is_greedy and released_probe(get, identity) is None:
+    if "url" in identity and not is_greedy and released_sampling_params(get, identity) is None:
         return {}
     released_keys = {
         key: json_hash(([name, released], messages, 0 if is_greedy else number), 32)

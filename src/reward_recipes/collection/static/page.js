@@ -5,10 +5,11 @@ const all = (selector, within = document) => [...within.querySelectorAll(selecto
 const main = document.querySelector("main");
 const NEITHER = -100;
 const POLL_MILLISECONDS = 3000;
+const LONGEST_JUSTIFICATION = 5000;
 const state = {
   name: sessionStorage.getItem("name"),
   view: null, // the server's latest answer
-  viewedAt: 0, // when that came, by this machine's clock
+  unconfirmed: null, // the pair of an action that got no answer, and that the server may yet store
   strength: null,
   busy: false,
   raw: false,
@@ -24,7 +25,6 @@ function element(tag, properties, ...children) {
 function complain(message) {
   $("problem").textContent = message;
   $("problem").hidden = !message;
-  $("notice").hidden = true;
 }
 
 function post(action, fields) {
@@ -37,65 +37,79 @@ function post(action, fields) {
   });
 }
 
-// The times let the server put in order a request that arrives late, and those of two tabs.
-function actOn(pair, action, fields = {}) {
-  const shownAt = state.view.time;
-  const timing = { shown_at: shownAt, acted_at: shownAt + Math.max(Date.now() - state.viewedAt, 0) / 1000 };
-  return act(action, { pair, timing, ...fields });
-}
-
-// A pair that has a draft comes back, even if others have filled it since.
+// A pair that has a draft comes back, even if it has been saved, or others have filled it since.
 function resume() {
-  return act("next", { drafted: localStorage.getItem(draftedKey()) ?? "" });
+  return act("next", { drafted: localStorage.getItem(draftedKey()) ?? "", former_name: sessionStorage.getItem("name") });
 }
 
 function draftedKey() {
   return `drafted ${state.name.toLowerCase()}`;
 }
 
-// While there is nothing to do, the owner may add pairs, and others may let go of theirs.
-async function lookForWork() {
+// Ask what became of an unconfirmed action. While there is nothing to do, new pairs may come.
+async function poll() {
   const before = state.view;
-  if (!before || before.pair || state.busy || document.hidden) return;
+  if (!before || (before.pair && !state.unconfirmed) || state.busy || document.hidden) return;
   try {
-    const reply = await post("next");
+    const reply = await post("next", { drafted: state.unconfirmed ?? "" });
     const view = await reply.json();
-    const hasChanged = view.pair || JSON.stringify(view.progress) !== JSON.stringify(before.progress);
-    if (reply.ok && hasChanged && state.view === before && !state.busy) show(view);
+    const isNews = state.unconfirmed || JSON.stringify(view) !== JSON.stringify(before);
+    if (!reply.ok || !isNews || state.view !== before || state.busy) return;
+    const wasLost = state.unconfirmed && !view.pair.vote;
+    show(view);
+    if (wasLost) complain("The server is back, and has no vote for this pair.");
   } catch {
-    // The server may be restarting, and the next look will find it.
+    // The server may be restarting, and the next poll will find it.
   }
 }
 
-// The page moves on only once the server has stored the action. After a failure everything stays as it was.
+// The server refuses the action if it has stored something for these pairs that this tab has not shown.
+function actOn(pair, action, fields = {}) {
+  const shown = [pair, state.view.pair ?? pair];
+  return act(action, { pair: pair.id, seen: Object.fromEntries(shown.map(({ id, revision }) => [id, revision])), ...fields });
+}
+
+// The page moves on only once the server has stored the action. Otherwise it keeps the draft, and shows what is stored.
 async function act(action, fields = {}) {
   if (state.busy) return;
   setBusy(true);
-  const before = state.view?.pair && JSON.stringify(draft());
+  const pair = state.view?.pair;
+  const before = pair && JSON.stringify(draft());
   try {
     const reply = await post(action, fields);
     const body = await reply.json();
-    if (reply.ok && action === "vote" && JSON.stringify(draft()) !== before) {
-      complain("You changed this vote while it was being saved. Save it again to keep the change.");
+    const wasEdited = reply.ok && action === "vote" && JSON.stringify(draft()) !== before;
+    if (reply.status === 409 || wasEdited) {
+      const current = await post("next", { drafted: pair?.id ?? fields.pair });
+      if (!current.ok) throw new Error(current.statusText);
+      show(await current.json());
+      complain(wasEdited ? "You changed this vote while it was being saved." : `That was not saved. ${body.detail}`);
     } else if (reply.ok) {
-      if (action === "vote") localStorage.removeItem(`draft ${state.view.pair.draft}`);
+      if (action === "vote" || action === "skip") leavePair(pair, action);
       for (const storage of [sessionStorage, localStorage]) storage.setItem("name", state.name);
       show(body);
     } else if (reply.status === 401) {
       $("token-field").hidden = false;
       welcome(sessionStorage.getItem("token") ? "That token is not the right one." : "This server needs its token.");
     } else if (state.view) {
-      complain(`Not saved. ${body.detail}`);
+      if (reply.status >= 500) state.unconfirmed = fields.pair;
+      complain(`That was not ${state.unconfirmed ? "confirmed" : "saved"}. ${body.detail}`);
     } else {
       welcome(body.detail);
     }
   } catch {
-    const message = "The server does not answer. Try again once it is back";
-    if (state.view) complain(`${message}: this has not been confirmed, and your choice is still here.`);
-    else welcome(`${message}.`);
+    state.unconfirmed = fields.pair ?? null;
+    if (state.view) complain("The server does not answer. Your draft is kept, and this page will show what was stored once it is back.");
+    else welcome("The server does not answer. Try again once it is back.");
   } finally {
     setBusy(false);
   }
+}
+
+// The draft of a skipped pair is kept, in case the person comes back to it.
+function leavePair(pair, action) {
+  if (action === "vote" || pair.state === "voted") localStorage.removeItem(`draft ${pair.draft}`);
+  if (localStorage.getItem(draftedKey()) === pair.id) localStorage.removeItem(draftedKey());
 }
 
 function setBusy(busy) {
@@ -105,49 +119,88 @@ function setBusy(busy) {
 }
 
 function enableActions() {
-  $("save").disabled = state.busy || state.strength === null;
-  $("undo").disabled = state.busy || !state.view?.progress.last;
-  for (const button of all("#skip, #skipped, #leave")) button.disabled = state.busy;
+  const isUnsure = state.busy || Boolean(state.unconfirmed);
+  $("save").disabled = state.busy || state.strength === null || excessCharacters() > 0;
+  $("undo").disabled = isUnsure || !state.view?.last;
+  for (const button of all("#skip, #skipped")) button.disabled = isUnsure;
+  $("leave").disabled = state.busy;
+}
+
+function excessCharacters() {
+  return [...$("why").value].length - LONGEST_JUSTIFICATION;
+}
+
+function checkLength() {
+  const excess = excessCharacters();
+  $("too-long").textContent = `The justification may have 5,000 characters. Take out ${excess.toLocaleString("en")} to save it.`;
+  $("too-long").hidden = excess <= 0;
+  enableActions();
 }
 
 function welcome(message = "") {
   state.view = null;
   complain(message);
-  for (const part of all("#standing, #tools, #task, #done, #undone, footer")) part.hidden = true;
+  for (const part of all("#standing, #tools, #task, #done, #stored, footer")) part.hidden = true;
   $("welcome").hidden = false;
   $("name").value = state.name ?? localStorage.getItem("name") ?? "";
   $("name").focus();
 }
 
 function show(view) {
-  const { pair, progress, notice } = view;
-  Object.assign(state, { view, viewedAt: Date.now() });
+  const { pair, progress } = view;
+  const isSamePair = pair?.draft === state.view?.pair?.draft;
+  const wasWriting = sessionStorage.getItem("writing") === pair?.draft; // also before a reload
+  Object.assign(state, { view, unconfirmed: null });
   complain("");
-  Object.assign($("notice"), { textContent: notice, hidden: !notice });
   $("welcome").hidden = true;
   for (const part of all("#standing, #tools, footer")) part.hidden = false;
-  for (const part of all("#task, #choices, .for-task")) part.hidden = !pair;
+  document.body.classList.toggle("finished", !pair);
+  $("task").hidden = !pair;
   $("done").hidden = Boolean(pair);
-  $("undone").hidden = !pair?.vote;
   $("leave").textContent = state.name;
   Object.assign($("bar"), { max: progress.wanted || 1, value: progress.votes });
   $("counts").replaceChildren(`${progress.left.toLocaleString("en")} left for you`,
     element("span", { className: "wide" }, ` · ${progress.yours} by you · ${progress.votes} of ${progress.wanted} votes in all`));
-  const wasWriting = sessionStorage.getItem("writing") === pair?.draft; // before a reload
+  drawStored(view);
   stopWriting();
-  if (pair) {
-    const vote = JSON.parse(localStorage.getItem(`draft ${pair.draft}`)) ?? pair.vote;
-    $("task").dataset.pair = pair.id;
-    drawTexts();
-    all(".ratings").forEach((box, side) => drawRatings(box, side, vote?.ratings[side] ?? {}));
-    if (vote?.ratings.some((given) => Object.keys(given).length)) showRatings(true);
-    $("why").value = vote?.justification ?? "";
-    choose(vote?.strength ?? null);
-    main.scrollTo(0, 0);
-    if (wasWriting) startWriting();
-  } else {
-    drawEnd(progress);
-  }
+  if (!pair) return drawEnd(progress);
+
+  // A draft that would replace a stored vote takes over the words and ratings that it lacks.
+  const vote = JSON.parse(localStorage.getItem(`draft ${pair.draft}`)) ?? pair.vote;
+  const stored = pair.state === "voted" ? pair.vote : null;
+  all(".ratings").forEach((box, side) => drawRatings(box, side, { ...stored?.ratings[side], ...vote?.ratings[side] }));
+  if (all(".ratings [aria-pressed=true]").length) showRatings(true);
+  $("why").value = vote?.justification || stored?.justification || "";
+  $("task").dataset.pair = pair.id;
+  choose(vote?.strength ?? null);
+  checkLength();
+  if (wasWriting) startWriting();
+  if (isSamePair) return;
+  drawTexts();
+  flip(false);
+  main.scrollTo(0, 0);
+}
+
+// Say what the server holds: for the pair on show if it has a vote, and otherwise for the last one.
+function drawStored({ pair, last }) {
+  let text = "";
+  if (pair?.state === "voted") {
+    const words = pair.vote.justification && `, because “${pair.vote.justification}”`;
+    text = `Stored for this pair: ${inWords(pair.vote)}${words}. Save replaces that with the choice below, and Keep leaves it.`;
+  } else if (pair?.vote) text = "Your vote on this pair is undone. It counts again once you save it.";
+  else if (last) text = last.state === "voted" ? `Last pair, stored: ${inWords(last.vote)}.` : "Last pair: skipped.";
+  Object.assign($("stored"), { textContent: text, hidden: !text, className: pair?.vote ? "warning" : "" });
+  $("skip").firstChild.textContent = pair?.state === "voted" ? "Keep" : "Skip";
+}
+
+function inWords({ strength }) {
+  if (strength === NEITHER) return "neither is valid";
+  return `Response ${strength < 0 ? 1 : 2} is ${["slightly better", "better", "much better"][Math.abs(strength) - 1]}`;
+}
+
+function flip(isFlipped) {
+  $("flip").ariaPressed = String(isFlipped);
+  $("task").classList.toggle("flipped", isFlipped);
 }
 
 function draft() {
@@ -171,6 +224,7 @@ function drawEnd({ votes, wanted, open_to_you: open, skipped }) {
   else if (open) reason = "You have skipped the pairs that are left, or others have them open.";
   $("done-text").textContent = `${reason} New pairs will appear here by themselves.`;
   $("skipped").hidden = !(skipped && open);
+  enableActions();
 }
 
 function drawTexts() {
@@ -181,14 +235,14 @@ function drawTexts() {
   all(".response").forEach((box, side) => (box.innerHTML = responses[side][form]));
 }
 
-function drawRatings(box, side, given) {
+function drawRatings(box, side, ratings) {
   const rows = Object.entries(state.view.scales).map(([attribute, [lowest, highest]]) => {
     const buttons = [0, 1, 2, 3, 4].map((value) => element("button", {
       name: attribute,
       value,
       tabIndex: -1,
       ariaLabel: `${attribute} ${value}`,
-      ariaPressed: String(given[attribute] === value),
+      ariaPressed: String(ratings[attribute] === value),
       onclick: () => rate(row, buttons[value].ariaPressed === "true" ? null : value),
     }, String(value)));
     const row = element("div", { role: "group", tabIndex: 0, ariaLabel: `Response ${side + 1}, ${attribute}` },
@@ -258,9 +312,13 @@ $("welcome").onsubmit = (event) => {
   if ($("token").value) sessionStorage.setItem("token", $("token").value.trim());
   resume();
 };
-$("save").onclick = () => actOn(state.view.pair.id, "vote", draft());
-$("skip").onclick = () => actOn(state.view.pair.id, "skip");
-$("undo").onclick = () => actOn(state.view.progress.last, "undo");
+$("save").onclick = () => {
+  keepDraft(); // another tab may have removed it
+  actOn(state.view.pair, "vote", draft());
+};
+$("skip").onclick = () => actOn(state.view.pair, "skip");
+$("undo").onclick = () => actOn(state.view.pair?.state === "voted" ? state.view.pair : state.view.last, "undo");
+$("flip").onclick = () => flip($("flip").ariaPressed !== "true");
 $("skipped").onclick = () => act("skipped");
 $("leave").onclick = () => welcome();
 $("guide").onclick = () => {
@@ -280,7 +338,10 @@ $("rate").onclick = () => {
 };
 $("write").onclick = () => (state.writing ? stopWriting() : startWriting());
 $("why").onfocus = startWriting;
-$("why").oninput = keepDraft;
+$("why").oninput = () => {
+  keepDraft();
+  checkLength();
+};
 document.addEventListener("focusin", showHint);
 for (const button of all("[data-strength]")) {
   button.onclick = () => {
@@ -308,5 +369,5 @@ function start() {
   else welcome();
 }
 addEventListener("hashchange", start);
-setInterval(lookForWork, POLL_MILLISECONDS);
+setInterval(poll, POLL_MILLISECONDS);
 start();
