@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -9,17 +10,17 @@ from statistics import fmean
 import httpx2
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import BIN, read_lines, write_rows
 from servers import in_thread, wait_until
-from tiny import chat, plain_rewards, tiny_model
-from transformers import GenerationConfig
+from tiny import TEMPLATE, chat, plain_rewards, tiny_model
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from reward_recipes import RewardModel
 from reward_recipes.best_of_n.conclusion import conclude
-from reward_recipes.best_of_n.curves import measure_curves
-from reward_recipes.best_of_n.estimate import kl_bound, value_of_pick, win_rate
+from reward_recipes.best_of_n.curves import kl_bound, measure_curves, value_of_pick, win_rate
 from reward_recipes.best_of_n.pool import Candidate, Pool
 from reward_recipes.data.prepared import load_split
 from reward_recipes.serving.app import Limits, Service, build_app
@@ -79,15 +80,42 @@ def test_known_values():
     assert [kl_bound(1), kl_bound(16)] == pytest.approx([0, 1.8350887])
 
 
-def simulated(referee_of, sizes, seed=0):
-    """Curves for normal rewards, and a referee that is a function of them and of noise."""
-    chance, pools = np.random.default_rng(seed), []
+MODELS = {"A": "old", "B": "new"}
+
+
+def simulated(referee_of, sizes, seed=0, against=False):
+    """Curves for A's and B's normal rewards, and a referee that is a function of A's, of noise and of B's."""
+    rng, pools = np.random.default_rng(seed), []
     for size in sizes:
-        facts = [
-            {"reward": reward, "referee": referee_of(reward, noise)} for reward, noise in chance.normal(size=(size, 2))
-        ]
+        draws = rng.normal(size=(size, 3))
+        facts = [{"reward": a, "against": b, "referee": referee_of(a, noise, b)} for a, noise, b in draws]
         pools.append(Pool([], {}, [Candidate([], {}, each) for each in facts]))
-    return measure_curves(pools, ["reward", "referee"])
+    return measure_curves(pools, ["reward", "referee", *["against"] * against])
+
+
+def checked_conclusion(curves):
+    """The conclusion, which must name exactly the values of N at which the table's interval excludes a tie."""
+    conclusion = conclude(curves, MODELS)
+    claims = re.findall(r"([^.]*?) (?:are|may be) (better|worse) than ([\w' ]+?) at N = (.*?):", conclusion.sentence)
+    named = {
+        ("B" if "B" in subject else "A", relation, rival, int(n))
+        for subject, relation, rival, counts in claims
+        for n in re.findall(r"\d+", counts)
+    }
+    table = set()
+    for point in curves.points[1:]:
+        for letter in curves.win_rates:
+            rate = point[letter]["win_rate"]
+            if rate["low"] > 0.5 or rate["high"] < 0.5:
+                table.add((letter, "better" if rate["low"] > 0.5 else "worse", "one sample", point["n"]))
+        difference = point.get("B_minus_A", {"low": 0, "high": 0})
+        if difference["low"] > 0 or difference["high"] < 0:
+            winner, loser = "BA" if difference["low"] > 0 else "AB"
+            table.add((winner, "better", f"{loser}'s", point["n"]))
+    assert named == table
+    if "B" not in curves.win_rates:
+        assert ("within noise" in conclusion.sentence) == (not table)
+    return conclusion
 
 
 @pytest.mark.parametrize(
@@ -95,28 +123,50 @@ def simulated(referee_of, sizes, seed=0):
     [([2] * 15 + [8] * 85, 85, 7), ([2] * 60 + [8] * 40, 40, 7), ([4] * 99 + [200], 100, 3), ([2] * 9, 9, 1)],
 )
 def test_small_pools_are_left_out_and_do_not_cut_the_curve_short(sizes, prompts, largest):
-    curves = simulated(lambda reward, noise: noise, sizes)
+    curves = simulated(lambda a, noise, b: noise, sizes)
     assert (len(curves.pools), curves.points[-1]["n"]) == (prompts, largest)
 
 
 @pytest.mark.parametrize(
     ("referee_of", "best_n", "is_real", "words"),
     [
-        (lambda reward, noise: reward + noise, 16, True, "still rising"),
-        (lambda reward, noise: -abs(reward - 0.85), 4, True, "exploit the model's errors"),
-        (lambda reward, noise: noise - reward, 1, False, "Do not run RL"),
+        (lambda a, noise, b: a + noise, 16, True, "still rising"),
+        (lambda a, noise, b: -abs(a - 0.85), 4, True, "expect it to be worse than the best of 4"),
+        (lambda a, noise, b: -abs(a - 0.45), 2, True, "expect it to be worse than one sample"),
+        (lambda a, noise, b: noise - a, 1, False, "Do not use these picks"),
     ],
 )
-def test_the_conclusion_names_the_best_n(referee_of, best_n, is_real, words):
-    conclusion = conclude(simulated(referee_of, [17] * 300))
-    assert (conclusion.best_n, conclusion.is_real) == (best_n, is_real) and words in conclusion.next_step
+@pytest.mark.parametrize("seed", range(3))
+def test_a_planted_gain_peak_or_regression_is_named(referee_of, best_n, is_real, words, seed):
+    conclusion = checked_conclusion(simulated(referee_of, [17] * 200, seed))
+    assert (conclusion.best_n, conclusion.is_real) == (best_n, is_real) and words in str(conclusion)
 
 
-def test_a_referee_of_pure_noise_seldom_shows_a_real_gain_and_its_intervals_hold():
-    runs = [simulated(lambda reward, noise: noise, [6] * 20, seed) for seed in range(200)]
-    assert fmean(conclude(curves).is_real for curves in runs) <= 0.04
+def test_a_faint_effect_is_stated_as_the_table_shows_it_and_never_with_the_wrong_sign():
+    for seed in range(60):
+        sign = (-1) ** seed
+        curves = simulated(lambda a, noise, b, sign=sign: noise + sign * 0.15 * a, [9] * 20, seed)
+        conclusion = checked_conclusion(curves)
+        assert f"are {'worse' if sign > 0 else 'better'}" not in conclusion.sentence
+        assert conclusion.is_real == ("are better" in conclusion.sentence)
+
+
+def test_no_effect_seldom_shows_a_gain_a_loss_or_a_winner_and_its_intervals_hold():
+    runs = [simulated(lambda a, noise, b: noise, [6] * 20, seed, against=True) for seed in range(200)]
+    sentences = [checked_conclusion(curves).sentence for curves in runs]
+    for claim in ("A's picks are better", "A's picks are worse", "(new) are better"):
+        assert fmean(claim in sentence for sentence in sentences) <= 0.04
     intervals = [curves.points[-1]["A"]["referee_gain_interval"] for curves in runs]
     assert fmean(low < 0 < high for low, high in intervals) >= 0.92
+
+
+@pytest.mark.parametrize(("weight_of_a", "winner"), [(0, "B (new)"), (0.3, "B (new)"), (-1, "B (new)"), (3, "A (old)")])
+def test_the_model_that_picks_better_is_named_first(weight_of_a, winner):
+    curves = simulated(lambda a, noise, b: weight_of_a * a + b + noise, [9] * 100, against=True)
+    conclusion = checked_conclusion(curves)
+    assert conclusion.sentence.startswith(f"The picks of {winner} are better")
+    assert conclusion.next_step.startswith(f"Take {winner}.")
+    assert ("holds A's picks" in conclusion.next_step) == (winner == "B (new)")
 
 
 def test_a_model_is_not_its_own_referee(tmp_path, cli, reward_model, candidates):
@@ -125,6 +175,69 @@ def test_a_model_is_not_its_own_referee(tmp_path, cli, reward_model, candidates)
         for name, referee in (("same", reward_model), ("served", url)):
             printed = cli("best-of-n", reward_model, candidates, "--out", tmp_path / name, "--referee", referee)
             assert "The referee gives the same rewards as A" in printed and "%" not in printed
+
+
+@pytest.mark.slow
+def test_a_trained_referee_and_a_judge_both_see_that_one_model_picks_better(tmp_path, cli, endpoint):
+    """Three tiny models are trained on the quality that each response states: A with the wrong sign."""
+    pools = {f"Question {n}": [f"Quality {grade}" for grade in (3, 1, 5, 2, 4)] for n in range(12)}
+    file = write_rows(tmp_path / "pools.jsonl", [{"prompt": key, "responses": texts} for key, texts in pools.items()])
+    conversations = [chat(key, text) for key, texts in pools.items() for text in texts]
+    grades = np.array([int(turns[1]["content"][-1]) for turns in conversations], float)
+    worse = fitted(tmp_path / "worse", 1, conversations, -grades)
+    better = fitted(tmp_path / "better", 2, conversations, grades)
+    referee = fitted(tmp_path / "referee", 3, conversations, 2**grades)
+    config = {"input": "unused", "output_dir": "unused", "filter": {"judge": "j"}}
+    (judge := tmp_path / "judge.yaml").write_text(
+        json.dumps(config | {"models": {"j": {"model": "judge", "url": endpoint.url}}})
+    )
+
+    a, b, c = (np.reshape(plain_rewards(model, conversations), (12, 5)).tolist() for model in (worse, better, referee))
+    for flag, name, scores in (("--referee", referee, c), ("--judge", judge, grades.reshape(12, 5).tolist())):
+        out = tmp_path / flag.strip("-") / "out"
+        printed = cli("best-of-n", worse, file, "--out", out, "--against", better, flag, name)
+        for point in results(out)["curves"]["points"]:
+            rates = [fmean(map(brute_win_rate, rewards, scores, [point["n"]] * 12)) for rewards in (a, b)]
+            assert [point[letter]["win_rate"]["value"] for letter in "AB"] == pytest.approx(rates)
+            assert all(f"{rate:.1%} (" in printed for rate in rates)
+        assert f"The picks of B ({better}) are better than A's at N = 2 and 4" in printed
+        assert "expect it to be worse than one sample" in printed and f"Next: Take B ({better})" in printed
+
+
+def fitted(folder, seed, conversations, targets):
+    tiny_model(folder, head=True, seed=seed)
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer.apply_chat_template(conversations, padding=True, return_tensors="pt")
+    targets = torch.tensor((targets - targets.mean()) / targets.std()).float()
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(40):
+        optimizer.zero_grad()
+        (model(**batch).logits[:, 0] - targets).square().mean().backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_the_options_for_reading_a_model_apply_to_it_and_not_to_its_referee(tmp_path, cli, reward_model, candidates):
+    referee = tiny_model(tmp_path / "referee", head=True, seed=1)
+    (template := tmp_path / "fair.jinja").write_text(f"Be fair. {TEMPLATE}")
+    cli(
+        "best-of-n",
+        reward_model,
+        candidates,
+        "--out",
+        tmp_path / "out",
+        "--referee",
+        referee,
+        "--chat-template",
+        template,
+    )
+    changed = shutil.copytree(reward_model, tmp_path / "changed")
+    shutil.copy(template, changed / "chat_template.jinja")
+    rows = read_lines(tmp_path / "out" / "pool.jsonl")
+    for column, model in (("reward", changed), ("referee", referee)):
+        expected = plain_rewards(model, [chat(row["prompt"], row["response"]) for row in rows])
+        assert [row[column] for row in rows] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_response_that_cannot_be_read_whole_cannot_win(tmp_path, cli, reward_model):
@@ -319,8 +432,8 @@ def test_mistakes(tmp_path, cli, reward_model, prompts, options, message):
 @pytest.mark.exhaustive
 def test_against_a_real_transformers_serve(tmp_path, cli, reward_model, language_model, prompts):
     """It ignores `n`, and is greedy until it is told otherwise in a field of its own."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
 
     def is_up():
         assert server.poll() is None

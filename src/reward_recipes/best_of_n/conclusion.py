@@ -1,84 +1,133 @@
-"""What the curves say: which N is best, whether its gain is real, and what to do next."""
+"""What the table says: at which N the picks are better or worse, which model picks better, and what to do next."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from reward_recipes.best_of_n.curves import Curves
-from reward_recipes.best_of_n.estimate import mean_over_prompts
+from reward_recipes.best_of_n.curves import ByN, Curves
+from reward_recipes.stats.intervals import ERROR, student_mean
+from reward_recipes.stats.presentation import Conclusion
 
 FEWEST_PROMPTS = 8  # for an interval to be trusted
-ASK_A_REFEREE = "Add `--referee MODEL` or `--judge CONFIG` and `--overwrite`. The stored samples are used again."
 
 
-class Conclusion(NamedTuple):
-    sentence: str
-    next_step: str
+@dataclass(frozen=True)
+class BestOfNConclusion(Conclusion):
+    """The further fields are about A, the model that picks the winners."""
+
     best_n: int | None = None
     is_real: bool | None = None  # None if there is no telling
 
 
-def conclude(curves: Curves) -> Conclusion:
+class Advantage:
+    """The values of N at which the table's interval for a difference in win rate lies above zero.
+
+    Each N is a chance of error, so the advantage is significant only if one interval also allows for their number.
+    """
+
+    def __init__(self, differences: ByN) -> None:
+        self.estimates = {n: student_mean(values, -1, 1) for n, values in differences.items()}
+        self.counts = [n for n, estimate in self.estimates.items() if estimate.low > 0]
+        self.best_n = max(self.counts or self.estimates, key=lambda n: self.estimates[n].value)
+        error = ERROR / len(differences)
+        self.is_significant = any(student_mean(values, -1, 1, error).low > 0 for values in differences.values())
+
+    def claim(self, subject: str, relation: str, evidence: str) -> str:
+        *first, last = map(str, self.counts)
+        where = f"{', '.join(first)} and {last}" if first else last
+        if self.is_significant:
+            return f"{subject} are {relation} at N = {where}: {evidence}."
+        doubt = f"With {len(self.estimates)} values of N tried, that could be chance."
+        return f"{subject} may be {relation} at N = {where}: {evidence}. {doubt}"
+
+
+def conclude(curves: Curves, models: dict[str, str]) -> BestOfNConclusion:
+    """Return the opening of the report. `models` has the name of A, and perhaps of B."""
     if not curves.points:
-        return Conclusion("No prompt has two scored responses, so there was no choice.", "Give more, or raise `-n`.")
+        sentence = "No prompt has two scored responses, so there was no choice."
+        return BestOfNConclusion(sentence, "Give more responses, or raise `-n`.")
     largest = curves.points[-1]
-    if not curves.wins:
-        return Conclusion(
-            f"The best of {largest['n']} gains {largest['A']['own_gain']:.2f} deviations of the model's own reward. "
-            "Every model gains by its own measure, so only an independent referee can say whether the gain is real.",
-            ASK_A_REFEREE,
+    if not curves.win_rates:
+        return BestOfNConclusion(
+            f"The best of {largest['n']} gains {largest['A']['own_gain']:.2f} standard deviations of the model's own "
+            "reward. Every model gains by its own measure, so only a referee can say whether the gain is real.",
+            "Add `--referee MODEL` or `--judge CONFIG` and `--overwrite`. The stored samples are used again.",
         )
     if largest["n"] == 1:
-        return Conclusion(
+        return BestOfNConclusion(
             "The pools are too small for a win rate, which takes two responses to pick from and a third to compare.",
             "Give each prompt three responses or more.",
         )
-    conclusion = _against_one_sample({n: rates for n, rates in curves.wins["A"].items() if n > 1})
-    if "B" in curves.wins and conclusion.is_real is not None:
-        comparison = _b_against_a(largest["n"], largest["B_minus_A"])
-        return conclusion._replace(sentence=f"{conclusion.sentence} {comparison}")
-    return conclusion
+    rates = {letter: {n: by_n[n] for n in by_n if n > 1} for letter, by_n in curves.win_rates.items()}
+    if len(curves.pools) < FEWEST_PROMPTS:
+        return BestOfNConclusion(
+            f"Too few prompts ({len(curves.pools)}) to trust the intervals: {_outcome(rates['A'], largest['n'])}.",
+            f"Run it on at least {FEWEST_PROMPTS} prompts, and better on 200.",
+        )
+    return _compare(rates, models) if "B" in rates else _against_one_sample(rates["A"], "The picks")
 
 
-def _against_one_sample(wins: dict[int, np.ndarray]) -> Conclusion:
-    best, largest = max(wins, key=lambda n: wins[n].mean()), max(wins)
-    prompts = len(wins[best])
+def _against_one_sample(rates: ByN, subject: str, fills_winners: bool = True) -> BestOfNConclusion:
+    gain = Advantage({n: rates[n] - 0.5 for n in rates})
+    loss = Advantage({n: 0.5 - rates[n] for n in rates})
+    best = gain.best_n
+    largest = max(rates)
+    below_best = Advantage({n: rates[best] - rates[n] for n in rates})
+    is_past_peak = gain.is_significant and below_best.is_significant and largest in below_best.counts
 
-    def is_above_zero(differences: np.ndarray) -> bool:
-        """The best N was picked from several, so the 5% of error is divided among them."""
-        return mean_over_prompts(differences, -1, 1, error=0.05 / len(wins))["low"] > 0
+    sentences = [
+        advantage.claim(subject, f"{relation} than one sample", _outcome(rates, advantage.best_n))
+        for advantage, relation in ((loss, "worse"), (gain, "better"))
+        if advantage.counts
+    ] or [f"{subject} are within noise of one sample at every N: at most, {_outcome(rates, best)}."]
+    if is_past_peak:
+        sentences.append(f"Past N = {best} they exploit the model's errors, and the win rate falls.")
+    if fills_winners and (largest in loss.counts or is_past_peak):
+        rival = "one sample" if largest in loss.counts else f"the best of {best}"
+        sentences.append(f"winners.jsonl holds the best of each whole pool, so expect it to be worse than {rival}.")
+    sentence = " ".join(sentences)
 
-    def outcome(n: int) -> str:
-        rate = mean_over_prompts(wins[n], 0, 1)
-        interval = f"95% interval {rate['low']:.1%} to {rate['high']:.1%}"
-        return f"the referee prefers the best of {n} to one sample {rate['value']:.1%} of the time ({interval})"
-
-    if prompts < FEWEST_PROMPTS:
-        sentence = f"Too few prompts ({prompts}) to tell whether the gain is real: {outcome(best)}."
-        return Conclusion(sentence, f"Run it on {FEWEST_PROMPTS} prompts at the least, and better on 200.", best)
-    if not is_above_zero(wins[best] - 0.5):
-        if is_above_zero(0.5 - wins[largest]):
-            sentence = f"Picking by this model makes responses worse: {outcome(largest)}."
-            step = "Do not run RL against it. `reward-recipes probe` shows what it rewards."
-            return Conclusion(sentence, step, 1, False)
-        sentence = f"The gain is within noise at every N. At N = {best}, the best of those tried, {outcome(best)}."
-        return Conclusion(sentence, "Run it on more prompts, or try another model with `--against`.", best, False)
-
-    sentence = f"The gain is real, and greatest at N = {best}: {outcome(best)}."
-    if is_above_zero(wins[best] - wins[largest]):
-        step = f"Keep N at {best}. At {largest} the picks are worse, since they exploit the model's errors."
-    elif cheaper := [n for n in wins if n < best and not is_above_zero(wins[best] - wins[n])]:
-        step = f"Use N = {best}, or N = {min(cheaper)}, which costs less and is within noise of it."
+    if loss.is_significant and not gain.is_significant:
+        step = "Do not use these picks, or run RL against their model. `reward-recipes probe` shows what it rewards."
+        return BestOfNConclusion(sentence, step, 1, False)
+    if not gain.is_significant:
+        return BestOfNConclusion(sentence, "Run it on more prompts.", best, False)
+    cheapest = min(n for n in gain.counts if n not in below_best.counts)
+    if is_past_peak or largest in loss.counts:
+        step = f"Use N = {best}: run again with `-n {best}`, or with {best} responses to each prompt."
+    elif cheapest < best:
+        step = f"Use N = {best}, or N = {cheapest}, which costs less and is within noise of it."
     elif best == largest:
         step = f"Use N = {best}. The curve is still rising, so more responses to each prompt may gain more."
     else:
-        step = f"Use N = {best}. A larger N gains nothing."
-    return Conclusion(sentence, step, best, True)
+        step = f"Use N = {best}. No larger N is shown to gain more."
+    return BestOfNConclusion(sentence, step, best, True)
 
 
-def _b_against_a(n: int, difference: dict[str, float]) -> str:
-    value, low, high = (100 * difference[key] for key in ("value", "low", "high"))
-    verdict = "within noise of A's"
-    if low > 0 or high < 0:
-        verdict = "better than A's" if low > 0 else "worse than A's"
-    return f"At N = {n}, B's picks are {verdict}: {value:+.1f} points ({low:+.1f} to {high:+.1f})."
+def _compare(rates: dict[str, ByN], models: dict[str, str]) -> BestOfNConclusion:
+    """Name the model that picks better, and then say what each gains over one sample."""
+    sentences = []
+    alone = {letter: _against_one_sample(rates[letter], f"{letter}'s picks", letter == "A") for letter in "AB"}
+    merit = {}  # a gain over one sample comes first, and then the highest win rate of a model that beats the other
+    for letter, other in ("AB", "BA"):
+        advantage = Advantage({n: rates[letter][n] - rates[other][n] for n in rates[letter]})
+        peak = max(values.mean() for values in rates[letter].values())
+        merit[letter] = (alone[letter].is_real, peak if advantage.is_significant else 0)
+        if advantage.counts:
+            lead = advantage.estimates[advantage.best_n]
+            evidence = f"at N = {advantage.best_n} they win {lead.value:.1%} more often ({lead.span()})"
+            subject = f"The picks of {letter} ({models[letter]})"
+            sentences.append(advantage.claim(subject, f"better than {other}'s", evidence))
+    comparison = " ".join(sentences) or "A's and B's picks are within noise of each other at every N."
+
+    winner = max(merit, key=merit.__getitem__)
+    step = alone[winner].next_step
+    if alone[winner].is_real:
+        step = f"Take {winner} ({models[winner]}). {step}"
+        if winner == "B":
+            step += " winners.jsonl holds A's picks, so run again with B as the model."
+    sentence = f"{comparison} {alone['A'].sentence} {alone['B'].sentence}"
+    return BestOfNConclusion(sentence, step, alone["A"].best_n, alone["A"].is_real)
+
+
+def _outcome(rates: ByN, n: int) -> str:
+    rate = student_mean(rates[n], 0, 1)
+    return f"the referee prefers the best of {n} to one sample {rate.value:.1%} of the time ({rate.span()})"

@@ -1,4 +1,4 @@
-"""The page of a best-of-N run: its charts, and the responses behind its figures."""
+"""The table and the page of a best-of-N run, with its charts and the responses behind each number."""
 
 import random
 from collections.abc import Sequence
@@ -9,12 +9,14 @@ from typing import Any
 
 from matplotlib.ticker import PercentFormatter
 
-from reward_recipes.best_of_n.curves import CHOOSERS, Curves
-from reward_recipes.best_of_n.estimate import kl_bound
+from reward_recipes.best_of_n.curves import PICKERS, Curves, kl_bound
 from reward_recipes.best_of_n.pool import Candidate, Pool
 from reward_recipes.chat.spellings import Message
-from reward_recipes.reports import BLUE, GREY, ORANGE, as_image, new_axes, render, render_macro
+from reward_recipes.reports import render, render_macro
 from reward_recipes.reports.browser import RowBrowser
+from reward_recipes.reports.charts import BLUE, GREY, ORANGE, as_image, new_axes
+from reward_recipes.stats.intervals import Estimate
+from reward_recipes.stats.presentation import format_table
 
 COLOURS = {"A": BLUE, "B": ORANGE}
 MOST_PROMPTS = 200  # in one view
@@ -25,14 +27,29 @@ Points = Sequence[dict[str, Any]]
 class Example:
     prompt: list[Message]
     sides: dict[str, Candidate]  # by their headings
-    lead: float | None = None  # how far the referee puts the first side above the second
+    difference: float | None = None  # how far the referee puts the first side above the second
+
+
+def win_rate_table(curves: Curves) -> str:
+    def cell(interval: dict[str, float], form: str) -> str:
+        estimate = Estimate(**interval, count=len(curves.pools))
+        return f"{estimate.value:{form}} ({estimate.span(form)})"
+
+    rows = []
+    for point in curves.points:
+        row = {"N": str(point["n"]), "KL bound": f"{point['kl_bound']:.2f}"}
+        row |= {f"Win rate of {letter}": cell(point[letter]["win_rate"], ".1%") for letter in curves.win_rates}
+        if "B_minus_A" in point:
+            row["B minus A"] = cell(point["B_minus_A"], "+.1%")
+        rows.append(row)
+    return format_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 def write_report(path: Path, results: dict[str, Any], pools: Sequence[Pool], curves: Curves) -> None:
     images = {}
     if curves.points:
         images["gains"] = _gains_chart(curves.points)
-    if curves.wins:
+    if curves.win_rates:
         images["wins"] = _wins_chart(curves.points)
     browser = _browser(pools, curves)
     render(path, "best_of_n.html", subject=results, points=curves.points, images=images, browser=browser)
@@ -41,31 +58,36 @@ def write_report(path: Path, results: dict[str, Any], pools: Sequence[Pool], cur
 def _browser(pools: Sequence[Pool], curves: Curves) -> RowBrowser:
     browser = RowBrowser(partial(render_macro, "best_of_n_row.html", "example"), "pool.jsonl")
 
-    def add(figure: Any, title: str, examples: list[Example], description: str) -> None:
+    def add(key: Any, title: str, examples: list[Example], description: str) -> None:
         if len(examples) > MOST_PROMPTS:
             description += f". These are {MOST_PROMPTS} of {len(examples):,}, drawn at random"
             examples = random.Random(0).sample(examples, MOST_PROMPTS)
-        browser.add([figure], title, sorted(examples, key=lambda example: example.lead or 0), description)
+        browser.add([key], title, sorted(examples, key=lambda example: example.difference or 0), description)
 
-    if curves.wins:
+    if curves.win_rates:
         examples = [_winner_and_favourite(pool) for pool in curves.pools]
         add("winners", "Winners", examples, "each winner beside the referee's favourite of the rest, the worst first")
     else:
         examples = [_winner_and_loser(pool) for pool in pools if pool.candidates]
         add("winners", "Winners", examples, "each winner beside the response with the lowest reward")
     set_aside = [Example(pool.prompt, {"Set aside": candidate}) for pool in pools for candidate in pool.set_aside]
-    add("set aside", "Set aside", set_aside, "responses that spell out turn markers, or are too long to be read whole")
+    add(
+        "set aside",
+        "Set aside",
+        set_aside,
+        "responses that spell out turn markers, or are too long for the reward model",
+    )
 
-    shuffler = random.Random(0)
-    draws = [shuffler.sample(pool.candidates, len(pool.candidates)) for pool in curves.pools]
+    rng = random.Random(0)
+    draws = [rng.sample(pool.candidates, len(pool.candidates)) for pool in curves.pools]
     for point in curves.points[1:]:
         n = point["n"]
         picks = {
-            letter: [_best(draw[:n], name) for draw in draws] for letter, name in CHOOSERS.items() if letter in point
+            letter: [_best(draw[:n], name) for draw in draws] for letter, name in PICKERS.items() if letter in point
         }
         for letter in picks:
             # The referee's opponent is a further sample. Without a referee, there may be none left.
-            others = [draw[n if curves.wins else 0] for draw in draws]
+            others = [draw[n if curves.win_rates else 0] for draw in draws]
             examples = _side_by_side(curves, {f"{letter}'s best of {n}": picks[letter], "One sample": others})
             add((letter, n), f"{letter}'s best of {n}", examples, f"one draw of {n} responses for each prompt")
         if "B_minus_A" in point:
@@ -82,16 +104,16 @@ def _side_by_side(curves: Curves, columns: dict[str, list[Candidate]]) -> list[E
     examples = []
     for pool, first, second in zip(curves.pools, *columns.values(), strict=True):
         if first is not second:
-            lead = first.facts["referee"] - second.facts["referee"] if curves.wins else None
-            examples.append(Example(pool.prompt, dict(zip(columns, (first, second), strict=True)), lead))
+            difference = first.facts["referee"] - second.facts["referee"] if curves.win_rates else None
+            examples.append(Example(pool.prompt, dict(zip(columns, (first, second), strict=True)), difference))
     return examples
 
 
 def _winner_and_favourite(pool: Pool) -> Example:
     winner, *rest = pool.ranked()
     favourite = _best(rest, "referee")
-    lead = winner.facts["referee"] - favourite.facts["referee"]
-    return Example(pool.prompt, {"Winner": winner, "The referee's favourite of the rest": favourite}, lead)
+    difference = winner.facts["referee"] - favourite.facts["referee"]
+    return Example(pool.prompt, {"Winner": winner, "The referee's favourite of the rest": favourite}, difference)
 
 
 def _winner_and_loser(pool: Pool) -> Example:
@@ -103,7 +125,8 @@ def _gains_chart(points: Points) -> str:
     axes = new_axes("KL bound, in nats", "Gain, in standard deviations")
     bounds = [point["kl_bound"] for point in points]
     for letter in sorted(COLOURS.keys() & points[0].keys()):
-        series, colour = [point[letter] for point in points], COLOURS[letter]
+        series = [point[letter] for point in points]
+        colour = COLOURS[letter]
         axes.plot(bounds, [each["own_gain"] for each in series], "--", color=colour, label=f"{letter}: own")
         if "referee_gain" in series[0]:
             gains = [each["referee_gain"] for each in series]
