@@ -9,6 +9,8 @@ from runs import ROOT
 
 from reward_recipes.cli import main
 
+BLANK = re.compile(r"\b(FIELD|FIRST_WINS|SECOND_WINS|GOOD|BAD|N)\b")
+
 
 @pytest.fixture
 def out(tmp_path):
@@ -29,21 +31,21 @@ def script(monkeypatch, capsys, out):
 
 @pytest.fixture
 def follow(out, monkeypatch, capsys):
-    """Run `prep` on a file, and then the command that its refusal prints. Return the refusal, if there was one.
+    """Run `prep` on a file, and then one command that its refusal prints. Return the refusal, if there was one.
 
-    Among several commands it takes the first whose condition is true of the user's rows, in which good responses
-    begin with one of `good`. Only `prep` refusing without a command leaves `out` unwritten.
+    It takes the first command whose condition has the words `case` and is true of the user's rows, in which good
+    responses begin with one of `good`. Its blanks are replaced by `fill`, in order.
     """
 
-    def run(file, *flags, good=("GOOD", "BEST", "MAJORITY"), also=""):
+    def run(file, *flags, good=("GOOD", "BEST", "MAJORITY"), case="", fill=()):
         with suppress(SystemExit):
             main(["prep", str(file), "--out", str(out), *flags])
         refusal = capsys.readouterr().err
         offers = re.findall(r"(?m)^(.*)\n  ((?:reward-recipes|python) .*)$", refusal)
-        if len(offers) > 1:
-            offers = [offer for offer in offers if _is_true(offer[0], good) and also in offer[0]]
+        offers = [offer for offer in offers if _is_true(offer[0], good) and case in offer[0]]
+        answers = iter(fill)
         for _, command in offers[:1]:
-            program, *words = shlex.split(command)
+            program, *words = (BLANK.sub(lambda _: str(next(answers)), word) for word in shlex.split(command))
             if program == "python":
                 monkeypatch.setattr(sys, "argv", words)
                 runpy.run_path(words[0], run_name="__main__")

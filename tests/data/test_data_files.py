@@ -7,7 +7,9 @@ import io
 import json
 import zipfile
 
+import numpy
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -107,6 +109,8 @@ HABITS = {
     "typed strengths": table(typed("−2", "+3", " 1.0 ")),
     "messages in a cell": table([r | {"prompt": json.dumps([{"role": "user", "content": r["prompt"]}])} for r in ROWS]),
     "pandas' messages": table([r | {"prompt": [{"role": "user", "content": r["prompt"]}]} for r in ROWS]),
+    "wrapped under any name": json.dumps({"made_by": "us", "comparisons": ROWS}),
+    "keyed by id": json.dumps({f"task {n}": row for n, row in enumerate(ROWS)}, indent=1),
     "objects one after another": "".join(json.dumps(row, indent=1) for row in ROWS),
 }
 
@@ -158,6 +162,20 @@ def test_another_encoding_is_refused_and_then_read_by_its_name(tmp_path, cli):
     assert "there is no encoding" in cli(*command, "--encoding", "russian", status=2)
     cli(*command, "--encoding", "cp1251")
     assert read_pairs(tmp_path / "out")[0][0]["chosen"][0]["content"] == "Хороший ответ"
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"chosen": [{"role": "user", "content": "It's 5"}, {"role": "assistant", "content": "a"}], "rejected": "b"},
+        {"responses": ["It's a", "b"], "scores": "[1, 2]"},
+        {"responses": '["a", "b"]', "scores": [1.5, 2]},
+    ],
+)
+def test_numpy_arrays_that_pandas_printed_are_named(tmp_path, columns):
+    cells = {name: numpy.array(cell) if isinstance(cell, list) else cell for name, cell in columns.items()}
+    with pytest.raises(UserError, match=r"NumPy array .* Pass the DataFrame"):
+        pairs_in(tmp_path, pandas.DataFrame([{"prompt": "It's 5"} | cells]).to_csv())
 
 
 def test_an_array_is_read_across_buffers(tmp_path, monkeypatch):

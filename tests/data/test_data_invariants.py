@@ -111,7 +111,7 @@ def test_dotted_paths_history_and_a_transform(tmp_path, out):
     prepare([file], out, Options(transform=transform), overwrite=True)
     assert winners(out) == {"GOOD": 6}
     assert read_manifest(out)["rows"] == {"read": 4, "kept": 3, "dropped": {"left out by the transform": 1}}
-    assert "up to date" in prepare([file], out, Options(transform=transform), reuse=True)
+    assert prepare([file], out, Options(transform=transform), reuse=True).was_up_to_date
 
 
 def test_text_that_looks_like_a_message_or_a_marker_stays_text(tmp_path):
@@ -136,9 +136,10 @@ def test_true_and_false_are_one_and_zero(tmp_path):
         ("a,good,bad\nprompt,chosen,rejected\nz,good,bad\n", "row 1: it is as wide as the table"),
         ('prompt\tchosen\trejected\na\t"Open\tbad\nb\t5"\tbad\n', "row 2: a quote joins lines"),
         ("prompt,response_1,response_2,score_1,score_2\na,x,y,1e308,-1e308\n", "is not a number"),
-        (json.dumps({"data": [two(0)], "validation": [two(1)]}), "under `validation` as well"),
+        (json.dumps({"data": [two(0)], "validation": [two(1)]}), "under 'validation' as well"),
         (json.dumps({"prompt": "Q", "chosen": [bot("a")], "rejected": [bot("b"), bot("c")]}), "several assistant"),
         (json.dumps(two(0, "chosen", "rejected") | {"context": "A passage."}), "belongs to the conversation"),
+        (json.dumps({"prompt": "Q", "context": "Ice.", "chosen": "Ice.", "rejected": "b"}), "belongs to the conv"),
     ],
 )
 def test_what_would_be_lost_or_merged_is_refused(tmp_path, cli, out, content, message):

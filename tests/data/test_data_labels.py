@@ -1,4 +1,4 @@
-"""Ties, shares of votes, weights and verdicts in a prepared folder, and rows that must not be trained on."""
+"""Ties, shares of votes, weights and binary labels in a prepared folder, and rows that must not be trained on."""
 
 import json
 import os
@@ -40,6 +40,11 @@ def prep(cli, tmp_path, out):
         return cli("prep", write_rows(tmp_path / "in.jsonl", rows), "--out", out, "--overwrite", *flags, status=status)
 
     return run
+
+
+@pytest.fixture
+def pairs_of(tmp_path):
+    return lambda rows: read_pairs(write_rows(tmp_path / "in.jsonl", rows))[0]
 
 
 def test_ties_have_files_of_their_own_and_change_nothing_else(prep, out, cli, tmp_path):
@@ -95,6 +100,27 @@ def test_the_winner_of_any_ballot_has_the_majority_and_mirrored_votes_mirror_it(
     assert decided > 2500
 
 
+@pytest.mark.parametrize("column", ["prompt", "response_1", "response_2"])
+@pytest.mark.parametrize("copy", ["Café\xa0one", " Café  one\r\n", "Cafe\u0301 one\u200b"])
+def test_differences_that_nobody_sees_do_not_split_a_vote(pairs_of, column, copy):
+    pair = two(0) | {column: "Café one"}
+    flipped = pair | {"response_1": pair["response_2"], "response_2": pair["response_1"]}
+    rows = [pair | {"winner": "A"}, pair | {"winner": "A", column: copy}, flipped | {"winner": "A"}]
+    (voted,) = pairs_of([row | {"annotator": n} for n, row in enumerate(rows)])
+    assert (text(voted["chosen"]), voted["probability"]) == (pair["response_1"], 0.666667)
+
+
+def test_a_list_on_a_side_is_each_against_each(pairs_of):
+    said = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    rows = [
+        {"prompt": "Q", "chosen": ["A", "B"], "rejected": ["x", "y"]},
+        {"messages": said, "rejected_response": ["v", "w"]},
+        {"chosen": [said], "rejected": [[said[0], said[1] | {"content": text}] for text in "tu"]},
+    ]
+    pairs = [text(pair["chosen"]) + text(pair["rejected"]) for pair in pairs_of(rows)]
+    assert pairs == ["Ax", "Ay", "Bx", "By", "Av", "Aw", "At", "Au"]
+
+
 def test_a_probability_beside_a_winner_is_the_winners_or_is_refused(prep, out):
     prep([two(0, preference_strength=-1, probability=0.8), two(1, preference_strength=2, probability=None)])
     assert {text(pair["chosen"]): pair["probability"] for pair in everything(out)} == {"one 0": 0.8, "two 1": 1}
@@ -126,13 +152,13 @@ def test_each_prompt_can_weigh_the_same(prep, out):
     assert totals == pytest.approx({"two": 19 / 3, "three": 19 / 3, "six": 19 / 3, "held": 6})
 
 
-def test_verdicts_keep_their_principles_and_load_in_datasets(prep, out, tmp_path):
+def test_binary_labels_keep_their_principles_and_load_in_datasets(prep, out, tmp_path):
     import datasets
 
     rows = [
-        {"context": [{"role": "user", "content": f"Q{n}"}], "response": "A", "principle": name, "fulfilment": verdict}
+        {"context": [{"role": "user", "content": f"Q{n}"}], "response": "A", "principle": name, "fulfilment": label}
         for n in range(20)
-        for name, verdict in (("clarity", "Yes"), ("accuracy", "No"))
+        for name, label in (("clarity", "Yes"), ("accuracy", "No"))
     ]
     prep([*rows, rows[0] | {"fulfilment": ""}])
     manifest = read_manifest(out)
@@ -146,16 +172,16 @@ def test_verdicts_keep_their_principles_and_load_in_datasets(prep, out, tmp_path
     assert list(loaded) == load_split(out, "train")
 
 
-def test_one_and_zero_are_verdicts_on_request_and_true_is_a_rating_on_request(prep, out):
+def test_one_and_zero_are_binary_on_request_and_true_is_a_rating_on_request(prep, out):
     rows = [{"prompt": f"Q{n}", "completion": "AB"[n % 2], "label": n % 2} for n in range(4)]
     prep(rows, "--kind", "binary")
     assert {(text(row["response"]), row["label"] is True) for row in everything(out)} == {("A", False), ("B", True)}
     prep([row | {"label": bool(row["label"])} for row in rows], "--kind", "ratings")
     assert read_manifest(out)["attributes"] == ["label"]
-    assert "Every verdict is yes" in prep([row | {"label": True} for row in rows], status=2)
+    assert "Every label is yes" in prep([row | {"label": True} for row in rows], status=2)
 
 
-def test_a_flag_beside_a_rating_is_no_verdict(prep, out):
+def test_a_flag_beside_a_rating_is_no_label(prep, out):
     prep([{"prompt": f"Q{n}", "response": "A", "tone": n / 2, "was_streamed": n < 2} for n in range(4)])
     assert (read_manifest(out)["attributes"], read_manifest(out)["unused_columns"]) == (["tone"], ["was_streamed"])
 
@@ -195,7 +221,7 @@ def test_a_set_with_one_prompt_is_split_by_rows_that_share_no_response(prep, out
     assert (len(train), len(validation), len(everything(out))) == (36, 4, 120)
 
 
-def test_other_commands_read_ties_verdicts_and_places(prep, out, tmp_path):
+def test_other_commands_read_ties_labels_and_places(prep, out, tmp_path):
     prep([two(0, winner="tie"), two(1, winner=""), two(2, winner="B"), two(3, winner="A")])
     file = tmp_path / "in.jsonl"
     labelled = read_labelled(file)
@@ -224,7 +250,7 @@ def test_prepare_speaks_python(tmp_path, out):
     assert (result.kind, result.splits, os.fspath(result)) == ("pairs", {"train": 8, "validation": 2}, str(out))
     assert str(result).startswith(f"Prepared 10 pairs in {out}\n")
     mistakes = {
-        "`overwrite=True`": {},
+        "already holds a result": {},
         "Did you mean `seed`": {"sead": 1},
         "`validation_share` must": {"validation_share": 2},
     }

@@ -163,8 +163,8 @@ def test_votes_in_rows_of_their_own_whichever_way_round(prep, tmp_path):
 )
 def test_three_closest(votes, strength, dropped):
     for order in permutations(votes):
-        verdict = three_closest(order)
-        assert (verdict.strength, verdict.dropped) == (strength, dropped)
+        outcome = three_closest(order)
+        assert (outcome.strength, outcome.dropped) == (strength, dropped)
     assert three_closest([vote if vote == NEITHER else -vote for vote in votes]).strength == -strength
 
 

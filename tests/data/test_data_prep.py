@@ -240,7 +240,36 @@ def test_ratings_follow_a_split_carved_from_the_pairs(script, out, tmp_path):
     )
     script("helpsteer2.py", tmp_path / "copy")
     assert len(prompts(out / "pairs", "validation")) == 2
-    assert prompts(out / "ratings", "validation") == prompts(out / "pairs", "validation")
+    known = {f"Q{n}" for n in range(40)}
+    assert prompts(out / "ratings", "validation") & known == prompts(out / "pairs", "validation")
+
+
+def test_known_prompts_keep_their_split_and_new_ones_get_the_usual_share(cli, prep, out, tmp_path):
+    old = tmp_path / "old"
+    cli("prep", write(tmp_path / "old.jsonl", [pair(f"Old {n}") for n in range(40)]), "--out", old, "--seed", 7)
+    prep(
+        [pair(f"{age} {n}") for age in ("Old", "New") for n in range(40 if age == "Old" else 100)], "--split-like", old
+    )
+    new = {prompt for prompt in prompts(out, "validation") if prompt.startswith("New")}
+    assert (prompts(out, "validation") - new, len(new)) == (prompts(old, "validation"), 5)
+
+
+def test_a_mix_of_prepared_folders_keeps_their_sources(cli, out, tmp_path):
+    files = [write(tmp_path / f"{name}.jsonl", [pair(f"{name} {n}") for n in range(4)]) for name in "abc"]
+    cli("prep", *files[:2], "--out", tmp_path / "jan")
+    cli("prep", files[2], "--out", tmp_path / "feb")
+    cli("prep", tmp_path / "jan", tmp_path / "feb", "--out", out)
+    sources = {(row["prompt"][0]["content"][0], row["source"]) for row in everything(out)}
+    assert sources == {("a", "a.jsonl"), ("b", "b.jsonl"), ("c", "feb")}
+    assert all(str(file) in read_manifest(out)["source"] for file in files)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sources_of_different_kinds_are_named(cli, out, tmp_path, order):
+    pairs = write(tmp_path / "pairs.jsonl", [pair("a"), pair("b")])
+    thumbs = write(tmp_path / "thumbs.jsonl", [{"prompt": "a", "response": "x", "label": bool(n)} for n in (0, 1)])
+    printed = cli("prep", *[pairs, thumbs][::order], "--out", out, status=2)
+    assert f"{pairs} holds pairs" in printed and f"{thumbs} holds binary labels" in printed
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,18 @@ def prompt_key(messages: list[Message]) -> bytes:
     return digest(" ".join(unicodedata.normalize("NFC", text_of(messages)).casefold().split()))
 
 
+def _as_seen(text: str) -> str:
+    """Return text without what differs unseen between two copies: Unicode form, and spacing other than indentation."""
+    text = unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").strip()
+    lines = [" " * (len(line) - len(line.lstrip())) + " ".join(line.split()) for line in text.splitlines()]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def copy_key(messages: Sequence[Message]) -> bytes:
+    """Return a hash that is equal for copies of the messages, such as those in two annotators' rows."""
+    return digest(json.dumps([(turn["role"], _as_seen(text_of([turn], readable=True))) for turn in messages]))
+
+
 def digest(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=12).digest()
 

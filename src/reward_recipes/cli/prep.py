@@ -1,6 +1,5 @@
 """`reward-recipes prep`."""
 
-import shlex
 from dataclasses import fields
 from functools import partial
 from importlib import import_module
@@ -28,7 +27,7 @@ def prep(
         str | None, _labels(help="pairs, ratings, or binary for a yes or no. Default: what the source holds.")
     ] = None,
     attributes: Annotated[str, _labels(help="The columns of ratings, with commas. Default: all numeric ones.")] = "",
-    pairs_from: Annotated[str | None, _labels(help="Pair each prompt's responses by this rating or verdict.")] = None,
+    pairs_from: Annotated[str | None, _labels(help="Pair each prompt's responses by this rating or label.")] = None,
     margins: Annotated[str, _labels(help="The margin for each strength, such as 1=0.5,2=1,3=2.")] = "",
     default_strength: Annotated[float | None, _labels(help="The strength of pairs that have none.")] = None,
     no_strength: Annotated[bool, _labels("--no-strength", help="Leave out all strengths and margins.")] = False,
@@ -39,7 +38,7 @@ def prep(
         float | None, _splits(help="The share of prompts to hold out, where a source has no split. Default: 0.05.")
     ] = None,
     seed: Annotated[int, _splits(help="Chooses the held-out prompts, and the rows for --take. Default: 0.")] = 0,
-    split_like: Annotated[str | None, _splits(help="Hold out the same prompts as this prepared folder.")] = None,
+    split_like: Annotated[str | None, _splits(help="Prompts of this prepared folder keep their split.")] = None,
     take: Annotated[
         list[str] | None, _splits(help="SOURCE=N: draw or repeat one source to N training rows. Repeatable.")
     ] = None,
@@ -54,13 +53,12 @@ def prep(
     max_length: Annotated[int | None, _audit(min=1, help="Also report the share of rows longer than this.")] = None,
     **reading: Any,
 ) -> None:
-    """Turn preferences, ratings or verdicts into train and validation splits, and audit them.
+    """Turn preferences, ratings or binary labels into train and validation splits, and audit them.
 
-    Start without options. If the file needs any, the error gives the whole command to run.
+    Start without options. If the file needs any, the error shows its fields and the command to complete.
     """
-    from reward_recipes.data.advice.spelling import as_flags
     from reward_recipes.data.layouts.options import Options
-    from reward_recipes.data.prep.prepare import prepare
+    from reward_recipes.prep import prepare
 
     values: dict[str, Any] = context.params | pop_reading(reading)
     values |= {"margins": _margins(margins), "take": _counts(take or []), "benchmarks": benchmark or []}
@@ -68,17 +66,7 @@ def prep(
     options = Options(**{field.name: values[field.name] for field in fields(Options) if field.name in values})
     if benchmark:
         import_module("reward_recipes.evaluation.benchmarks")  # which registers any that a user has added there
-    count_tokens = None
-    if tokenizer:
-        from reward_recipes.tokens.counts import token_counter
-
-        count_tokens = token_counter(tokenizer, max_length)
-
-    def as_command(options: Options) -> str:
-        words = ["reward-recipes", "prep", *sources, "--out", str(out), *(["--overwrite"] if overwrite else [])]
-        return f"{shlex.join(words)} {as_flags(options)}"
-
-    print(prepare(sources, out, options, overwrite, spell=as_command, count_tokens=count_tokens))
+    print(prepare(sources, out, options, overwrite))
 
 
 def _margins(text: str) -> dict[float, float]:

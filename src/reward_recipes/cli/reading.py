@@ -11,9 +11,7 @@ def _option(kind: Any, text: str, *names: str) -> Any:
     return Annotated[kind, typer.Option(*names, help=text, rich_help_panel="Reading a file", show_default=False)]
 
 
-_LABELS = (
-    "What the labels mean: FIRST,SECOND[,TIE]; for verdicts YES,NO; or each as VALUE=STRENGTH, negative for FIRST."
-)
+_LABELS = "What the labels mean: FIRST,SECOND[,TIE]; if binary GOOD,BAD; or each as VALUE=STRENGTH, negative for FIRST."
 _READING = {
     "column": (_option(list[str] | None, "OURS=YOURS, such as prompt=Frage or prompt=info.post. Repeatable."), None),
     "ignore": (_option(list[str] | None, "A column to leave unread. Repeatable."), None),
@@ -29,6 +27,8 @@ with_reading_options = adding(_READING)
 
 def pop_reading(keywords: dict[str, Any]) -> dict[str, Any]:
     """Take the flags for reading a file out of `keywords`, and return them as arguments for `Options`."""
-    given = {name: keywords.pop(name) for name in _READING}
-    parsed = {"columns": assignments(given.pop("column") or [], "--column"), "ignore": tuple(given["ignore"] or ())}
-    return given | parsed | {"labels": tuple(listed(given["labels"]))}
+    values = {name: keywords.pop(name) for name in _READING}
+    values["columns"] = assignments(values.pop("column") or [], "--column")
+    values["ignore"] = tuple(values["ignore"] or ())
+    values["labels"] = tuple(listed(values["labels"]))
+    return values | {"from_flags": True}

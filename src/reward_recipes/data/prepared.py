@@ -46,7 +46,7 @@ class PreparedSplit:
 
 
 def noun_for(kind: str) -> str:
-    return "verdicts" if kind == "binary" else kind
+    return "binary labels" if kind == "binary" else kind
 
 
 def ties_of(split: str) -> str:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from reward_recipes.data.advice.spelling import as_keywords, pythons_words
 from reward_recipes.data.files.locate import hub_files, locate, parse_hub_id
 from reward_recipes.data.layouts.examples import Record
 from reward_recipes.data.layouts.options import Options
@@ -32,44 +31,47 @@ def _parse(
     parser.add_argument("--out", type=Path, default=Path(out), help=f"the folder to write (default: {out})")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     parser.add_argument("--skip-invalid", action="store_true", help="set bad rows aside in rejects.jsonl")
-    given = parser.parse_args()
-    named = [given.source] if isinstance(given.source, str) else given.source
-    given.sources = named or defaults
-    benchmarks = getattr(given, "benchmark", None) or options.benchmarks
-    return given, replace(options, skip_invalid=options.skip_invalid or given.skip_invalid, benchmarks=benchmarks)
+    arguments = parser.parse_args()
+    named = [arguments.source] if isinstance(arguments.source, str) else arguments.source
+    arguments.sources = named or defaults
+    benchmarks = getattr(arguments, "benchmark", None) or options.benchmarks
+    return arguments, replace(
+        options, skip_invalid=options.skip_invalid or arguments.skip_invalid, benchmarks=benchmarks
+    )
 
 
 def _prepare(
     sources: Sequence[str | Path], out: Path, options: Options, overwrite: bool, name: str | None = None
 ) -> None:
-    """Prepare and report. An error names the options as the script's own code would."""
-    with pythons_words(flags=("--overwrite", "--skip-invalid")):
-        print(prepare(sources, out, options, overwrite, reuse=True, name=name, spell=_in_a_script))
-
-
-def _in_a_script(options: Options) -> str:
-    return f"give the script's Options these: {as_keywords(options)}"
+    print(prepare(sources, out, options, overwrite, reuse=True, name=name))
 
 
 def run_script(description: str | None, source: str | Sequence[str], out: str, options: Options) -> None:
-    """Prepare a source, or a mix, into `out`, unless the command line names others or the result is up to date."""
-    given, options = _parse(description, source, out, options)
-    _prepare(given.sources, given.out, options, given.overwrite)
+    """Run a script of data_prep/: read its command line, prepare the data unless it is up to date, and report.
+
+    Args:
+        description: The text of `--help`.
+        source: The source, or those of a mix, where the command line names none.
+        out: The folder to write, where the command line names none.
+        options: How to read and prepare the data.
+    """
+    arguments, options = _parse(description, source, out, options)
+    _prepare(arguments.sources, arguments.out, options, arguments.overwrite)
 
 
 def run_pairs_and_ratings_script(
     description: str | None, source: str, out: str, pairs: Options, ratings: Options
 ) -> None:
     """Prepare OUT/pairs and, where the source keeps ratings beside its pairs, OUT/ratings."""
-    given, pairs = _parse(description, source, out, pairs)
-    pairs_out, ratings_out = given.out / "pairs", given.out / "ratings"
-    has_ratings = locate(given.sources[0], "ratings").files != locate(given.sources[0], "pairs").files
+    arguments, pairs = _parse(description, source, out, pairs)
+    pairs_out, ratings_out = arguments.out / "pairs", arguments.out / "ratings"
+    has_ratings = locate(arguments.sources[0], "ratings").files != locate(arguments.sources[0], "pairs").files
     if not has_ratings and is_prepared(ratings_out):
-        PREPARED.check_is_free(ratings_out, given.overwrite)
-    _prepare(given.sources, pairs_out, pairs, given.overwrite)
+        PREPARED.check_is_free(ratings_out, arguments.overwrite)
+    _prepare(arguments.sources, pairs_out, pairs, arguments.overwrite)
     if has_ratings:
         ratings = replace(ratings, split_like=str(pairs_out), skip_invalid=pairs.skip_invalid)
-        _prepare(given.sources, ratings_out, ratings, given.overwrite)
+        _prepare(arguments.sources, ratings_out, ratings, arguments.overwrite)
     elif is_prepared(ratings_out):
         PREPARED.clear(ratings_out)
         with suppress(OSError):  # it stays if the user keeps files there
@@ -83,18 +85,18 @@ def run_held_out_script(
     """Prepare a set that keeps test rows apart from validation, which is for tuning.
 
     `convert(source)` returns `pairs`, and perhaps `ratings` and `binary`, whose `split` is train, validation or test.
-    Each kind becomes OUT/KIND. The test pairs go to OUT/test.jsonl, and the test verdicts to OUT/test_binary.jsonl.
+    Each kind becomes OUT/KIND. The test pairs go to OUT/test.jsonl, and the test labels to OUT/test_binary.jsonl.
     OUT/converted keeps the rows that the report points to.
     """
-    given, options = _parse(description, source, out, Options(drop=["duplicates", "contradictions"]))
-    converted = {kind: list(rows) for kind, rows in convert(given.sources[0]).items()}
+    arguments, options = _parse(description, source, out, Options(drop=["duplicates", "contradictions"]))
+    converted = {kind: list(rows) for kind, rows in convert(arguments.sources[0]).items()}
     for kind, rows in converted.items():
-        file = given.out / "converted" / f"{kind}.jsonl"
+        file = arguments.out / "converted" / f"{kind}.jsonl"
         write_lines(file, (row for row in rows if row["split"] != "test"))
-        _prepare([file], given.out / kind, replace(options, kind=kind), given.overwrite, name)
+        _prepare([file], arguments.out / kind, replace(options, kind=kind), arguments.overwrite, name)
     for kind, file_name in TEST_FILES.items():
         if kind in converted:
-            test, file = [row for row in converted[kind] if row["split"] == "test"], given.out / file_name
+            test, file = [row for row in converted[kind] if row["split"] == "test"], arguments.out / file_name
             write_lines(file, test)
             print(f"Test: {len(test):,} {noun_for(kind)} in {file}. Evaluate on them once, when tuning is done.")
 

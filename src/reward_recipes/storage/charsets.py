@@ -2,19 +2,21 @@
 
 import logging
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from charset_normalizer import from_bytes
 
 SAMPLE_BYTES = 1 << 20
+MAX_SAMPLES = 40  # A file that is ASCII for this long is taken for UTF-8.
 # Without this limit, charset_normalizer takes French for other languages and garbles it.
 OTHER_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def detect_encoding(stream: IO[bytes], path: Path) -> str | None:
     """Return the stream's encoding, or None if it is none of those that are read. The stream is left at its start."""
-    chunks = iter(partial(stream.read, SAMPLE_BYTES), b"")
+    chunks = islice(iter(partial(stream.read, SAMPLE_BYTES), b""), MAX_SAMPLES)
     sample = next((chunk for chunk in chunks if b"\0" in chunk or not chunk.isascii()), b"")
     while not sample[-2:].isascii() and (more := stream.read(4)):  # so as not to end inside a character
         sample += more

@@ -1,1 +1,1 @@
-"""What to do about a file that cannot be read as it is. Every piece of advice is first tried on the file's own rows."""
+"""What a refusal adds to its error: the fields that were found, or the question that only the user can answer."""

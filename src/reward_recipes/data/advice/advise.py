@@ -1,28 +1,28 @@
-"""Search for options that read a file, and add those that work to the error."""
+"""Add to an error from reading what the user needs in order to go on, from a sample of the source's rows."""
 
 import filecmp
 import runpy
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
-from reward_recipes.chat.messages import text_of
-from reward_recipes.data.advice.columns import columns_of, likely_texts
-from reward_recipes.data.advice.proposals import choices_for
-from reward_recipes.data.advice.spelling import as_flags
-from reward_recipes.data.advice.trials import Read, Trial, attempt, sample_of
+from reward_recipes.data.advice import fields, questions
 from reward_recipes.data.files.locate import DataSource
-from reward_recipes.data.files.tables import known_names
+from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.examples import Example
 from reward_recipes.data.layouts.kinds import read_examples
-from reward_recipes.data.layouts.options import Options, Unclear
+from reward_recipes.data.layouts.labels import UnknownLabelError
+from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion
+from reward_recipes.data.layouts.row_reader import COLUMNS_JUDGED_BY, RowReader
 from reward_recipes.errors import InvalidRow, UserError, shown
 from reward_recipes.storage.shipped import starter_folder
 
-MAX_STEPS = 4  # proposals, one on top of another
-MAX_TRIALS = 60
+SAMPLE_ROWS = 3_000
+SAMPLE_CHARACTERS = 4_000_000
+MAX_INVALID_SHARE = 0.2  # above which the rows are not merely faulty, but misread
 READING_OPTIONS = {"columns", "ignore", "labels", "positive", "order", "best", "encoding", "skip_invalid"}
 
 # The columns that mark a public layout -> its title, and its script in data_prep/.
@@ -33,209 +33,204 @@ SCRIPTS = {
     ("info", "summaries"): ("OpenAI's summaries", "openai_summaries.py"),
     ("annotations", "data"): ("Label Studio", "label_studio.py"),
 }
+TRANSFORM_SCRIPT = """For any other layout, complete this script:
 
+from reward_recipes import prepare
 
-def _quoted_flags(options: Options) -> str:
-    return f"add `{as_flags(options)}`"
+def transform(row):  # It returns a row, a list of rows, or None to leave the row out.
+    return {{"prompt": ..., "chosen": ..., "rejected": ...}}
+
+print(prepare({source}, {out!r}, transform=transform))"""
+
+Read = Callable[[Sequence[DataSource], RowReader], Iterable[Example]]
+"""A command's way of reading its sources."""
 
 
 @dataclass(frozen=True)
-class Caller:
-    """Who is reading, and so what the advice may say."""
+class PrepCall:
+    """The arguments of `prep`, so that advice can repeat the whole command. Other commands take fewer options."""
 
     sources: Sequence[str]  # as they were typed
-    out: str = "data/mine"
-    spell: Callable[[Options], str] = _quoted_flags  # Returns what to type for these options.
-    takes: set[str] | None = field(default_factory=READING_OPTIONS.copy)  # the options that it has; None for all
+    out: str
+    overwrite: bool
 
 
 @dataclass(frozen=True)
-class Way:
-    """Options that read the sample, and what the user says of the file by taking them."""
+class Trial:
+    """What comes of reading some rows with some options."""
 
-    trial: Trial
-    meanings: tuple[str, ...] = ()
+    options: Options
+    meanings: tuple[str, ...] = ()  # what the user says of the data by choosing these options
+    error: UserError | None = None  # None unless it gives no example, or many rows are invalid
+    examples: list[Example] = field(default_factory=list)
+    invalid: int = 0
+
+
+Caller = list
 
 
 @contextmanager
-def advising(read: Read, sources: Sequence[DataSource], options: Options, caller: Caller) -> Iterator[None]:
-    """Add advice to an error from reading `sources` in the block. `read` reads them as the block does."""
+def advising(reader: RowReader, read: Read = read_examples, prep: PrepCall | None = None, old=None) -> Iterator[None]:
+    """Add advice to an error that `reader` meets in the block. `read` reads a source as the block does."""
+    if old:
+        reader, read, prep = RowReader(prep, source=read[0]), reader, None
     try:
         yield
     except UserError as error:
-        advice = Adviser(read, sources, options, caller, error).advice()
+        if reader.source is None:
+            raise
+        advice = Adviser(reader, reader.source, read, prep).advice(error)
         raise UserError("\n".join([str(error), *advice])) from None
 
 
 class Adviser:
-    def __init__(
-        self, read: Read, sources: Sequence[DataSource], options: Options, caller: Caller, error: UserError
-    ) -> None:
-        self.read, self.options, self.caller, self.error = read, options, caller, error
-        self.samples = [sample_of(source, options, error) for source in sources]
-        self.rows = [row for row in self.samples[0].sample if not row.fault]
-        self.trials_left = MAX_TRIALS
+    def __init__(self, reader: RowReader, source: DataSource, read: Read, prep: PrepCall | None) -> None:
+        self.options = reader.options
+        self.source = source
+        self.read = read
+        self.prep = prep
+        self.sample = _sample(source, reader)
+        self.readable = [row for row in self.sample if not row.fault]
 
-    def advice(self) -> list[str]:
-        """Return the lines to print. A shipped script that fits is the only advice."""
-        if not self.rows:
+    def advice(self, error: UserError) -> list[str]:
+        """Return the lines to print after the error."""
+        if not self.readable:
             return []
         script = self._shipped_script()
-        if script or not isinstance(self.error, Unclear | InvalidRow):
+        if script or not isinstance(error, AmbiguousDataError | InvalidRow):
             return script
-        as_given = attempt(self.read, self.samples, self.options)
-        is_one_bad_row = as_given.error is None and not isinstance(self.error, Unclear)
-        ways = [] if is_one_bad_row else self._search(self.options, as_given.error or self.error, MAX_STEPS)
-        if ways:
-            return self._describe(ways)
-        if as_given.error is None and as_given.invalid:
-            command = self.caller.spell(self._typed(replace(self.options, skip_invalid=True)))
-            count = f"{as_given.invalid:,} of the {as_given.rows:,} rows that were tried"
-            return [f"{count} cannot be read. Correct them, or to set them aside and go on:", f"  {command}"]
-        most_rows_fail = as_given.error is not None and not as_given.examples
-        return self._script_to_write() if most_rows_fail and not self.options.transform else []
+        question = self._question(error) if isinstance(error, AmbiguousDataError) else []
+        if isinstance(error, InvalidRow):
+            as_given = self._try(self.options, self.sample)
+            if not as_given.error:
+                return question + self._skipping(as_given.invalid)
+        if isinstance(error, AmbiguousDataError) and error.shows_fields:
+            return question + self._fields()
+        return question or self._fields()
 
-    def _search(self, options: Options, error: UserError, steps: int) -> list[Way]:
-        """Return the ways of the first choice that leads to any, going on through further errors."""
-        if not steps or not isinstance(error, Unclear | InvalidRow):
-            return []
-        for choice in choices_for(error, self.samples, options):
-            ways = []
-            for proposal in choice:
-                if self.caller.takes is None or proposal.changes.keys() <= self.caller.takes:
-                    meaning = (proposal.meaning,) if proposal.meaning else ()
-                    found = self._try(proposal.applied_to(options), steps) if self.trials_left > 0 else []
-                    ways += [replace(way, meanings=meaning + way.meanings) for way in found]
-            if ways:
-                return ways
-        return []
-
-    def _try(self, options: Options, steps: int) -> list[Way]:
-        self.trials_left -= 1
-        trial = attempt(self.read, self.samples, options)
-        if trial.error:
-            return self._search(options, trial.error, steps - 1)
-        if isinstance(trial.first_rejection, Unclear):  # Rare labels are better explained than skipped.
-            return self._search(options, trial.first_rejection, steps - 1) or [Way(trial)]
-        return [Way(trial)]
-
-    def _describe(self, ways: list[Way]) -> list[str]:
-        contrasts = _contrasts([way.trial.examples for way in ways])
-        is_direction_open = len({contrast.claim for contrast in contrasts}) > 1
-        if len(ways) > 1:
-            has_one_example = is_direction_open and len({contrast.prompt for contrast in contrasts}) == 1
-            about = f" The example is from the prompt {shown(contrasts[0].prompt)}." if has_one_example else ""
-            lines = [f"Only you can say which of these is right.{about}"]
-        else:
-            lines = []
-        for way, contrast in zip(ways, contrasts, strict=True):
-            if len(ways) == 1:
-                reading = ", and ".join([contrast.claim, *way.meanings])
-                lines.append(f"This reads the file, so that for the prompt {shown(contrast.prompt)}, {reading}:")
-            else:
-                conditions = [contrast.claim, *way.meanings] if is_direction_open or not way.meanings else way.meanings
-                lines.append(f"If {', and '.join(conditions)}:")
-            options = replace(way.trial.options, skip_invalid=self.options.skip_invalid or way.trial.invalid > 0)
-            lines.append(f"  {self.caller.spell(self._typed(options))}")
-        return lines
-
-    def _typed(self, options: Options) -> Options:
-        """Leave out the options that the caller has set itself."""
-        if self.caller.takes is None:
-            return options
-        return Options(**{name: value for name, value in options.given().items() if name in self.caller.takes})
+    def _try(self, options: Options, rows: Sequence[Row], read: Read | None = None) -> Trial:
+        reader = RowReader(replace(options, skip_invalid=True))
+        try:
+            examples = list((read or self.read)([replace(self.source, sample=rows)], reader))
+            reader.finish()
+        except UserError as error:
+            return Trial(options, error=error)
+        kept = [example for example in examples if not example.dropped]
+        invalid = len({reject["where"] for reject in reader.rejects})
+        if invalid > max(1, MAX_INVALID_SHARE * len(rows)) or not kept:
+            return Trial(options, error=reader.first_rejection or UserError("Every row would be dropped."))
+        return Trial(options, examples=kept, invalid=invalid)
 
     def _shipped_script(self) -> list[str]:
-        if self.options.transform or len(self.samples) > 1:
+        sources = self.prep.sources if self.prep else [self.source.name]
+        if self.options.transform or self.source.tables or len(sources) > 1:
             return []
         for columns, (title, name) in SCRIPTS.items():
-            if self.rows[0].values.keys() >= set(columns):
-                script, local = starter_folder() / "data_prep" / name, Path("data_prep", name)
-                if attempt(read_examples, self.samples, runpy.run_path(str(script))["OPTIONS"]).error is None:
+            if self.readable[0].values.keys() >= set(columns):
+                script = starter_folder() / "data_prep" / name
+                options = runpy.run_path(str(script))["OPTIONS"]
+                if not self._try(options, self.readable[:COLUMNS_JUDGED_BY], read_examples).error:
+                    local = Path("data_prep", name)
                     path = local if local.is_file() and filecmp.cmp(local, script, shallow=False) else script
-                    command = shlex.join(["python", str(path), *self.caller.sources, "--out", self.caller.out])
+                    command = shlex.join(["python", str(path), *sources, "--out", self._out()])
                     return [f"This is the layout of {title}, which has a script:", f"  {command}"]
         return []
 
-    def _script_to_write(self) -> list[str]:
-        """Return the start of a script, with the file's own names and with gaps for what only the user knows."""
-        columns = columns_of(self.rows, self.options)
-        cells = {role: _cell_code(path, self.rows[0].original) for role, path in likely_texts(columns).items()}
-        if "response" in cells:
-            gaps = {"prompt": "...,", "label": "...,  # True for a good response, False for a bad one"}
-        elif "chosen" in cells:
-            gaps = {"prompt": "...,"}
-        else:
-            gaps = dict.fromkeys(("prompt", "response_1", "response_2"), "...,")
-            cells = {role: code for role, code in cells.items() if role in gaps or role.startswith("response_")}
-            gaps |= dict.fromkeys(cells, "") | {"winner": '...,  # "A" for the first response, "B" for the second'}
-        if not cells and not known_names(self.rows[0].original) and not _has_nested_values(self.rows[0].original):
-            return ["No column can be recognised. Give the file a header, such as `prompt,chosen,rejected`."]
-        entries = gaps | {role: f"{code}," for role, code in cells.items()}
-        source = self.caller.sources[0] if len(self.caller.sources) == 1 else list(self.caller.sources)
-        return [
-            "No option reads this file. Correct it, or fill in the gaps of this script and run it:\n",
-            "from reward_recipes import prepare",
-            "from reward_recipes.data import Options\n",
-            "def transform(row):  # It may also return a list of rows, or None to leave one out.",
-            *(f"    # row[{name!r}] is like {shown(cell)}" for name, cell in list(self.rows[0].original.items())[:20]),
-            "    return {",
-            *(f'        "{role}": {code}' for role, code in entries.items()),
-            "    }\n",
-            f"print(prepare({source!r}, {self.caller.out!r}, Options(transform=transform)))",
-        ]
+    def _skipping(self, invalid: int) -> list[str]:
+        count = f"{invalid:,} of the {len(self.sample):,} rows that were tried cannot be read."
+        return [f"{count} Correct them, or set them aside:", self._command(replace(self.options, skip_invalid=True))]
+
+    def _question(self, error: AmbiguousDataError) -> list[str]:
+        answers = self._answers(error, Trial(self.options))
+        if not answers:
+            return self._label_table(error) if isinstance(error, UnknownLabelError) else []
+        prompt, claims = questions.claims([answer.examples for answer in answers])
+        about = f" The example is from the prompt {shown(prompt)}." if prompt else ""
+        lines = [f"Only you can say which of these is right.{about}"] if len(answers) > 1 else []
+        for answer, claim in zip(answers, claims, strict=True):
+            condition = ", and ".join(filter(None, [claim, *answer.meanings])) or "this is what the data means"
+            options = replace(answer.options, skip_invalid=self.options.skip_invalid or answer.invalid > 0)
+            skipped = " (rows that cannot be read are set aside)" if answer.invalid else ""
+            lines += [f"If {condition}{skipped}:", self._command(options)]
+        return lines
+
+    def _answers(self, error: AmbiguousDataError, so_far: Trial) -> list[Trial]:
+        """Try each answer that the error allows. One that leads to a second question is split by its answers."""
+        suggestions = error.suggestions
+        rows = self.readable[:COLUMNS_JUDGED_BY] + self.readable[COLUMNS_JUDGED_BY:][-1:]
+        if isinstance(error, UnknownLabelError):
+            values = self._label_values(error, so_far.options)
+            suggestions = questions.label_readings(error, list(values))
+            places = {row.where for row in [*rows, *islice(values.values(), COLUMNS_JUDGED_BY)]}
+            rows = [row for row in self.readable if row.where in places]
+        answers = []
+        for suggestion in filter(self._can_be_typed, suggestions):
+            trial = self._try(suggestion.applied_to(so_far.options), rows)
+            trial = replace(trial, meanings=(*so_far.meanings, suggestion.meaning))
+            if isinstance(trial.error, AmbiguousDataError) and suggestion.meaning:
+                is_first_question = not so_far.meanings
+                answers += (self._answers(trial.error, trial) if is_first_question else []) or [trial]
+            elif not trial.error:
+                answers.append(trial)
+        return answers
+
+    def _label_values(self, error: UnknownLabelError, options: Options) -> dict[str, Row]:
+        rows = RowReader(options).read(replace(self.source, sample=self.readable))
+        return questions.label_values(error, [row for _, row, _ in rows if not row.fault])
+
+    def _label_table(self, error: UnknownLabelError) -> list[str]:
+        table = questions.label_table(error, self._label_values(error, self.options))
+        if not table:
+            return []
+        lines, suggestion = table
+        return [*lines, self._command(suggestion.applied_to(self.options))]
+
+    def _fields(self) -> list[str]:
+        rows = self.readable[:COLUMNS_JUDGED_BY]
+        lines = [f"The fields of {self.source.name}:", *fields.field_tree(rows)]
+        if self.options.transform:  # Its author has chosen the columns.
+            return lines
+        summary, suggestions = fields.missing_columns(rows[0], self.options)
+        lines += summary
+        if suggestions:
+            lines.append("Take the case that fits, and replace the words in capitals by your fields and their values.")
+        for suggestion in filter(self._can_be_typed, suggestions):
+            lines += [f"If {suggestion.meaning}:", self._command(suggestion.applied_to(self.options))]
+        source = "data" if self.source.tables else repr(self.source.name)
+        return [*lines, TRANSFORM_SCRIPT.format(source=source, out=self._out())]
+
+    def _can_be_typed(self, suggestion: Suggestion) -> bool:
+        has_commas = any("," in label for label in suggestion.changes.get("labels", ()))
+        is_taken = self.prep is not None or suggestion.changes.keys() <= READING_OPTIONS
+        return is_taken and not (has_commas and self.options.from_flags)
+
+    def _command(self, options: Options) -> str:
+        """Return the line that tells the user what to type for these options."""
+        values = {name: value for name, value in options.non_default().items() if self.prep or name in READING_OPTIONS}
+        values.pop("transform", None)
+        typed = options.spell_all(values)
+        if not options.from_flags:
+            return f"  use the options {typed}"
+        if not self.prep:
+            return f"  add `{typed}`"
+        words = ["reward-recipes", "prep", *self.prep.sources, "--out", self.prep.out]
+        return f"  {shlex.join(words)} {'--overwrite ' if self.prep.overwrite else ''}{typed}"
+
+    def _out(self) -> str:
+        return self.prep.out if self.prep else "data/mine"
 
 
-def _has_nested_values(row: dict[str, object]) -> bool:
-    return any(isinstance(cell, list | dict) for cell in row.values())
-
-
-def _cell_code(path: str, row: dict[str, object]) -> str:
-    if path in row:
-        return f"row[{path!r}]"
-    return "row" + "".join(f"[{step}]" if step.isdecimal() else f"[{step!r}]" for step in path.split("."))
-
-
-@dataclass(frozen=True)
-class _Contrast:
-    prompt: str
-    claim: str  # what one way of reading makes of the user's own responses
-
-
-def _contrasts(readings: list[list[Example]]) -> list[_Contrast]:
-    """Return what each reading makes of one row: the first on which they disagree, if there is one."""
-    by_row = [{example.where: example for example in reversed(examples)} for examples in readings]
-    shared = [example.where for example in readings[0] if all(example.where in rows for rows in by_row)]
-    for where in shared:
-        contrasts = [_contrast(rows[where], examples) for rows, examples in zip(by_row, readings, strict=True)]
-        if len(readings) == 1 or len({contrast.claim for contrast in contrasts}) > 1:
-            return contrasts
-    return [_contrast(examples[0], examples) for examples in readings]
-
-
-def _contrast(example: Example, examples: list[Example]) -> _Contrast:
-    record = example.record
-    prompt = text_of(record["prompt"][-1:], readable=True)
-    if "chosen" in record:
-        better, worse = _where_they_differ(*(text_of(record[side], readable=True) for side in ("chosen", "rejected")))
-        return _Contrast(prompt, f"{shown(better)} is better than {shown(worse)}")
-    response = shown(text_of(record.get("response") or record["responses"][0], readable=True))
-    if isinstance(record.get("label"), bool):
-        return _Contrast(prompt, f"{response} is a {'good' if record['label'] else 'bad'} response")
-    ratings = [name for name, value in record.items() if isinstance(value, int | float)]
-    if len(ratings) != 1:
-        return _Contrast(prompt, f"{response} is the response")
-    rated = [other.record for other in examples if other.record["prompt"] == record["prompt"]]
-    if len({other[ratings[0]] for other in rated}) < 2:
-        rated = [other.record for other in examples]
-    best, worst = (pick(rated, key=lambda other: other[ratings[0]]) for pick in (max, min))
-    better, worse = _where_they_differ(*(text_of(other["response"], readable=True) for other in (best, worst)))
-    return _Contrast(text_of(best["prompt"][-1:], readable=True), f"{shown(better)} is better than {shown(worse)}")
-
-
-def _where_they_differ(first: str, second: str) -> tuple[str, str]:
-    """Cut off a long shared beginning, which would be all that a message has room for."""
-    shared = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
-    if shared < 40:
-        return first, second
-    return f"...{first[shared - 15 :]}", f"...{second[shared - 15 :]}"
+def _sample(source: DataSource, reader: RowReader) -> list[Row]:
+    """Return the source's first rows, and the one at which `reader` stopped."""
+    rows: list[Row] = []
+    size = 0
+    with suppress(UserError):  # The rows before a fault in the file itself still serve.
+        scanned = (row for part in source.parts for row in RowReader(reader.options).scan(part))
+        for row in islice(scanned, SAMPLE_ROWS):
+            rows.append(row)
+            size += len(str(row.original))
+            if size > SAMPLE_CHARACTERS:
+                break
+    if reader.last_row and all(row.where != reader.last_row.where for row in rows):
+        rows.append(reader.last_row)
+    return rows

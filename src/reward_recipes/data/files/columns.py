@@ -101,8 +101,9 @@ def _renaming(present: tuple[str, ...], columns: tuple[tuple[str, str], ...]) ->
 
 
 def with_nested_columns(row: Row, paths: Iterable[str]) -> Row:
-    """Return the row with the values at `paths`, such as `summaries.0.text`, as columns in place of their roots."""
-    values, headers = dict(row.values), dict(row.headers)
+    """Return the row with the values at `paths`, such as `a.0.text` or `a.*.score`, as columns of their own."""
+    values = dict(row.values)
+    headers = dict(row.headers)
     for path in paths:
         name = normalize_column_name(path)
         if name not in values and "." in name:
@@ -110,13 +111,17 @@ def with_nested_columns(row: Row, paths: Iterable[str]) -> Row:
             value = _reach(row.values.get(root), steps)
             if value is not None:
                 values[name], headers[name] = value, path
-                values.pop(root, None)
+                if "*" not in steps:  # The list itself may hold the responses.
+                    values.pop(root, None)
     return replace(row, values=values, headers=headers)
 
 
 def _reach(value: Any, steps: list[str]) -> Any:
-    for step in steps:
+    for number, step in enumerate(steps, 1):
         match parsed(value):
+            case list(items) if step == "*":
+                reached = [_reach(item, steps[number:]) for item in items]
+                return reached if any(item is not None for item in reached) else None
             case dict(items):
                 value = {normalize_column_name(key): item for key, item in items.items()}.get(step)
             case list(items) if step.isdecimal() and int(step) < len(items):

@@ -30,7 +30,7 @@ class DataSource:
     folder: Path | None = None  # that holds the files, unless a single file was named
     unread: Sequence[str] = ()  # data files in the folder, or splits in memory, that are no part of it
     tables: dict[MemoryTable, str | None] = field(default_factory=dict)  # in place of files, for data in memory
-    sample: Sequence[Row] = ()  # Rows that stand in for its one file, when options are only being tried.
+    sample: Sequence[Row] = ()  # Rows that stand in for all of it, when options are only being tried.
 
     @property
     def parts(self) -> dict[Path | MemoryTable, str | None]:

@@ -5,31 +5,43 @@ import hashlib
 import io
 import json
 import re
+import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from reward_recipes.chat.spellings import drop_nulls
 from reward_recipes.data.files import tables, workbooks
 from reward_recipes.data.files.memory import MemoryTable
 from reward_recipes.data.files.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, make_row, unreadable
-from reward_recipes.errors import UserError, warn
+from reward_recipes.errors import UserError, shown, warn
 from reward_recipes.storage.charsets import detect_encoding
 
 _CHUNK = 1 << 20
-_WRAPPERS = ("data", "rows", "items", "records", "examples", "pairs")
 _FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or xlsx, gzipped or not"
+_PARQUET = b"PAR1"
+_ZIP = b"PK\x03\x04"
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = (b"\xd0\xcf\x11\xe0", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")  # xls, bzip2, zstd and PDF
 
 
 def read_rows(path: Path | MemoryTable) -> Iterator[Row]:
-    """Yield every row that is not empty, in order. A row that cannot be read is an error."""
+    """Yield every row of a file that is not empty, in order.
+
+    Args:
+        path: A file of JSON Lines, JSON, CSV, TSV, Parquet or xlsx, gzipped or not.
+
+    Yields:
+        A `Row`, whose `original` is a dict under the file's own names, and whose `where` names its place.
+
+    Raises:
+        UserError: If the file or one of its rows cannot be read.
+    """
     yield from map(Row.readable, scan_rows(path))
 
 
@@ -53,17 +65,17 @@ def scan_rows(
             raise UserError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
         if magic.startswith(_OTHER_FORMATS):
             raise UserError(f"{path} is not {_FORMATS}. Save it as one of those.")
-        if magic.startswith(b"PAR1"):
+        if magic.startswith(_PARQUET):
             yield from _parquet_rows(stream, path)
             return
-        if magic.startswith(b"PK\x03\x04"):
+        if magic.startswith(_ZIP):
             yield from workbooks.workbook_rows(stream, path, expected, note)
             return
         encoding = encoding or detect_encoding(stream, path)
         if not encoding:
             raise UserError(
                 f"{path} is not in UTF-8, UTF-16 or Windows-1252, or is not {_FORMATS}. "
-                "Save it as one of those, or name its encoding, as in `--encoding cp1251`."
+                "Save it as one of those, or name its encoding, as in `--encoding cp1251` or `encoding='cp1251'`."
             )
         try:
             with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
@@ -83,26 +95,38 @@ def file_fingerprint(path: Path | MemoryTable) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+class _Gunzipped(gzip.GzipFile):
+    """Unpacks only as much as is read, so that a large file is refused quickly, and stops at a bomb."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._checked(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._checked(super().read1(size))
+
+    def _checked(self, chunk: bytes) -> bytes:
+        tables.check_expansion(self.tell(), cast(IO[bytes], self.fileobj).tell(), Path(self.name))
+        return chunk
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[IO[bytes]]:
-    """Open a stream that can seek. Gzip is unpacked first, so that damage and bombs show before any row is used."""
-    with ExitStack() as stack:
-        try:
-            stream: IO[bytes] = stack.enter_context(path.open("rb"))
-            zipped = stream.read(2) == b"\x1f\x8b"
+    """Open a stream that can seek."""
+    try:
+        with ExitStack() as stack:
+            stream: Any = stack.enter_context(path.open("rb"))
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = stack.enter_context(_Gunzipped(fileobj=stream))
+                if stream.peek(4).startswith((_PARQUET, _ZIP)):  # They are read out of order.
+                    unpacked = stack.enter_context(tempfile.TemporaryFile())
+                    shutil.copyfileobj(stream, unpacked)
+                    stream = unpacked
             stream.seek(0)
-            if zipped:
-                packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
-                with gzip.open(packed) as unpacked:
-                    while chunk := unpacked.read(_CHUNK):
-                        stream.write(chunk)
-                        tables.check_expansion(stream.tell(), packed.tell(), path)
-                stream.seek(0)
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            raise UserError(f"{path} is a damaged or incomplete gzip file. Copy or download it again.") from None
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror or 'it is not a regular file'}.") from None
-        yield stream
+            yield stream
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise UserError(f"{path} is a damaged or incomplete gzip file. Copy or download it again.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or 'it is not a regular file'}.") from None
 
 
 def _text_rows(text: IO[str], path: Path, expected: Collection[str]) -> Iterator[Row]:
@@ -114,13 +138,18 @@ def _text_rows(text: IO[str], path: Path, expected: Collection[str]) -> Iterator
     is_indented_object = re.match(r"\{[^\n]*[\[{,][ \t]*\n|\{\s*\n", head)
     has_an_object_in_its_first_two_lines = re.match(r'\{\s*["\'}]', head) or re.match(r'.*\n+\{"', head)
     if is_array or is_indented_object:
-        yield from _json_rows(text, path)
+        records = _json_records(text, path)
     elif has_an_object_in_its_first_two_lines:
-        for number, line in enumerate(_lines(text, path), 1):
-            if line := line.strip("\ufeff \t\n"):  # Joined files have a byte-order mark at each seam.
-                yield from _line_rows(line, f"{path}, row {number}", first=number == 1)
+        records = _line_records(text, path)
     else:
         yield from tables.delimited_rows(_lines(text, path), head, path, expected)
+        return
+    first_two = list(islice(records, 2))
+    if len(first_two) == 1 and not is_array:
+        first_two = _records_inside(first_two[0][0], path, expected) or first_two
+    for record, where in chain(first_two, records):
+        if record != {}:
+            yield record if isinstance(record, Row) else make_row(record, where)
 
 
 def _lines(text: IO[str], path: Path) -> Iterator[str]:
@@ -140,42 +169,47 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _JSON = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
 
 
-def _line_rows(line: str, where: str, first: bool) -> Iterator[Row]:
-    try:
-        record = _JSON.decode(line)
-    except RecursionError:
-        yield unreadable(where, TOO_DEEP, line)
-    except ValueError as error:
-        cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        yield unreadable(where, f"not valid JSON ({cause}). Each line must be one JSON object.", line)
-    else:
-        yield from _record_rows(record, where, first)
+def _line_records(text: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
+    """Yield each line's value and place. A line that is not JSON gives a `Row` with that fault."""
+    for number, line in enumerate(_lines(text, path), 1):
+        line = line.strip("\ufeff \t\n")  # Joined files have a byte-order mark at each seam.
+        if not line:
+            continue
+        where = f"{path}, row {number}"
+        try:
+            record = _JSON.decode(line)
+        except RecursionError:
+            record = unreadable(where, TOO_DEEP, line)
+        except ValueError as error:
+            cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            record = unreadable(where, f"not valid JSON ({cause}). Each line must be one JSON object.", line)
+        yield record, where
 
 
-def _record_rows(record: Any, where: str, first: bool) -> Iterator[Row]:
-    """Yield the record, or the rows inside it where it only wraps them, as {"data": [...]} does."""
-    if first and isinstance(record, dict) and not tables.known_names(record):
-        for key in _WRAPPERS:
-            if isinstance(record.get(key), list):
-                lists = [name for name, value in record.items() if isinstance(value, list) and dict in map(type, value)]
-                if others := [name for name in lists if name != key]:
-                    raise UserError(
-                        f"{where} holds rows under `{others[0]}` as well as `{key}`. Save each list as a file of its "
-                        "own, such as train.json and validation.json, and name their folder."
-                    )
-                for number, item in enumerate(record[key], 1):
-                    yield from _record_rows(item, f"{where.rpartition(' ')[0]} {number}", first=False)
-                return
-    if record != {}:
-        yield make_row(record, where)
+def _records_inside(whole: Any, path: Path, expected: Collection[str]) -> list[tuple[Any, str]]:
+    """Return the rows of a file that is one object: those of its one list of objects, or one for each key."""
+    if not isinstance(whole, dict) or tables.known_names(whole, {name.partition(".")[0] for name in expected}):
+        return []
+    lists = [name for name, value in whole.items() if isinstance(value, list) and dict in map(type, value)]
+    if len(lists) > 1:
+        raise UserError(
+            f"{path} holds rows under {shown(lists[1])} as well as {shown(lists[0])}. Save each list as a file of its "
+            "own, such as train.json and validation.json, and name their folder."
+        )
+    if lists:
+        return [(item, f"{path}, row {number}") for number, item in enumerate(whole[lists[0]], 1)]
+    if len(whole) > 1 and all(isinstance(value, dict) for value in whole.values()):
+        return [
+            (row if "key" in row else {"key": key} | row, f"{path}, key {shown(key)}") for key, row in whole.items()
+        ]
+    return []
 
 
-def _json_rows(text: IO[str], path: Path) -> Iterator[Row]:
+def _json_records(text: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
     """Yield the rows of an array, or of objects one after another, without holding the file in memory."""
-    buffer, position = text.read(_CHUNK).lstrip("\ufeff").lstrip(), 0
+    buffer = text.read(_CHUNK).lstrip("\ufeff").lstrip()
     in_array = buffer.startswith("[")
-    if in_array:
-        position = 1
+    position = 1 if in_array else 0
     gap = re.compile(r"[\s,]*")
     for number in count(1):
         where = f"{path}, row {number}"
@@ -195,13 +229,13 @@ def _json_rows(text: IO[str], path: Path) -> Iterator[Row]:
                 cause = f"not valid JSON ({getattr(error, 'msg', error)}). Mend it, or export the file again."
                 if len(buffer) > MAX_ROW_SIZE:
                     raise UserError(f"{where}: {TOO_LARGE} If it is not that long, it is {cause}") from None
-                if more := text.read(_CHUNK):
+                if more := text.read(min(max(_CHUNK, len(buffer)), MAX_ROW_SIZE + 1 - len(buffer))):
                     buffer += more
                 elif buffer or in_array:
                     raise UserError(f"{where}: {cause}") from None
                 else:
                     return
-        yield from _record_rows(record, where, first=number == 1 and not in_array)
+        yield record, where
 
 
 def _parquet_rows(stream: IO[bytes], path: Path) -> Iterator[Row]:

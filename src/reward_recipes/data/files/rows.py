@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from reward_recipes.errors import InvalidRow, shown
+from reward_recipes.errors import InvalidRow, UserError, printable, shown
 
 MAX_ROW_SIZE = 16_000_000  # characters
 MAX_DEPTH = 64
@@ -21,6 +21,11 @@ _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[+-]?\d{1,3}([,. '’])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")  # 1,200.5 and 1.200,5
+# NumPy prints a list without commas, so Python would take ['a' 'b'] for ['ab'].
+_NUMPY_LIST = re.compile(
+    r"""\s*\[\s*(\{'.*?('\}\s+\{'|["\w]\}\s+\{'|': array\()|(['"])(\\.|(?!\3)[^\\])*+\3\s+['"]|-?[\d.]+\s+-?\d)""",
+    re.DOTALL,
+)
 _DASHES = str.maketrans("−–—‐", "----")
 
 
@@ -51,8 +56,12 @@ class Row:
             raise InvalidRow(self.fault)
         return self
 
+    def header(self, column: str) -> str:
+        """Return the file's name for a column, in the form in which it can be printed and typed."""
+        return display_name(self.headers.get(column, column))
+
     def at(self, column: str) -> str:
-        return f"{self.where}, column `{self.headers.get(column, column)}`"
+        return f"{self.where}, column `{self.header(column)}`"
 
     def invalid(self, column: str, cause: str) -> InvalidRow:
         return InvalidRow(f"{self.at(column)}: {cause}")
@@ -73,10 +82,12 @@ class Row:
     def items(self, column: str) -> list[Any]:
         """Return a list, stored as one or written out in the cell."""
         value = self.values.get(column)
-        parsed = parse_literal(value) if isinstance(value, str) else value
-        if not isinstance(parsed, list):
+        if isinstance(value, str):
+            check_is_not_numpy(value, self.at(column))
+        items = parsed(value)
+        if not isinstance(items, list):
             raise self.invalid(column, f"{shown(value)} is not a list. Write it as JSON: [..., ...].")
-        return parsed
+        return items
 
     def labels(self, column: str) -> list[Any]:
         """Return a list of short values, which may also be typed as `2; -1; 2`."""
@@ -87,9 +98,14 @@ class Row:
 
 
 @lru_cache(maxsize=4096)
+def display_name(name: str) -> str:
+    """Return a name on one line, with control characters spelt out. Typed so, it still names its column."""
+    return printable(" ".join(name.replace("\ufeff", "").replace("\u200b", "").split()))
+
+
+@lru_cache(maxsize=4096)
 def normalize_column_name(name: str) -> str:
-    plain = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
-    return re.sub(r"[\s-]+", "_", plain.strip().casefold())
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", display_name(name)).casefold())
 
 
 def is_blank(value: Any) -> bool:
@@ -126,6 +142,14 @@ def parse_literal(text: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
+
+
+def check_is_not_numpy(text: str, where: str) -> None:
+    if _NUMPY_LIST.match(text):
+        raise UserError(
+            f"{where}: this is a NumPy array as pandas prints it into a CSV file, which cannot be read back. "
+            "Pass the DataFrame itself to `reward_recipes.prepare`, or save it with `to_parquet`."
+        )
 
 
 def parsed(cell: Any) -> Any:
@@ -171,10 +195,10 @@ def make_row(record: Any, where: str, decimal_comma: bool = False) -> Row:
         try:
             original[name] = checked(value)
         except ValueError as error:
-            return unreadable(f"{where}, column `{name}`", str(error))
+            return unreadable(f"{where}, column `{display_name(name)}`", str(error))
         other = headers.setdefault(normalize_column_name(name), name)
         if other != name:
-            return unreadable(where, f"`{other}` and `{name}` name the same column. Rename one.")
+            return unreadable(where, f"{shown(other)} and {shown(name)} name the same column. Rename one.")
     return Row({key: original[name] for key, name in headers.items()}, where, original, headers, decimal_comma)
 
 

@@ -13,6 +13,7 @@ from reward_recipes.data.files.rows import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Row,
+    display_name,
     is_blank,
     make_row,
     normalize_column_name,
@@ -138,7 +139,7 @@ def _table_row(
     for position, (name, cell) in enumerate(zip(header, chain(row, [""] * width), strict=False), 1):
         if isinstance(cell, Spoilt) and known_names([name], expected):
             cause = f"the spreadsheet turned this cell into {cell}. Format it as text and type it again."
-            return unreadable(f"{where}, column `{name}`", cause, as_typed)
+            return unreadable(f"{where}, column `{display_name(name)}`", cause, as_typed)
         # A first column without a name is an index. Any other is kept, so that it can be listed as unused.
         if name or (position > 1 and not is_blank(cell)):
             record[name or f"unnamed {position}"] = cell

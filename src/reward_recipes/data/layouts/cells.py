@@ -8,7 +8,7 @@ from typing import Any
 from reward_recipes.chat.formatted import formatted_turns, is_formatted, without_ending
 from reward_recipes.chat.messages import has_content, text_of
 from reward_recipes.chat.spellings import Message, calls_in, check_message, drop_nulls, split_blocks
-from reward_recipes.data.files.rows import FormattedNumber, NotAvailable, Row, Text, parse_literal
+from reward_recipes.data.files.rows import FormattedNumber, NotAvailable, Row, Text, check_is_not_numpy, parse_literal
 from reward_recipes.errors import InvalidRow, shown
 
 _ROLES = {
@@ -19,6 +19,7 @@ _ROLES = {
 }
 _FOR_OTHER_TRAINERS = ("loss", "loss_scale", "loss_divisor")  # keys of a message that no template reads
 _STORED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|name|tool_calls)["']\s*:""")
+_BEGINS_AS_MESSAGES = re.compile(r"""(?s)\s*\[.*?["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)""")
 _NEMO_TURN = re.compile(r"(?m)^[^\S\n]*<extra_id_[01]>(User|Assistant|System)(?=\s|$)")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
@@ -76,9 +77,8 @@ def _stored_messages(text: str, where: str) -> list[Any] | None:
     if not _STORED_MESSAGES.match(text):
         return None
     parsed = parse_literal(text)
-    if parsed is None and re.match(
-        r"""\s*\[.*?["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)""", text, re.S
-    ):
+    if parsed is None and _BEGINS_AS_MESSAGES.match(text):
+        check_is_not_numpy(text, where)
         raise InvalidRow(f"{where}: this begins as a list of messages but is not valid JSON. Was the cell cut short?")
     items = parsed if isinstance(parsed, list) else [parsed]
     keys = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
@@ -99,7 +99,8 @@ def _message(item: Any, where: str) -> Message:
     if role not in _ROLES:
         raise InvalidRow(f"{where}: unknown role {shown(message['role'])}. Use system, user, assistant or tool.")
     message = {key: item for key, item in message.items() if key not in _FOR_OTHER_TRAINERS}
-    message["role"], content = _ROLES[role], message.get("content")
+    message["role"] = _ROLES[role]
+    content = message.get("content")
     if isinstance(message.get("tool_calls"), str):  # A table's cell holds them as JSON.
         message["tool_calls"] = parse_literal(message["tool_calls"]) or message["tool_calls"]
     if role == "tool_call":
@@ -229,7 +230,8 @@ def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tu
         system = prompt[:1] if sides_lack_its_system else []
         if row.has("history") and opening[len(opening) - len(prompt) :] != prompt:
             raise row.invalid("history", "the responses hold the conversation too. Keep only one of the two.")
-        prompt, sides = with_system(row, system + opening), [side[shared:] for side in sides]
+        prompt = with_system(row, system + opening)
+        sides = [side[shared:] for side in sides]
     if not prompt:
         raise no_such_columns(row, "a `prompt`")
     if prompt[-1]["role"] == "assistant":
@@ -250,8 +252,8 @@ def _shared_turns(sides: list[list[Message]]) -> int:
 
 
 def no_such_columns(row: Row, expected: str) -> InvalidRow:
-    present = ", ".join(map(shown, list(row.original)[:20]))
-    return InvalidRow(f"{row.where}: expected {expected}; found {present}.")
+    present = ", ".join(map(shown, list(row.original)[:8]))
+    return InvalidRow(f"{row.where}: expected {expected}; found {present}{', ...' if len(row.original) > 8 else ''}.")
 
 
 def tools_of(row: Row) -> list[Any] | None:

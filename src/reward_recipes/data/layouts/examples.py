@@ -1,19 +1,21 @@
-"""What the readers of pairs, ratings and verdicts produce, and what they have in common."""
+"""What the readers of pairs, ratings and binary labels produce, and what they have in common."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from reward_recipes.chat.messages import copy_key
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.cells import tools_of
 from reward_recipes.data.layouts.votes import TIE
+from reward_recipes.storage.hashing import json_hash
 
 Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Example:
-    """A pair, a rating or a verdict, or the reason why there is none. One row can give several, and several rows one.
+    """A pair, a rating or a binary label, or why there is none. One row can give several, and several rows one.
 
     A tie has the reason `TIE` and a whole record, with its responses as `chosen` and `rejected` in the source's order.
     """
@@ -30,6 +32,11 @@ class Example:
     @property
     def is_tie(self) -> bool:
         return self.dropped == TIE
+
+
+def context_key(record: Record) -> tuple[bytes, str]:
+    """Return what is equal for the rows that answer one prompt with the same tools."""
+    return copy_key(record["prompt"]), json_hash(record.get("tools"))
 
 
 def extras(row: Row) -> Record:

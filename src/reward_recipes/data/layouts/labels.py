@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from reward_recipes.data.files.columns import numbered
 from reward_recipes.data.files.rows import Row, as_number, is_blank, normalize_column_name
-from reward_recipes.data.layouts.options import Options, Unclear
+from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion, ignoring
 from reward_recipes.data.layouts.votes import NEITHER
 from reward_recipes.errors import InvalidRow, UserError, shown
 
@@ -26,6 +26,7 @@ WORDS = {
     **dict.fromkeys(("tie", "draw", "equal", "same", "both", "=", "tie(bothbad)", "bothgood"), 0),
     **dict.fromkeys(("neither", "bothbad"), NEITHER),
 }
+EITHER_SIGN = [Suggestion("", {"positive": side}) for side in ("first", "second")]
 
 
 class Label(NamedTuple):
@@ -48,8 +49,19 @@ class Label(NamedTuple):
         return cls(difference(second, first), graded=True)
 
 
-class UnknownLabel(Unclear, InvalidRow):
-    """A label that may be a typing error, which can be skipped, or a word that `--labels` has to explain."""
+class UnknownLabelError(AmbiguousDataError):
+    """A value of `column` that the option `labels` has to explain. It judges this many `responses`."""
+
+    def __init__(self, row: Row, column: str, cause: str, responses: int = 2) -> None:
+        super().__init__(f"{row.at(column)}: {cause}")
+        self.column = column
+        self.header = row.header(column)
+        self.responses = responses
+        self.are_votes = responses == 2 and column != "winner"
+
+
+class MistypedLabelError(UnknownLabelError, InvalidRow):
+    """An unknown label that may be a typing error, and so can be skipped."""
 
 
 def difference(high: float, low: float) -> float:
@@ -59,7 +71,7 @@ def difference(high: float, low: float) -> float:
 
 def is_label(value: Any) -> bool:
     """Whether a cell could name one of two responses, or say yes or no."""
-    word = spelling(value)
+    word = normalize_label(value)
     return word in WORDS or bool(re.fullmatch(r"-?\d|[a-z]*0|true|false|yes|no|[ab][<>=]+[ab]", word))
 
 
@@ -67,13 +79,8 @@ def probability_of(row: Row) -> float | None:
     """Return the `probability` beside a winner, which is the winner's."""
     probability = row.number("probability")
     if probability is not None and not 0.5 <= probability <= 1:
-        header = row.headers["probability"]
-        raise Unclear(
-            f"{row.at('probability')}: {probability} cannot be the probability that the winner is preferred, which "
-            "lies between 0.5 and 1.",
-            "other meaning",
-            header,
-        )
+        cause = f"{probability} cannot be the probability that the winner is preferred, which lies between 0.5 and 1."
+        raise AmbiguousDataError(f"{row.at('probability')}: {cause}", [ignoring(row.header("probability"))])
     return probability
 
 
@@ -92,15 +99,15 @@ class Labels:
 
     options: Options
     applied: set[str]  # the options that a row has called for
-    digits: dict[str, str] = field(default_factory=dict)  # a bare 1 or 2 -> where it was first seen
-    signs: dict[bool, str] = field(default_factory=dict)  # whether a signed label is negative -> the same
+    digits: dict[str, tuple[Row, str]] = field(default_factory=dict)  # a bare 1 or 2 -> its first row and column
+    signs: dict[bool, str] = field(default_factory=dict)  # whether a signed label is negative -> its first place
     winners: set[bool] = field(default_factory=set)  # for each side that has won, whether it is the first
-    unknown: str | None = None  # the error for the first label that was not understood
+    unknown: tuple[Row, str, str] | None = None  # the row, column and fault of the first label not understood
 
     def __post_init__(self) -> None:
-        given = self.options.graded_labels() or dict(zip(self.options.labels, (-1, 1, 0), strict=False))
-        self.given = {spelling(label): strength for label, strength in given.items()}
-        self.are_graded = not set(given.values()) <= {-1, 0, 1, NEITHER}
+        strengths = self.options.graded_labels() or dict(zip(self.options.labels, (-1, 1, 0), strict=False))
+        self.declared = {normalize_label(label): strength for label, strength in strengths.items()}
+        self.are_graded = not set(strengths.values()) <= {-1, 0, 1, NEITHER}
 
     def columns_of(self, row: Row) -> list[str]:
         """Return the columns that `label` reads: first the one that says who won."""
@@ -127,15 +134,14 @@ class Labels:
             return None
         if self.options.labels:
             self.applied.add("labels")
-            spellings = [list(map(spelling, self.options.labels))]
+            namings = [list(map(normalize_label, self.options.labels))]
         else:  # A number may count from 0 or from 1, so only names and letters are read unasked.
-            spellings = [[spelling(row.headers.get(name, name)) for name in responses], list(ascii_lowercase)]
-        for names in spellings:
-            if spelling(value) in names[: len(responses)]:
-                return names.index(spelling(value))
-        raise Unclear(
-            f"{row.at('winner')}: {shown(value)} does not say which of {len(responses)} responses won.", "labels"
-        )
+            namings = [[normalize_label(row.headers.get(name, name)) for name in responses], list(ascii_lowercase)]
+        for names in namings:
+            if normalize_label(value) in names[: len(responses)]:
+                return names.index(normalize_label(value))
+        cause = f"{shown(value)} does not say which of {len(responses)} responses won."
+        raise UnknownLabelError(row, "winner", cause, len(responses))
 
     def ballot(self, row: Row) -> tuple[list[float], bool]:
         """Return the votes that one row lists, and whether their sizes are strengths."""
@@ -144,8 +150,8 @@ class Labels:
         for column, value in vote_cells(row):
             if are_signed:
                 votes.append(self._signed(value, row, column))
-            elif not self.given and spelling(value, row.decimal_comma).lstrip("-").isdecimal():
-                raise Unclear(f"{row.at(column)}: numbers as votes can be read two ways.", "labels")
+            elif not self.declared and normalize_label(value, row.decimal_comma).lstrip("-").isdecimal():
+                raise UnknownLabelError(row, column, "numbers as votes can be read two ways.")
             else:
                 votes.append(self._winner(value, row, column))
         return [vote for vote in votes if vote is not None], are_signed or self.are_graded
@@ -153,14 +159,14 @@ class Labels:
     def finish(self) -> None:
         if set(self.signs) == {False}:
             raise UserError(
-                f"{self.signs[False]}: no value is negative, so --positive does not fit. Leave it out. If another "
-                "column holds the winner, name that one."
+                f"{self.signs[False]}: no value is negative, so {self.options.spell('positive')} does not fit. "
+                "Leave it out. If another column holds the winner, name that one."
             )
         if self.unknown and len(self.winners) < 2:
-            message = f"{self.unknown} No other label names the other response, so these rows cannot be skipped."
-            raise Unclear(message, "labels")
+            row, column, cause = self.unknown
+            raise UnknownLabelError(row, column, f"{cause} No label names the other response, so none is skipped.")
         if set(self.digits) == {"1"} and len(self.winners) < 2:
-            raise Unclear(f"{self.digits['1']}: every winner is 1, which may count from 0 or from 1.", "labels")
+            raise UnknownLabelError(*self.digits["1"], "every winner is 1, which may count from 0 or from 1.")
 
     def _winner_and_size(self, row: Row, size_column: str) -> Label:
         sign = self._winner(row.values["winner"], row, "winner")
@@ -172,24 +178,26 @@ class Labels:
         return Label(abs(size) if sign > 0 else -abs(size), graded=True)
 
     def _share(self, row: Row) -> Label:
-        """Read a `probability` without a winner. It is the probability of the response that --positive names."""
+        """Read a `probability` without a winner. It is the probability of the response that `positive` names."""
         share = row.number("probability")
         if not self.options.positive:
-            raise Unclear(f"{row.at('probability')}: it may be the probability of either response.", "sign")
+            raise AmbiguousDataError(
+                f"{row.at('probability')}: it may be the probability of either response.", EITHER_SIGN
+            )
         self.applied.add("positive")
         if share is None:
             return Label(None)
         if not 0 <= share <= 1:
             raise row.invalid("probability", f"{share} is not between 0 and 1. Give a share of the votes.")
-        lead = share - 0.5 if self.options.positive == "second" else 0.5 - share
-        return Label(lead, probability=round(max(share, 1 - share), 6))
+        signed = share - 0.5 if self.options.positive == "second" else 0.5 - share
+        return Label(signed, probability=round(max(share, 1 - share), 6))
 
     def _signed(self, value: Any, row: Row, column: str) -> float | None:
         number = as_number(value, row.at(column), row.decimal_comma)
         if column in _WITH_HELPSTEER_SIGN:
             return number  # HelpSteer's sign is fixed, so a flag meant for a source mixed with it must not flip it.
         if not self.options.positive:
-            raise Unclear(f"{row.at(column)}: the sign can be read two ways.", "sign")
+            raise AmbiguousDataError(f"{row.at(column)}: the sign can be read two ways.", EITHER_SIGN)
         self.applied.add("positive")
         if not number or number == NEITHER:
             return number
@@ -199,35 +207,38 @@ class Labels:
     def _winner(self, value: Any, row: Row, column: str) -> float | None:
         if is_blank(value):
             return None
-        word, words = spelling(value, row.decimal_comma), words_for(row)
-        if self.given:
-            sign = self._given_winner(word, words, f"{row.at(column)}: {shown(value)}")
-            cause = f"{shown(value)} is not among --labels {','.join(self.options.labels)}."
+        word = normalize_label(value, row.decimal_comma)
+        words = words_for(row)
+        if self.declared:
+            sign = self._declared_winner(word, words, f"{row.at(column)}: {shown(value)}")
+            cause = f"{shown(value)} is not among {self.options.spell('labels', self.options.labels)}."
         else:
             sign = words.get(word, _named_side(value, row))
             cause = f"{shown(value)} is not A, B, 1, 2 or tie."
             if word in ("1", "2"):
-                self.digits.setdefault(word, row.at(column))
+                self.digits.setdefault(word, (row, column))
             if sign is None and re.fullmatch(r"-?[\d.]+|true|false|yes|no", word):
-                raise Unclear(f"{row.at(column)}: {shown(value)} does not say which response won.", "labels")
+                raise UnknownLabelError(row, column, f"{shown(value)} does not say which response won.")
         if sign is not None:
             self.winners.update([sign < 0] if sign not in (0, NEITHER) else [])
             return sign
-        self.unknown = self.unknown or f"{row.at(column)}: {cause}"
+        self.unknown = self.unknown or (row, column, cause)
         # A typing error may be skipped. A label that could name a response puts the others' meaning in doubt.
-        error = Unclear if is_label(value) else UnknownLabel
-        raise error(f"{row.at(column)}: {cause}", "labels")
+        error = UnknownLabelError if is_label(value) else MistypedLabelError
+        raise error(row, column, cause)
 
-    def _given_winner(self, word: str, words: dict[str, int], subject: str) -> float | None:
-        if len(self.given) < len(self.options.labels):
-            raise UserError("Between two responses, --labels takes FIRST,SECOND[,TIE], or each as VALUE=STRENGTH.")
+    def _declared_winner(self, word: str, words: dict[str, int], subject: str) -> float | None:
+        if len(self.declared) < len(self.options.labels):
+            option = self.options.spell("labels")
+            raise UserError(f"Between two responses, {option} takes FIRST,SECOND[,TIE], or each as VALUE=STRENGTH.")
         self.applied.add("labels")
         usual = words.get(word)
-        if word not in self.given:
+        if word not in self.declared:
             return usual if usual in (0, NEITHER) else None
-        if usual in (-1, 1) and not word.isdecimal() and usual * self.given[word] < 0:
-            raise UserError(f"{subject} names one response, and --labels {','.join(self.options.labels)} the other.")
-        return self.given[word]
+        if usual in (-1, 1) and not word.isdecimal() and usual * self.declared[word] < 0:
+            option = self.options.spell("labels", self.options.labels)
+            raise UserError(f"{subject} names one response, and {option} the other.")
+        return self.declared[word]
 
 
 def _named_side(value: Any, row: Row) -> int | None:
@@ -252,7 +263,7 @@ def _words_for(headers: tuple[str, ...]) -> dict[str, int]:
     """Return what each label means beside two columns: `response_1` is the second, if the other is `response_0`."""
     if len(headers) != 2:
         return WORDS
-    names = dict(zip(map(spelling, headers), (-1, 1), strict=True))
+    names = dict(zip(map(normalize_label, headers), (-1, 1), strict=True))
     marks = {name[-1]: sign for name, sign in names.items()}
     differ_only_in_mark = len({name[:-1] for name in names}) == 1
     if not differ_only_in_mark or sorted(marks) not in (["a", "b"], ["1", "2"], ["0", "1"]):
@@ -265,7 +276,7 @@ def _words_for(headers: tuple[str, ...]) -> dict[str, int]:
     return words | {prefix + mark: sign for prefix in prefixes for mark, sign in marks.items()} | names
 
 
-def spelling(value: Any, decimal_comma: bool = False) -> str:
+def normalize_label(value: Any, decimal_comma: bool = False) -> str:
     """Return one spelling for `+1`, 1.0 and "1", and for "Model A" and `model_a`."""
     with suppress(InvalidRow):
         number = as_number(value, "", decimal_comma)

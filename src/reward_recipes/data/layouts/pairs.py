@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, pairwise, product
 from typing import Any
 
+from reward_recipes.chat.messages import copy_key
 from reward_recipes.data.files.columns import BAD_QUALITIES, SCORE_WORDS, numbered, words_in
 from reward_recipes.data.files.locate import DataSource
-from reward_recipes.data.files.rows import Row, as_number, parsed
+from reward_recipes.data.files.rows import Row, as_number, display_name, parsed
 from reward_recipes.data.layouts.cells import no_such_columns
-from reward_recipes.data.layouts.examples import Example, extras, weight_of
-from reward_recipes.data.layouts.intake import Intake
+from reward_recipes.data.layouts.examples import Example, context_key, extras, weight_of
 from reward_recipes.data.layouts.labels import (
     BALLOTS,
     SINGLE_LABELS,
@@ -20,11 +20,11 @@ from reward_recipes.data.layouts.labels import (
     is_label,
     probability_of,
 )
-from reward_recipes.data.layouts.options import Options, Unclear
-from reward_recipes.data.layouts.sides import Sides, listed_responses, read_sides
+from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion
+from reward_recipes.data.layouts.row_reader import RowReader
+from reward_recipes.data.layouts.sides import MAX_RESPONSES, Sides, alternatives, listed_responses, read_sides
 from reward_recipes.data.layouts.votes import NEITHER, NEITHER_IS_VALID, TIE, combine_votes
-from reward_recipes.errors import InvalidRow
-from reward_recipes.storage.hashing import json_hash
+from reward_recipes.errors import InvalidRow, shown
 
 MAX_VOTES = 10_000  # for one side of a pair
 
@@ -32,7 +32,7 @@ _BESIDE_CHOSEN = (
     *("chosen", "rejected", "score_chosen", "score_rejected", "chosen_position"),
     *("strength", "margin", "preference_strength", "probability"),
 )
-_MARKS_IN_OBJECTS = ("score", "overall_score", "rating", "reward", "rank")
+_PROSE = {"reason", "reasoning", "rationale", "explanation", "comment", "model"}  # as in `score_reason`
 
 
 @dataclass
@@ -55,20 +55,20 @@ def has_preference(row: Row) -> bool:
     if not row.values.keys().isdisjoint({"chosen", "rejected", "scores", "ranks", *SINGLE_LABELS, *BALLOTS}):
         return True
     if isinstance(responses := parsed(row.values.get("responses")), list):
-        return _mark_in_objects(responses) is not None
+        return bool(_marks_in_objects(responses))
     return any(numbered(row, stem) for stem in ("score", "rank", "vote", "votes"))
 
 
-def pair_examples(source: DataSource, intake: Intake) -> Iterator[Example]:
-    labels = Labels(intake.options, intake.applied)
-    polls: dict[str, _Poll] = {}
-    for number, row, split in intake.read(source):
+def pair_examples(source: DataSource, reader: RowReader) -> Iterator[Example]:
+    labels = Labels(reader.options, reader.applied)
+    polls: dict[object, _Poll] = {}
+    for number, row, split in reader.read(source):
         try:
             record = extras(row.readable()) | weight_of(row)
             base = Example([number], record, split=split, where=row.where, original=row.original)
-            examples = list(_row_examples(row, base, labels, polls, intake))
+            examples = list(_row_examples(row, base, labels, polls, reader))
         except InvalidRow as error:
-            intake.reject(row, error)
+            reader.reject(row, error)
             examples = [Example([number], dropped="invalid")]
         if len(examples) == 1 and examples[0].position and "justification" in examples[0].record:
             examples[0].record["chosen_position"] = examples[0].position  # which response its words mean by "1"
@@ -79,22 +79,27 @@ def pair_examples(source: DataSource, intake: Intake) -> Iterator[Example]:
 
 
 def _row_examples(
-    row: Row, base: Example, labels: Labels, polls: dict[str, _Poll], intake: Intake
+    row: Row, base: Example, labels: Labels, polls: dict[object, _Poll], reader: RowReader
 ) -> Iterator[Example]:
     """Read the row in the layout that its columns show. Each layout first says which columns it uses."""
-    names, options = row.values.keys(), intake.options
+    names = row.values.keys()
+    options = reader.options
     responses = {name: row.values[name] for name in numbered(row, "response")}
+    names_scores = not options.columns.keys().isdisjoint({"score_1", "rank_1"}) and "winner" not in options.columns
     if "chosen" in names and "rejected" in names:
         if responses and is_label(row.values["chosen"]) and is_label(row.values["rejected"]):
-            raise Unclear(f"{row.at('chosen')} names a response, and is not its text.", "chosen is a label")
-        intake.account(row, [*_BESIDE_CHOSEN, "weight"])
-        yield _chosen_and_rejected(row, base, options)
+            changes = {"columns": {"winner": row.header("chosen")}, "ignore": [row.header("rejected")]}
+            suggestion = Suggestion(f"`{row.header('chosen')}` names the winner", changes)
+            raise AmbiguousDataError(f"{row.at('chosen')} names a response, and is not its text.", [suggestion])
+        reader.account(row, [*_BESIDE_CHOSEN, "weight"])
+        yield from _each_against_each(row, base, options)
     elif "responses" in names:
-        marks = [name for name in ("scores", "ranks", "winner") if name in names][:1]
-        intake.account(row, ["responses", *marks, "weight"])
-        yield from _listed(row, base, labels, marks[0] if marks else None)
-    elif len(responses) == 2 and _has_single_label(row):
-        intake.account(row, [*responses, *labels.columns_of(row), "annotator", "weight"])
+        marks = [name for name in ("scores", "ranks", "winner") if name in names]
+        marks = sorted(marks, key=lambda name: name not in options.columns)[:1]  # The user's word comes first.
+        reader.account(row, ["responses", *marks, "weight"])
+        yield from _listed(row, base, labels, marks[0] if marks else None, reader)
+    elif len(responses) == 2 and _has_single_label(row) and not names_scores:
+        reader.account(row, [*responses, *labels.columns_of(row), "annotator", "weight"])
         base, sides = read_sides(row, base, responses, options)
         label = labels.label(row)
         is_one_vote = "annotator" in names and label.probability is None
@@ -103,17 +108,17 @@ def _row_examples(
         else:
             yield decided(base, sides, label)
     elif len(responses) == 2 and (numbered(row, "vote") or not names.isdisjoint(BALLOTS)):
-        intake.account(row, [*responses, *numbered(row, "vote"), *BALLOTS, "weight"])
+        reader.account(row, [*responses, *numbered(row, "vote"), *BALLOTS, "weight"])
         base, sides = read_sides(row, base, responses, options)
         yield _by_votes(base, sides, *labels.ballot(row))
     elif len(responses) == 2 and len(numbered(row, "votes")) == 2:
-        intake.account(row, [*responses, *numbered(row, "votes"), "votes_tie", "weight"])
+        reader.account(row, [*responses, *numbered(row, "votes"), "votes_tie", "weight"])
         base, sides = read_sides(row, base, responses, options)
         yield _by_votes(base, sides, _counted_votes(row), graded=False)
     elif len(responses) >= 2 and (numbered(row, "score") or numbered(row, "rank")):
-        yield from _scored(row, base, list(responses), intake)
+        yield from _scored(row, base, list(responses), reader)
     elif len(responses) > 2 and "winner" in names:
-        intake.account(row, [*responses, "winner", "weight"])
+        reader.account(row, [*responses, "winner", "weight"])
         yield from _best_against_the_rest(row, base, responses, labels)
     elif len(responses) >= 2:
         raise no_such_columns(
@@ -158,15 +163,15 @@ def _has_single_label(row: Row) -> bool:
     return not has_preference(replace(row, values={k: v for k, v in row.values.items() if k != "probability"}))
 
 
-def _scored(row: Row, base: Example, columns: list[str], intake: Intake) -> Iterator[Example]:
-    stem = "score" if numbered(row, "score") else "rank"
+def _scored(row: Row, base: Example, columns: list[str], reader: RowReader) -> Iterator[Example]:
+    stem = "score" if numbered(row, "score") and "rank_1" not in reader.options.columns else "rank"
     marks = {name: name.replace("response", stem) for name in columns}
-    intake.account(row, [*marks, *marks.values(), "weight"])
+    reader.account(row, [*marks, *marks.values(), "weight"])
     columns = [name for index, name in enumerate(columns) if index < 2 or row.has(name) or row.has(marks[name])]
     for name in columns:
         if marks[name] not in row.values:
             raise row.invalid(marks[name], "there is no such column. Give one for each response.")
-    base, sides = read_sides(row, base, {name: row.values[name] for name in columns}, intake.options)
+    base, sides = read_sides(row, base, {name: row.values[name] for name in columns}, reader.options)
     values = [_mark(row.values[marks[name]], row, marks[name]) for name in columns]
     yield from all_pairs(base, sides, values, ranks=stem == "rank")
 
@@ -177,15 +182,30 @@ def _mark(value: Any, row: Row, column: str) -> float | None:
     return as_number(value, row.at(column), row.decimal_comma)
 
 
+def _each_against_each(row: Row, base: Example, options: Options) -> Iterator[Example]:
+    """Pair every chosen response with every rejected one. Most rows have one of each."""
+    chosen = alternatives(row.values["chosen"])
+    rejected = alternatives(row.values["rejected"])
+    if len(chosen) + len(rejected) > MAX_RESPONSES:
+        raise InvalidRow(f"{row.where}: there are over {MAX_RESPONSES} responses. Spread them over several rows.")
+    for better, worse in product(chosen, rejected):
+        cells = {"chosen": better, "rejected": worse}
+        if len(chosen) * len(rejected) > 1:  # `score` writes the row again for each pair.
+            base = replace(base, original=row.original | {row.headers[name]: cell for name, cell in cells.items()})
+        yield _chosen_and_rejected(replace(row, values=row.values | cells), base, options)
+
+
 def _chosen_and_rejected(row: Row, base: Example, options: Options) -> Example:
     base, sides = read_sides(row, base, {name: row.values[name] for name in ("chosen", "rejected")}, options)
-    strength, margin = row.number("strength"), row.number("margin")
+    strength = row.number("strength")
+    margin = row.number("margin")
     for name, value in (("strength", strength), ("margin", margin)):
         if value is not None and value < 0:
             raise row.invalid(name, f"{value} is negative, though `chosen` has won. Give its size, or swap the two.")
     if strength is None and (signed := row.number("preference_strength")) is not None:
         strength = abs(signed)
-    high, low = row.number("score_chosen"), row.number("score_rejected")
+    high = row.number("score_chosen")
+    low = row.number("score_rejected")
     if strength is None and high is not None and low is not None:
         strength = difference(high, low)
         if strength < 0:
@@ -201,51 +221,77 @@ def _chosen_and_rejected(row: Row, base: Example, options: Options) -> Example:
     return replace(pair, position=None)
 
 
-def _listed(row: Row, base: Example, labels: Labels, column: str | None) -> Iterator[Example]:
+def _listed(row: Row, base: Example, labels: Labels, column: str | None, reader: RowReader) -> Iterator[Example]:
     """Read a list of responses. `column` is `scores`, `ranks` or `winner`, if the row has one of them."""
-    cells, options = listed_responses(row), labels.options
+    cells = listed_responses(row)
     if len(cells) < 2:
         yield replace(base, dropped="only one response")
         return
     items = row.items("responses")
-    key = _mark_in_objects(items)
-    if column == "winner" and key:
-        message = f"{row.at('winner')} decides the winner, and so does each response's `{key}`."
-        raise Unclear(message, "other meaning", row.headers["winner"])
+    key = _deciding_key(row, items, column, reader.options)
     if column == "winner" and len(cells) > 2:
         yield from _best_against_the_rest(row, base, cells, labels)
         return
+    base, sides = read_sides(row, base, cells, reader.options)
     if column == "winner":
-        base, sides = read_sides(row, base, cells, options)
         yield decided(base, sides, labels.label(row))
         return
-    if key:
-        marks, are_ranks = [item.get(key) for item in items], key == "rank"
-    elif column:
-        marks, are_ranks = row.labels(column), column == "ranks"
-    elif options.order:
-        labels.applied.add("order")
-        marks, are_ranks = list(range(len(cells))), True
-        if options.order == "worst-first":
-            marks.reverse()
+    if column:
+        marks = row.labels(column)
+        are_ranks = column == "ranks"
+    elif key:
+        marks = [item.get(key) for item in items]
+        are_ranks = key == "rank"
+        reader.read_as.setdefault(f"{row.header('responses')}.*.{key}", "ranks" if are_ranks else "scores")
+    elif reader.options.order:
+        reader.applied.add("order")
+        marks = sorted(range(len(cells)), reverse=reader.options.order == "worst-first")
+        are_ranks = True
     else:
         message = f"{row.at('responses')}: nothing says which response is best, as `scores` or `ranks` would."
-        raise Unclear(message, "order")
+        orders = [
+            Suggestion("every list is in this order", {"order": order}) for order in ("best-first", "worst-first")
+        ]
+        raise AmbiguousDataError(message, orders, shows_fields=True)
     column = column or "responses"
     if len(marks) != len(cells):
         raise row.invalid(column, f"it has {len(marks)} values for {len(cells)} responses. Give one for each.")
-    base, sides = read_sides(row, base, cells, options)
     yield from all_pairs(base, sides, [_mark(mark, row, column) for mark in marks], are_ranks)
 
 
-def _mark_in_objects(items: list[Any]) -> str | None:
-    """Return the key under which the responses of a list carry their own score or rank."""
-    if not all(isinstance(item, dict) for item in items):
+def _deciding_key(row: Row, items: list[Any], column: str | None, options: Options) -> str | None:
+    """Return the key under which the responses carry their own score or rank. Ask if several things could decide."""
+    keys = _marks_in_objects(items)
+    if not keys or column in options.columns:
         return None
-    keys = list(dict.fromkeys(key for item in items for key in item))
-    scores = [key for key in keys if SCORE_WORDS & set(words_in(key)) and not BAD_QUALITIES & set(words_in(key))]
-    only_score = scores[0] if len(scores) == 1 else None
-    return next((key for key in _MARKS_IN_OBJECTS if key in keys), only_score)
+    if len(keys) == 2 and keys[1] == "rank" and _are_in_one_order(items, keys[0], row.at("responses")):
+        keys.pop()
+    choices = {
+        f"{row.header('responses')}.*.{display_name(key)}": "ranks" if key == "rank" else "scores" for key in keys
+    }
+    if column and row.values[column] != [item.get(keys[0]) for item in items]:
+        choices[row.header(column)] = column
+    if len(choices) > 1:
+        suggestions = [Suggestion(f"`{path}` decides", {"columns": {ours: path}}) for path, ours in choices.items()]
+        raise AmbiguousDataError(f"{row.where}: {' or '.join(map(shown, choices))} may decide the winner.", suggestions)
+    return keys[0]
+
+
+def _marks_in_objects(items: list[Any]) -> list[str]:
+    """Return the keys under which the responses of a list carry a score, and then `rank` if they have that."""
+    if not all(isinstance(item, dict) for item in items):
+        return []
+    keys = dict.fromkeys(key for item in items for key, value in item.items() if not isinstance(value, dict | list))
+    names = {key: set(words_in(key)) for key in keys}
+    scores = [key for key, words in names.items() if words & SCORE_WORDS and not words & (BAD_QUALITIES | _PROSE)]
+    return scores + (["rank"] if "rank" in keys else [])
+
+
+def _are_in_one_order(items: list[Any], key: str, where: str) -> bool:
+    """Whether no response has both a lower score and a better rank than another."""
+    marks = [(as_number(item.get(key), where), as_number(item.get("rank"), where)) for item in items]
+    ordered = sorted((-score, rank) for score, rank in marks if score is not None and rank is not None)
+    return all(first[1] <= second[1] for first, second in pairwise(ordered))
 
 
 def all_pairs(base: Example, sides: Sides, marks: Sequence[float | None], ranks: bool = False) -> Iterator[Example]:
@@ -284,12 +330,12 @@ def _by_votes(base: Example, sides: Sides, votes: list[float], graded: bool) -> 
     return decided(base, sides, Label(outcome.strength, graded, outcome.probability))
 
 
-def _cast(row: Row, base: Example, sides: Sides, label: Label, polls: dict[str, _Poll]) -> Iterator[Example]:
+def _cast(row: Row, base: Example, sides: Sides, label: Label, polls: dict[object, _Poll]) -> Iterator[Example]:
     """Add the row's vote to its pair's poll, whichever way round this person saw the responses."""
-    texts = sorted(map(json_hash, sides))
-    key = json_hash([base.record["prompt"], base.record.get("tools"), texts], 32)
-    poll = polls.setdefault(key, _Poll(base, sides))
-    voter = (row.text("annotator") or row.where).strip()
+    keys = list(map(copy_key, sides))
+    poll = polls.setdefault((context_key(base.record), *sorted(keys)), _Poll(base, sides))
+    is_same_order = sides == poll.sides if keys[0] == keys[1] else keys[0] == copy_key(poll.sides[0])
+    voter = " ".join((row.text("annotator") or row.where).split())
     if voter in poll.votes:
         yield replace(base, dropped="second vote by one annotator")
         return
@@ -297,7 +343,7 @@ def _cast(row: Row, base: Example, sides: Sides, label: Label, polls: dict[str, 
     if label.signed is None:
         poll.votes[voter] = NEITHER
     else:
-        poll.votes[voter] = label.signed if sides == poll.sides else -label.signed
+        poll.votes[voter] = label.signed if is_same_order else -label.signed
     if label.signed and not label.graded:
         poll.graded = False
     if base.split == "validation":

@@ -7,7 +7,7 @@ from typing import Any
 
 from reward_recipes.chat.spellings import Message
 from reward_recipes.data.files.columns import standard_name
-from reward_recipes.data.files.rows import Row
+from reward_recipes.data.files.rows import Row, parsed
 from reward_recipes.data.layouts.cells import (
     as_messages,
     is_transcript,
@@ -53,8 +53,17 @@ def listed_responses(row: Row) -> dict[str, Any]:
     items = row.items("responses")
     if len(items) > MAX_RESPONSES:
         raise row.invalid("responses", f"there are over {MAX_RESPONSES}. Spread them over several rows.")
-    header = row.headers.get("responses", "responses")
+    header = row.header("responses")
     return {f"{header}[{index}]": response_in(item) for index, item in enumerate(items)}
+
+
+def alternatives(cell: Any) -> list[Any]:
+    """Return the responses on one side of a pair: those of a list of texts or of conversations, or else the cell."""
+    if not isinstance(cell, list) or not cell:
+        return [cell]
+    items = [parsed(item) for item in cell]  # Parquet may hold each message as JSON text.
+    has_messages = any(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
+    return [cell] if has_messages else list(map(response_in, cell))
 
 
 def response_in(item: Any) -> Any:
@@ -67,11 +76,11 @@ def response_in(item: Any) -> Any:
 
 def _check_one_response_each(row: Row, sides: Sides) -> None:
     roles = [[turn["role"] for turn in side if not turn.get("tool_calls")] for side in sides]
-    are_lists = any(1 < len(side) == own.count("assistant") for side, own in zip(sides, roles, strict=True))
+    are_lists = any(1 < len(side) == spoken.count("assistant") for side, spoken in zip(sides, roles, strict=True))
     if are_lists and any(side[:-1] != sides[0][:-1] for side in sides):
         raise InvalidRow(
             f"{row.where}: a side holds several assistant messages, which may be one response or several. Join them, "
-            "or give each a row of its own."
+            "or give several responses as a list of texts."
         )
     turn = row.values.get("turn")
     if isinstance(turn, int) and "user" in roles[0] and turn <= roles[0].count("user"):

@@ -1,4 +1,4 @@
-"""Other trainers' layouts. Each has one line of `LAYOUTS`, and a reader that rewrites its rows in our columns."""
+"""Other trainers' layouts. Each has one line of `FORMATS`, and a reader that rewrites its rows in our columns."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Layout:
+class DatasetFormat:
     title: str
     columns: set[str]  # A row that has them all is given to the reader.
     read: Callable[[Values], list[Values] | None]  # It returns None if the row is not in this layout after all.
@@ -23,7 +23,7 @@ class Layout:
 
 def in_our_columns(row: Row, has_label_flags: bool) -> tuple[str | None, list[Row]]:
     """Return the title of the row's layout, if it is another trainer's, and the rows that it stands for."""
-    for layout in LAYOUTS:
+    for layout in FORMATS:
         if layout.columns <= row.values.keys() and not (layout.reads_numbers and has_label_flags):
             try:
                 rewritten = layout.read(dict(row.values))
@@ -221,14 +221,14 @@ def _ranked_pairs(values: Values, rankings: list[dict[str, float]]) -> Iterator[
 
 # Layouts that differ from ours only in their names or their messages need no reader. files/columns.py has the names of
 # LLaMA-Factory's ShareGPT and v1 layouts and of NeMo's, and cells.py their roles and turn markers.
-LAYOUTS = [
-    Layout("OpenAI", {"input", "preferred_output"}, _openai),
-    Layout("ms-swift", {"messages", "rejected_response"}, _swift_messages),
-    Layout("ms-swift", {"messages", "rejected_messages"}, _swift_messages),
-    Layout("ms-swift 2", {"response", "rejected_response"}, _swift_query),
-    Layout("LLaMA-Factory, its older layout", {"instruction", "output"}, _llama_factory_outputs),
-    Layout("PaddleNLP", {"src", "tgt", "response", "sort"}, _paddle),
-    Layout("AlpacaEval", {"output_1", "output_2", "preference"}, _alpaca_eval, reads_numbers=True),
-    Layout("whole requests", set(), _whole_requests),
-    Layout("Argilla", set(), _argilla),
+FORMATS = [
+    DatasetFormat("OpenAI", {"input", "preferred_output"}, _openai),
+    DatasetFormat("ms-swift", {"messages", "rejected_response"}, _swift_messages),
+    DatasetFormat("ms-swift", {"messages", "rejected_messages"}, _swift_messages),
+    DatasetFormat("ms-swift 2", {"response", "rejected_response"}, _swift_query),
+    DatasetFormat("LLaMA-Factory, its older layout", {"instruction", "output"}, _llama_factory_outputs),
+    DatasetFormat("PaddleNLP", {"src", "tgt", "response", "sort"}, _paddle),
+    DatasetFormat("AlpacaEval", {"output_1", "output_2", "preference"}, _alpaca_eval, reads_numbers=True),
+    DatasetFormat("whole requests", set(), _whole_requests),
+    DatasetFormat("Argilla", set(), _argilla),
 ]

@@ -50,15 +50,15 @@ def _by_majority(votes: Sequence[float], graded: bool) -> Outcome:
     valid = [vote for vote in votes if vote != NEITHER]
     if 2 * len(valid) < len(votes):
         return Outcome(0, dropped=NEITHER_IS_VALID)
-    lead = sum(_sign(vote) for vote in valid)
-    if lead == 0 or 2 * valid.count(0) > len(valid):
+    balance = sum(_sign(vote) for vote in valid)
+    if balance == 0 or 2 * valid.count(0) > len(valid):
         return Outcome(0, dropped=TIE)
     if not graded:
-        return Outcome(_sign(lead))
+        return Outcome(_sign(balance))
     mean = fmean(valid)
-    if mean * lead < 0:
+    if mean * balance < 0:
         return Outcome(0, dropped=VOTES_DISAGREE)
-    return Outcome(_rounded(mean) or _sign(lead))
+    return Outcome(_rounded(mean) or _sign(balance))
 
 
 def three_closest(votes: Sequence[float]) -> Outcome:

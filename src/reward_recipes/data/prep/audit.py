@@ -32,9 +32,9 @@ class Entry:
     repeats_a_role: bool
     is_tie: bool
     position: int | None
-    verdict: bool | None
+    label: bool | None  # a binary one
     strength: float | None
-    has_own_strength: bool  # and not the default one
+    has_source_strength: bool  # and not the default one
     provenance: str = ""
     principle: str = ""
     dropped: str | None = None
@@ -43,7 +43,7 @@ class Entry:
     margin_scale: float = 1.0
 
 
-def entry_for(example: Example, source: int, benchmark: BenchmarkIndex | None, has_own_strength: bool) -> Entry:
+def entry_for(example: Example, source: int, benchmark: BenchmarkIndex | None, has_source_strength: bool) -> Entry:
     record = example.record
     texts = [text_of(side, readable=True).strip() for side in responses_of(record)]
     context = text_of(record["prompt"], readable=True).strip() + json.dumps(record.get("tools"), sort_keys=True)
@@ -61,9 +61,9 @@ def entry_for(example: Example, source: int, benchmark: BenchmarkIndex | None, h
         repeats_a_role=_repeats_a_role(record),
         is_tie=example.is_tie,
         position=example.position,
-        verdict=record["label"] if isinstance(record.get("label"), bool) else None,
+        label=record["label"] if isinstance(record.get("label"), bool) else None,
         strength=record.get("strength") if "chosen" in record else None,
-        has_own_strength=has_own_strength,
+        has_source_strength=has_source_strength,
     )
 
 
@@ -83,14 +83,14 @@ def beginning(text: str) -> str:
 
 
 def findings(entries: list[Entry]) -> dict[str, list[Entry]]:
-    """Return the examples with each problem, under the name that `--drop` knows it by."""
+    """Return the examples with each problem, under the name that the option `drop` knows it by."""
 
     def identity(entry: Entry) -> tuple[object, ...]:
-        return entry.context, entry.responses, entry.verdict, entry.is_tie
+        return entry.context, entry.responses, entry.label, entry.is_tie
 
     def opposite(entry: Entry) -> tuple[object, ...]:
-        verdict = None if entry.verdict is None else not entry.verdict
-        return entry.context, entry.responses[::-1], verdict, False
+        label = None if entry.label is None else not entry.label
+        return entry.context, entry.responses[::-1], label, False
 
     # Of two copies the validation one counts as the first, so that dropping duplicates never empties that split.
     first: dict[tuple[object, ...], Entry] = {}
@@ -133,10 +133,10 @@ def leaks(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.split == "train" and is_leak(entry)]
 
 
-def apply(found: dict[str, list[Entry]], drop: Sequence[str]) -> Record:
+def apply(findings: dict[str, list[Entry]], drop: Sequence[str]) -> Record:
     """Drop the examples of the findings in `drop` and in ALWAYS_DROPPED, and return a summary of every finding."""
     summary: Record = {}
-    for name, flagged in found.items():
+    for name, flagged in findings.items():
         is_dropped = name in drop or name in ALWAYS_DROPPED
         summary[name] = {
             "examples": len(flagged),

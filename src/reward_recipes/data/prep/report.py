@@ -14,7 +14,7 @@ _FINDINGS = {
     "duplicates": "Duplicates",
     "contradictions": "Labels that contradict each other",
     "empty": "With an empty response",
-    "repeated-roles": "With two turns running from one role",
+    "repeated-roles": "Consecutive messages from one role",
     "shared-prompts": "In train, with a validation prompt",
     "benchmark": "With a benchmark's prompt",
 }
@@ -52,9 +52,6 @@ class Prepared:
     def __str__(self) -> str:
         return f"{self.folder} is up to date." if self.was_up_to_date else report(self.manifest, self.folder)
 
-    def __contains__(self, text: str) -> bool:
-        return text in str(self)
-
 
 def report(manifest: Manifest, out: Path) -> str:
     parts = [_reading(manifest), _counts(manifest, out), _findings(manifest), _sources(manifest), _tokens(manifest)]
@@ -91,8 +88,8 @@ def _counts(manifest: Manifest, out: Path) -> Lines:
         yield "Ties", f"{_listed(manifest['ties'])} (in files of their own; a recipe uses them with `ties: true`)"
     yield "Attributes", ", ".join(manifest.get("attributes", []))
     yield "Negated, since lower is better", ", ".join(manifest.get("negated", []))
-    yield "Verdicts", _listed(manifest.get("verdicts", {}))
-    yield "Commonest principles", _listed(dict(list(manifest.get("principles", {}).items())[:5]), quoted=True)
+    yield "Binary labels", _listed(manifest.get("verdicts", {}))
+    yield "Most frequent principles", _listed(dict(list(manifest.get("principles", {}).items())[:5]), quoted=True)
     yield "By strength", _listed(manifest["by_strength"])
     yield "Dropped, by strength", _listed(manifest["dropped_by_strength"])
     yield "Winner's position", _listed(audit.get("winner_position", {}))
@@ -118,15 +115,15 @@ def _findings(manifest: Manifest) -> Lines:
 
 
 def _sources(manifest: Manifest) -> Lines:
-    for name, own in manifest.get("by_source", {}).items():
-        facts = [_listed(own["splits"])]
-        if own["greatest_strength"]:
-            facts.append(f"strengths up to {own['greatest_strength']:g}")
-        if own["margin_scale"] != 1:
-            facts.append(f"margins multiplied by {own['margin_scale']:.3g}, to match the first source's")
-        if own["longer_wins"] is not None:
-            facts.append(f"the longer wins {own['longer_wins']:.1%}")
-        facts.append(_listed({finding: count for finding, count in own["findings"].items() if count}))
+    for name, audit in manifest.get("by_source", {}).items():
+        facts = [_listed(audit["splits"])]
+        if audit["greatest_strength"]:
+            facts.append(f"strengths up to {audit['greatest_strength']:g}")
+        if audit["margin_scale"] != 1:
+            facts.append(f"margins multiplied by {audit['margin_scale']:.3g}, to match the first source's")
+        if audit["longer_wins"] is not None:
+            facts.append(f"the longer wins {audit['longer_wins']:.1%}")
+        facts.append(_listed({finding: count for finding, count in audit["findings"].items() if count}))
         yield f"From {name}", "; ".join(filter(None, facts))
 
 

@@ -15,34 +15,28 @@ DEFAULT_SHARE = 0.05
 
 def assign_splits(entries: Sequence[Entry], options: Options) -> str:
     """Give every entry its split, and say how. Ties follow the decided pairs, and never change where those go."""
-    if options.split_like:
-        like = Path(options.split_like)
-        sides = {
-            prompt_key(record["prompt"]): split
-            for rows_of in (open_ties, open_split)
-            for split in SPLITS
-            for record in rows_of(like, split)
-        }
-        for entry in entries:
-            entry.split = sides.get(entry.prompt) or entry.split or "train"
-        return _given_split(f"the prompts held out in {like}", options)
-
     with_own_split = {entry.source for entry in entries if entry.split == "validation" and not entry.is_tie}
-    sides = {}
+    known = _splits_of(Path(options.split_like)) if options.split_like else {}
+    sides = dict(known)
     for entry in entries:
         if entry.source in with_own_split:
-            entry.split = entry.split or "train"
+            entry.split = known.get(entry.prompt) or entry.split or "train"
             if sides.get(entry.prompt) != "validation" and not entry.is_tie:
                 sides[entry.prompt] = entry.split
+    as_before = f"the prompts held out in {options.split_like}, and otherwise " if known else ""
     rest = [entry for entry in entries if entry.source not in with_own_split]
     if not rest:
-        return _given_split("the source's own", options)
+        if options.validation_share is not None:
+            raise UserError(f"{options.spell('validation_share')} has no effect: the data has its own split.")
+        return f"{as_before}the source's own"
 
     has_one_prompt = not sides and len({entry.prompt for entry in rest}) == 1
     groups = _groups_by_response(rest) if has_one_prompt else [entry.prompt for entry in rest]
     share = options.validation_share or DEFAULT_SHARE
-    decided = {group for group, entry in zip(groups, rest, strict=True) if not entry.is_tie} - sides.keys()
-    sides |= _drawn(decided, min(max(1, round(share * len(decided))), len(decided) - 1), options.seed)
+    decided = {group for group, entry in zip(groups, rest, strict=True) if not entry.is_tie}
+    at_least = 0 if any(known.get(group) == "validation" for group in decided) else 1
+    decided -= sides.keys()
+    sides |= _drawn(decided, min(max(at_least, round(share * len(decided))), len(decided) - 1), options.seed)
     only_tied = set(groups) - sides.keys()
     sides |= _drawn(only_tied, round(share * len(only_tied)), options.seed)
     for group, entry in zip(groups, rest, strict=True):
@@ -50,7 +44,17 @@ def assign_splits(entries: Sequence[Entry], options: Options) -> str:
     if has_one_prompt:
         return f"{share:.3g} of the rows, since all have one prompt, split off with seed {options.seed}"
     scope = " where a source had none" if with_own_split else ""
-    return f"{share:.3g} of the prompts, split off with seed {options.seed}{scope}"
+    return f"{as_before}{share:.3g} of the prompts, split off with seed {options.seed}{scope}"
+
+
+def _splits_of(folder: Path) -> dict[bytes, str]:
+    """Return the split of each prompt of a prepared folder."""
+    return {
+        prompt_key(record["prompt"]): split
+        for rows_of in (open_ties, open_split)
+        for split in SPLITS
+        for record in rows_of(folder, split)
+    }
 
 
 def _drawn(groups: Iterable[bytes], held_out: int, seed: int) -> dict[bytes, str]:
@@ -61,24 +65,14 @@ def _drawn(groups: Iterable[bytes], held_out: int, seed: int) -> dict[bytes, str
 
 def _groups_by_response(entries: Sequence[Entry]) -> list[bytes]:
     """Return each entry's group. Entries that share a response are one, unless that would join most of them."""
-    parents: dict[bytes, bytes] = {}
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def root(response: bytes) -> bytes:
-        while parents.setdefault(response, response) != response:
-            parents[response] = parents[parents[response]]
-            response = parents[response]
-        return response
-
+    joined = DisjointSet(response for entry in entries for response in entry.responses)
     for entry in entries:
-        roots = [root(response) for response in entry.responses]
-        parents |= dict.fromkeys(roots, min(roots))
-    groups = [root(entry.responses[0]) for entry in entries]
+        joined.merge(entry.responses[0], entry.responses[-1])
+    # The split is drawn by a group's name, which must not depend on the order of the rows.
+    names = {joined[name]: name for name in map(min, joined.subsets())}
+    groups = [names[joined[entry.responses[0]]] for entry in entries]
     if 2 * max(Counter(groups).values()) <= len(entries):
         return groups
     return [b"".join(sorted(entry.responses)) for entry in entries]
-
-
-def _given_split(how: str, options: Options) -> str:
-    if options.validation_share is not None:
-        raise UserError(f"--validation-share has no effect: the validation split is {how}. Leave it out.")
-    return how

@@ -12,8 +12,8 @@ from typing import IO
 from reward_recipes.chat.messages import text_of
 from reward_recipes.chat.spellings import normalize_messages, normalize_tools
 from reward_recipes.data.layouts.examples import Example, Record
-from reward_recipes.data.layouts.intake import Intake
 from reward_recipes.data.layouts.options import Options
+from reward_recipes.data.layouts.row_reader import RowReader
 from reward_recipes.data.prep import audit
 from reward_recipes.data.prep.audit import Entry
 from reward_recipes.data.prep.contamination import BenchmarkIndex
@@ -24,7 +24,7 @@ _MESSAGE_PARTS = ("prompt", "chosen", "rejected", "response")
 
 
 @dataclass
-class Ledger:
+class ExampleStore:
     spool: IO[bytes]  # the record of each entry, one to a line
     options: Options
     source_names: Sequence[str]
@@ -35,23 +35,26 @@ class Ledger:
     columns: dict[str, None] = field(default_factory=dict)  # of the decided rows, in order
     first: dict[str, str] = field(default_factory=dict)  # the beginning of each part of the first example
 
-    def add(self, example: Example, source: int) -> None:
+    def add(self, example: Example, source: int, is_prepared: bool) -> None:
+        """Store an example of source number `source`. The rows of a prepared mix keep the sources that they name."""
         if example.votes:
             self.ballots.append(example.votes)
         if example.dropped and not example.is_tie:
             self.dropped.append((example.rows, example.dropped))
             return
         record = example.record
-        has_own_strength = "strength" in record
+        has_source_strength = "strength" in record
         _normalize(record)
         if not example.is_tie:
             _set_margin(record, self.options)
-        if len(self.source_names) > 1:
+        if is_prepared and example.original and "source" in example.original:
+            record["source"] = example.original["source"]
+        elif len(self.source_names) > 1:
             record["source"] = self.source_names[source]
         if not example.is_tie:
             self.columns |= dict.fromkeys(record)
             self.first = self.first or _beginnings(record)
-        entry = audit.entry_for(example, source, self.benchmark, has_own_strength)
+        entry = audit.entry_for(example, source, self.benchmark, has_source_strength)
         entry.provenance = sys.intern(record.get("provenance", ""))
         entry.principle = sys.intern(record.get("principle", ""))
         if len(entry.responses) == 2 and entry.responses[0] == entry.responses[1]:
@@ -63,31 +66,31 @@ class Ledger:
         """Return the entries that have not been dropped: all, only the ties, or only the others."""
         return [entry for entry in self.entries if not entry.dropped and ties in (None, entry.is_tie)]
 
-    def accounts(self, intake: Intake, name: str) -> Record:
+    def accounts(self, reader: RowReader, name: str) -> Record:
         """Count rows kept and dropped. A row is kept if any of its examples is; otherwise its first reason counts."""
-        drops = self.dropped + [([row], reason) for row, reason in intake.left_out.items()]
+        drops = self.dropped + [([row], reason) for row, reason in reader.left_out.items()]
         drops += [(entry.rows, entry.dropped) for entry in self.entries if entry.dropped]
         kept_rows = {row for entry in self.kept() for row in entry.rows}
         reasons = {row: reason for rows, reason in reversed(drops) for row in rows if row not in kept_rows}
-        assert len(kept_rows) + len(reasons) == intake.rows, "a row was neither kept nor dropped"
+        assert len(kept_rows) + len(reasons) == reader.rows, "a row was neither kept nor dropped"
         dropped = dict(Counter(reasons.values()).most_common())
         for split in SPLITS:
             if not any(entry.split == split for entry in self.kept(ties=False)):
-                raise self._empty_split(f"The {split} split of {name}", intake, dropped)
+                raise self._empty_split(f"The {split} split of {name}", reader, dropped)
         return {
-            "rows": {"read": intake.rows, "kept": len(kept_rows), "dropped": dropped},
+            "rows": {"read": reader.rows, "kept": len(kept_rows), "dropped": dropped},
             "examples_dropped": dict(Counter(reason for _, reason in drops).most_common()),
             "dropped_by_strength": audit.by_strength(entry for entry in self.entries if entry.dropped),
         }
 
-    def _empty_split(self, subject: str, intake: Intake, dropped: dict[str, int]) -> UserError:
-        counts = [f"{intake.rows:,} rows read", *(f"{count:,} dropped as {why}" for why, count in dropped.items())]
+    def _empty_split(self, subject: str, reader: RowReader, dropped: dict[str, int]) -> UserError:
+        counts = [f"{reader.rows:,} rows read", *(f"{count:,} dropped as {why}" for why, count in dropped.items())]
         if ties := len(self.kept(ties=True)):
             counts.append(f"{ties:,} ties")
-        if intake.rejects:
-            fix = f"The first invalid row: {intake.rejects[0]['reason']}"
-        elif "split" in intake.read_as.values():
-            fix = "Correct the `split` column, or pass `--ignore split` to split by prompt instead."
+        if reader.rejects:
+            fix = f"The first invalid row: {reader.rejects[0]['reason']}"
+        elif "split" in reader.read_as.values():
+            fix = f"Correct the `split` column, or pass {self.options.spell('ignore', 'split')} to split by prompt."
         elif audit.LEAK in dropped:
             fix = "Name only the training file, so that validation is split off by prompt."
         else:
@@ -131,7 +134,7 @@ def _beginnings(record: Record) -> dict[str, str]:
     parts = [part for part in _MESSAGE_PARTS if part in record]
     texts = {part: audit.beginning(text_of(record[part][-1:], readable=True)) for part in parts}
     if isinstance(record.get("label"), bool):
-        texts["verdict"] = "yes" if record["label"] else "no"
+        texts["label"] = "yes" if record["label"] else "no"
     return texts
 
 
@@ -151,5 +154,5 @@ def _set_margin(record: Record, options: Options) -> None:
         record |= {"strength": options.default_strength, "margin": float(options.default_strength)}
     if options.margins and "strength" in record:
         if record["strength"] not in options.margins:
-            raise UserError(f"--margins has no entry for strength {record['strength']:g}. Give one for each strength.")
+            raise UserError(f"{options.spell('margins')} has no entry for strength {record['strength']:g}. Add one.")
         record["margin"] = float(options.margins[record["strength"]])
