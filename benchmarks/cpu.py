@@ -25,8 +25,7 @@ from benchmarks.synthetic import write_model, write_prepared, write_training_pai
 from reward_recipes.backends.hardware import GIB
 from reward_recipes.data import read_pairs
 from reward_recipes.errors import exit_on_user_error
-from reward_recipes.tokens.examples import tokenize_split, tokens_needed
-from reward_recipes.tokens.response_groups import response_groups_of
+from reward_recipes.tokens.examples import response_groups_of, tokenize_split, tokens_needed
 from reward_recipes.training.steps import Steps, cut_step
 
 SHORT_PARTS = ("training", "best", "openrlhf", "rankings", "regression", "justifier", "dpo", "scoring", "balance")

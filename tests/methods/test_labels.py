@@ -20,8 +20,7 @@ from reward_recipes import prepare
 from reward_recipes.chat.probes import PROBES, ProbeExample
 from reward_recipes.data.prepared import load_split, open_ties
 from reward_recipes.methods import hardening
-from reward_recipes.tokens.examples import TokenizedExample
-from reward_recipes.tokens.response_groups import response_groups_of
+from reward_recipes.tokens.examples import TokenizedExample, response_groups_of
 from reward_recipes.training.steps import Steps
 
 WORDS = ["What", "is", "good", "not", "the", "answer", "zebra", "you", "with"]

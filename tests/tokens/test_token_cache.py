@@ -51,7 +51,7 @@ def reference(folder, tokenizer, split="train"):
 
 def test_a_rerun_tokenises_nothing(prepared, tokenizer, monkeypatch):
     assert ids_of(prepared / "pairs", tokenizer) == reference(prepared / "pairs", tokenizer)
-    monkeypatch.setattr(examples, "encode", None)
+    monkeypatch.setattr(examples, "encode_for_reward", None)
     assert ids_of(prepared / "pairs", tokenizer) == reference(prepared / "pairs", tokenizer)
 
 

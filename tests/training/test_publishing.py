@@ -100,7 +100,7 @@ def test_validation_leaves_out_what_an_earlier_stage_was_trained_on(tmp_path, cl
     printed = cli("train", recipe("some", model_name_or_path=first, dataset=tmp_path / "some_data"))
     assert "validation: 4 of 8 rows kept; dropped 4 with a response that is trained on" in printed
     printed = cli("train", recipe("all", model_name_or_path=first, dataset=tmp_path / "all_data"))
-    assert "there is no verdict" in printed and "On validation" not in printed
+    assert "they prove nothing" in printed and "On validation" not in printed
 
 
 def test_the_published_weights_carry_their_own_scale_and_probe(cli, recipe, tmp_path, prepared):
@@ -116,7 +116,7 @@ def test_the_published_weights_carry_their_own_scale_and_probe(cli, recipe, tmp_
         (plain_rewards(folder, CONVERSATIONS) - np.mean(rewards)) / np.std(rewards), abs=1e-3
     )
     assert "Worst probe" not in printed  # so short a run pays for none, and gives the command
-    cli(*shlex.split(printed.partition("This does: reward-recipes")[2].splitlines()[0]))
+    cli(*shlex.split(printed.partition("To run it: reward-recipes")[2].splitlines()[0]))
 
     printed = cli("train", recipe("long", **ADAM, max_steps=75, eval_steps=75))
     (line,) = [line for line in printed.splitlines() if line.startswith("Worst probe")]

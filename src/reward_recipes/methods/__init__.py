@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.errors import UserError
 from reward_recipes.methods.binary import Binary
 from reward_recipes.methods.bradley_terry import BradleyTerry
 from reward_recipes.methods.dpo import Dpo
 from reward_recipes.methods.justifier.training import JustifierMethod
 from reward_recipes.methods.regression import Regression
 from reward_recipes.methods.rloo import Rloo
-from reward_recipes.models.source import find_model
 from reward_recipes.recipe import reading
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.scoring.implicit import ImplicitReward
+from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import PairJudge, Scorer
 from reward_recipes.training.method import Method
 
@@ -35,11 +33,7 @@ def method_for(recipe: Recipe) -> Method:
 def load_scorer(
     path: str | Path, implicit: bool = False, reference: str | Path | None = None, fast: bool = False, **loading: Any
 ) -> Scorer | PairJudge:
-    """Load a model as the method that trained it says, or as a DPO model if `implicit` or `reference` is given."""
-    metadata = find_model(path, None, loading.get("trust_remote_code", False)).metadata
-    if fast and (implicit or reference or not metadata.judge):
-        raise UserError(f"--fast is for a model that writes verdicts, and {path} gives rewards here. Leave it out.")
-    if implicit or reference:
-        return ImplicitReward.load(path, reference, **loading)
-    loading |= {"fast": True} if fast else {}
-    return METHODS.get(metadata.method or "", Method).load_scorer(path, **loading)
+    from importlib import import_module
+
+    options = LoadOptions(dpo=implicit, reference=reference, fast=fast, **loading)
+    return import_module("reward_recipes.scorers").load_scorer(path, options)

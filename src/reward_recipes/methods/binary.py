@@ -5,9 +5,9 @@ logit(Yes) - logit(No), so the head starts as the difference of those two rows o
 This follows RLBFF (arXiv 2509.21319). Rows that judge one response share all of its tokens.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,21 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import RewardConfig
 
-from reward_recipes.chat.messages import Conversation, ToolsList
+from reward_recipes.data.prepared import open_split
 from reward_recipes.models.foreign import yes_no_head
 from reward_recipes.models.source import ModelSource, is_decoder
+from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.stats.agreement import auc
+from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens.examples import Inputs, tokenize_split
-from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE, encode_with_principles
+from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE
 from reward_recipes.training.classifier import ClassifierTrainer
-from reward_recipes.training.method import Method, prepared_manifest, prepared_splits
+from reward_recipes.training.method import Method, prepared_splits
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs
+from reward_recipes.training.validation import Outcomes
 
 MOST_GROUPS = 8  # the most frequent principles, sources and subsets, for which accuracy is logged apart
 
@@ -35,60 +37,60 @@ MOST_GROUPS = 8  # the most frequent principles, sources and subsets, for which 
 @dataclass(frozen=True)
 class BinaryRecipe(Recipe):
     method: str = "binary"
-    principle: str = key(DEFAULT_PRINCIPLE, "What a row without its own is judged by, and the model's default")
+    principle: str = key(
+        DEFAULT_PRINCIPLE,
+        "The model's default, and that of rows without their own. If all rows have one principle, that one",
+    )
 
     trl_config = RewardConfig
     unused_keys = ("center_rewards_coefficient",)
 
 
 class BinaryTrainer(ClassifierTrainer):
-    recipe: BinaryRecipe
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.metadata = replace(self.metadata, principle=self.recipe.principle)
-
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         label, weight = self.targets(examples, outputs).unbind(dim=1)
         return weight.nan_to_num(1) * binary_cross_entropy_with_logits(outputs[:, 0], label, reduction="none")
 
+    def outcomes(self, outputs: Outputs) -> Outcomes:
+        labels = [example.target[0] == 1 for example in outputs]
+        correct = (self.rewards(outputs.values()).numpy() > 0) == labels
+        return Outcomes(list(outputs), correct.tolist(), labels)
+
     def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
-        rewards, labels = self.rewards(outputs.values()).numpy(), np.array([row.target[0] == 1 for row in outputs])
-        correct = (rewards > 0) == labels
-        metrics = {"accuracy": float(correct.mean())}
+        outcomes = self.outcomes(outputs)
+        metrics = {"accuracy": outcomes.accuracy}
         if not validating:
             return metrics
-        for group, _ in Counter(group for row in outputs for group in row.groups).most_common(MOST_GROUPS):
-            metrics[f"accuracy_{group}"] = float(correct.mean(where=[group in row.groups for row in outputs]))
+        labels = np.array(outcomes.labels)
+        metrics |= outcomes.accuracy_by_group(MOST_GROUPS)
         metrics["majority"] = float(max(labels.mean(), 1 - labels.mean()))
         if metrics["majority"] < 1:
-            by_length = auc(np.array([row.lengths[0] for row in outputs]), labels)
-            metrics |= {"auc": auc(rewards, labels), "length_auc": max(by_length, 1 - by_length)}
+            by_length = auc(np.array([example.lengths[0] for example in outputs]), labels)
+            metrics["auc"] = auc(self.rewards(outputs.values()).numpy(), labels)
+            metrics["length_auc"] = max(by_length, 1 - by_length)
         return metrics
 
     def good_responses(self) -> Iterable[dict[str, Any]]:
         return [row | {"chosen": row["response"]} for row in super().good_responses() if row["label"]]
-
-    def encode(self, conversations: Sequence[Conversation], tools: ToolsList) -> list[Ids]:
-        principles = [self.recipe.principle] * len(conversations)
-        return encode_with_principles(self.processing_class, conversations, principles, tools)
 
 
 class Binary(Method):
     recipe: BinaryRecipe
     recipe_class = BinaryRecipe
     trainer_class = BinaryTrainer
+    data_kind = "binary"
     description = "binary labels"
 
-    def fingerprints(self) -> dict[str, str]:
-        return {"dataset": prepared_manifest(self.recipe, "dataset", "binary")["fingerprint"]}
+    def principle(self, source: ModelSource, rules: DataRules) -> str:
+        """Unless the recipe names one, a model that is trained on a single principle has that as its default."""
+        if self.recipe.principle != DEFAULT_PRINCIPLE or not rules.keeps_principle:
+            return self.recipe.principle
+        principles = (row.get("principle") for row in open_split(Path(self.recipe.dataset), "train"))
+        first = next(principles)
+        return first if first and all(principle == first for principle in principles) else DEFAULT_PRINCIPLE
 
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        columns: dict[str, Any] = {
-            "sides": ["response"],
-            "targets": ["label", "weight"],
-            "principle": self.recipe.principle,
-        }
+    def load_data(self, tokenizer: Any, position_limit: float, principle: str | None) -> Inputs:
+        columns: dict[str, Any] = {"sides": ["response"], "targets": ["label", "weight"], "principle": principle}
         splits = {
             name: tokenize_split(rows, tokenizer, self.recipe.max_length, where, **columns)
             for name, rows, where in prepared_splits(self.recipe, "binary")
@@ -96,10 +98,19 @@ class Binary(Method):
         return Inputs(tokenizer, splits)
 
     def initial_head(self, source: ModelSource, tokenizer: Any) -> dict[str, torch.Tensor] | None:
-        return yes_no_head(source, tokenizer) if is_decoder(source.config) else None
+        """`head_init_std` asks for a random head instead."""
+        can_answer = is_decoder(source.config) and self.recipe.head_init_std is None
+        return yes_no_head(source, tokenizer) if can_answer else None
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if not any(example.principle == inputs.principle for example in inputs.splits["train"].examples):
+            yield (
+                f"No training row has the model's default principle, `{inputs.principle}`. Set `principle` to one of "
+                "the data's, or name one whenever you score."
+            )
 
     def headline(self, metrics: dict[str, float]) -> str:
-        line = f"{super().headline(metrics)}. The commoner answer alone gets {metrics['majority']:.1%}"
+        line = f"{super().headline(metrics)}. Majority-class baseline: {metrics['majority']:.1%}"
         if "auc" in metrics:
             line += f". AUC {metrics['auc']:.3f}, and by length {metrics['length_auc']:.3f}"
         return line

@@ -16,6 +16,7 @@ from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs
+from reward_recipes.training.validation import Outcomes
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,19 @@ class BradleyTerryTrainer(ClassifierTrainer):
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         chosen, rejected = outputs.view(-1, 2).unbind(dim=1)
-        difference = chosen - rejected
-        if self.recipe.length_debias:
-            # Add the reward gap that length alone predicts, so that the model does not learn it.
-            ratios = torch.tensor([_log_length_ratio(pair) for pair in examples])
-            length_gap = self.recipe.length_debias * self.length_slope * ratios
-            difference = difference + length_gap.to(difference.device, non_blocking=difference.is_cuda)
-        losses = pair_losses(self.recipe.loss, difference, self.targets(examples, outputs))
-        if self.args.center_rewards_coefficient:
-            losses = losses + self.args.center_rewards_coefficient * (chosen + rejected) ** 2
+        losses = pair_losses(self.recipe.loss, chosen - rejected, self.targets(examples, outputs))
+        if self.recipe.center_rewards_coefficient:
+            losses = losses + self.recipe.center_rewards_coefficient * (chosen + rejected) ** 2
         return losses
+
+    def training_losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
+        """Add the difference in reward that length alone predicts, so that the model does not learn it."""
+        if self.recipe.length_debias:
+            ratios = torch.tensor([_log_length_ratio(pair) for pair in examples])
+            gap = self.recipe.length_debias * self.length_slope * ratios
+            shifts = torch.stack([gap / 2, -gap / 2], dim=1)  # they leave a pair's summed rewards as they are
+            outputs = outputs + shifts.view_as(outputs).to(outputs.device, non_blocking=outputs.is_cuda)
+        return self.losses(examples, outputs)
 
     @cached_property
     def length_slope(self) -> float:
@@ -51,20 +55,23 @@ class BradleyTerryTrainer(ClassifierTrainer):
         pairs = [pair for pair in self.examples_of("train") if not pair.is_tie]
         return fit_weights(np.array([[_log_length_ratio(pair)] for pair in pairs]))[0]
 
+    def outcomes(self, outputs: Outputs) -> Outcomes:
+        return Outcomes(list(outputs), [bool(chosen > rejected) for chosen, rejected in outputs.values()])
+
     def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
-        pairs, rewards = list(outputs), torch.cat(list(outputs.values())).view(-1, 2)
+        pairs = list(outputs)
+        rewards = torch.cat(list(outputs.values())).view(-1, 2)
         differences = rewards[:, 0] - rewards[:, 1]
         correct = (differences > 0).double()  # equal rewards are wrong
         metrics = {"accuracy": correct.mean(), "ties": (differences == 0).sum(), "margin": differences.mean()}
         metrics |= {"min_reward": rewards.min(), "mean_reward": rewards.mean(), "max_reward": rewards.max()}
-        if not validating:
-            return {name: value.item() for name, value in metrics.items()}
-        losses = self.losses(pairs, rewards)
-        for name, strengths in strength_bins(pair.strength for pair in pairs).items():
-            members = torch.tensor([pair.strength in strengths for pair in pairs])
-            metrics[f"accuracy_strength_{name}"] = correct[members].mean()
-            metrics[f"loss_strength_{name}"] = losses[members].mean()
-        return {name: value.item() for name, value in metrics.items()} | self.pair_metrics(pairs, correct.tolist())
+        if validating:
+            losses = self.losses(pairs, rewards)
+            for name, strengths in strength_bins(pair.strength for pair in pairs).items():
+                members = torch.tensor([pair.strength in strengths for pair in pairs])
+                metrics[f"accuracy_strength_{name}"] = correct[members].mean()
+                metrics[f"loss_strength_{name}"] = losses[members].mean()
+        return {name: value.item() for name, value in metrics.items()}
 
 
 class BradleyTerry(PairwiseMethod):

@@ -17,7 +17,6 @@ from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Workload
-from reward_recipes.scoring.implicit import ImplicitReward
 from reward_recipes.storage.outputs import read_versioned, write_versioned
 from reward_recipes.tokens.examples import Inputs, TokenizedExample
 from reward_recipes.tokens.prefixes import Ids
@@ -25,6 +24,7 @@ from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import REFERENCE, VERSION
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer, gather_outputs
+from reward_recipes.training.validation import Outcomes
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,24 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
 
     def __init__(self, model: Any, args: DPOConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
         self.reference: dict[TokenizedExample, list[float]] = {}
-        self.reader, start = ResponseLogprobs(model, args.device), plan.source
+        self.logprobs = ResponseLogprobs(model, args.device)
         args.precompute_ref_log_probs = not plan.recipe.use_peft  # or TRL would load a second model
         super().__init__(model, args, method, plan, inputs)
-        self.metadata = replace(self.metadata, reference=start.lasting_name, reference_revision=start.revision)
-        self.metadata = replace(self.metadata, reference_fingerprint=start.fingerprint())
+        self.metadata = replace(
+            self.metadata,
+            reference=plan.source.lasting_name,
+            reference_revision=plan.source.revision,
+            reference_fingerprint=plan.source.fingerprint(),
+        )
 
     def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
         """Return the fields of `ResponseSums` as columns: (responses, 5)."""
         sequences = [ids for example in examples for ids in example.sequences]
         starts = [example.start for example in examples for _ in example.sequences]
-        return torch.stack(self.reader.sums(model, sequences, starts, self.packed), dim=1)
+        return torch.stack(self.logprobs.sums(model, sequences, starts, self.packed), dim=1)
 
     def final_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
-        return self.reader.last_states(model, sequences, packed)
+        return self.logprobs.last_states(model, sequences, packed)
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         chosen, rejected = self._rewards(examples, outputs).unbind(dim=1)
@@ -88,8 +92,12 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
             metrics |= {f"{name}/chosen": chosen, f"{name}/rejected": rejected}
         margins = rewards[:, 0] - rewards[:, 1]
         metrics |= dict.fromkeys(("rewards/accuracies", "accuracy"), (margins > 0).double().mean())
-        by_pair = self.pair_metrics(list(outputs), (margins > 0).tolist()) if validating else {}
-        return {name: value.item() for name, value in (metrics | {"rewards/margins": margins.mean()}).items()} | by_pair
+        metrics["rewards/margins"] = margins.mean()
+        return {name: value.item() for name, value in metrics.items()}
+
+    def outcomes(self, outputs: Outputs) -> Outcomes:
+        chosen, rejected = self._rewards(list(outputs), torch.cat(list(outputs.values()))).unbind(dim=1)
+        return Outcomes(list(outputs), (chosen > rejected).tolist())
 
     def _rewards(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         """Return β times the log-ratio to the reference: (pairs, 2)."""
@@ -139,7 +147,3 @@ class Dpo(PairwiseMethod):
     @property
     def description(self) -> str:
         return f"the {self.recipe.loss} DPO loss"
-
-    @staticmethod
-    def load_scorer(path: str | Path, **loading: Any) -> ImplicitReward:
-        return ImplicitReward.load(path, **loading)

@@ -19,11 +19,12 @@ from reward_recipes.methods.pairwise import fit_weights
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.tokens.examples import Inputs, TokenizedExample, tokenize_split
+from reward_recipes.tokens.examples import Inputs, TokenizedExample, row_digest, tokenize_split
 from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.method import Method, prepared_manifest, prepared_splits
 from reward_recipes.training.steps import MicroBatch, by_prompt
 from reward_recipes.training.trainer import Outputs
+from reward_recipes.training.validation import Outcomes
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,12 @@ class RegressionTrainer(ClassifierTrainer):
 
     def __init__(self, model: Any, args: RewardConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
         super().__init__(model, args, method, plan, inputs)
-        attributes, given = method.head_labels, self.recipe.attribute_weights
-        start = plan.source.metadata
-        means = np.nanmean([example.target for example in self.inputs.splits["train"].examples], axis=0).tolist()
-        offsets = start.offsets if start.attributes == attributes else means
-        weights = [given.get(name, 0.0) if isinstance(given, dict) else 1.0 for name in attributes]
+        attributes = method.head_labels
+        offsets = plan.source.metadata.offsets
+        if plan.source.metadata.attributes != attributes:
+            offsets = np.nanmean([example.target for example in inputs.splits["train"].examples], axis=0).tolist()
+        table = self.recipe.attribute_weights
+        weights = [table.get(name, 0.0) if isinstance(table, dict) else 1.0 for name in attributes]
         self.metadata = replace(self.metadata, attributes=attributes, offsets=offsets, weights=weights)
 
     def shuffled_together(self) -> list[list[TokenizedExample]]:
@@ -89,46 +91,62 @@ class RegressionTrainer(ClassifierTrainer):
         ratings = np.array([example.target for example in rated])
         metrics = {}
         for name, estimates, labels in zip(self.metadata.attributes, predicted.T, ratings.T, strict=True):
-            estimates, labels = estimates[~np.isnan(labels)], labels[~np.isnan(labels)]
+            is_rated = ~np.isnan(labels)
+            estimates, labels = estimates[is_rated], labels[is_rated]
             if len(labels):
                 metrics[f"mse_{name}"] = float(np.mean((estimates - labels) ** 2))
             if len(labels) and estimates.std() and labels.std():
                 metrics[f"correlation_{name}"] = float(np.corrcoef(estimates, labels)[0, 1])
-
-        pairs, differences = self._pairs(outputs)
         if self.recipe.attribute_weights == "fit":
-            self.metadata = replace(self.metadata, weights=fit_weights(differences))
-        if len(differences):
-            correct = differences @ self.metadata.weights > 0
-            metrics |= {"accuracy": float(np.mean(correct)), **self.pair_metrics(pairs, correct.tolist())}
+            pairs = self.inputs.splits["validation_pairs"].examples
+            self.metadata = replace(self.metadata, weights=_fit_weights(pairs, outputs))
         return metrics
 
-    def _pairs(self, outputs: Outputs) -> tuple[list[TokenizedExample], np.ndarray]:
-        """Return `validation_pairs`, or else pairs of differently rated responses, and better minus worse outputs."""
-        split = self.inputs.splits.get("validation_pairs")
-        if split:
-            return split.examples, np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in split.examples])
-        pairs, rows, weights = [], [], np.array(self.metadata.weights)
-        for group in by_prompt(self.inputs.splits["validation"].examples):
+    def outcomes(self, outputs: Outputs) -> Outcomes | None:
+        """Judge `validation_pairs` if they are among the outputs, and otherwise differently rated responses."""
+        pairs = {example: rows for example, rows in outputs.items() if len(example.sequences) == 2}
+        pairs = pairs or self._rated_pairs(outputs)
+        if not pairs:
+            return None
+        chosen, rejected = self.rewards(pairs.values()).view(-1, 2).unbind(dim=1)
+        return Outcomes(list(pairs), (chosen > rejected).tolist())
+
+    def _rated_pairs(self, outputs: Outputs) -> Outputs:
+        """Pair each two responses to a prompt whose weighted ratings differ, the better one first."""
+        weights = np.array(self.metadata.weights)
+        pairs = {}
+        for group in by_prompt(list(outputs)):
             for first, second in combinations(group, 2):
-                lead = (np.subtract(first.target, second.target) * weights)[weights != 0].sum()
-                if abs(lead) > 1e-9:  # false where a rating is missing
-                    better, worse = (first, second) if lead > 0 else (second, first)
-                    sequences, lengths = better.sequences + worse.sequences, better.lengths + worse.lengths
-                    pairs.append(replace(better, sequences=sequences, lengths=lengths))
-                    rows.append((outputs[better] - outputs[worse])[0].numpy())
-        return pairs, np.array(rows)
+                difference = (np.subtract(first.target, second.target) * weights)[weights != 0].sum()
+                if abs(difference) > 1e-9:  # false where a rating is missing
+                    better, worse = (first, second) if difference > 0 else (second, first)
+                    pair = replace(
+                        better,
+                        sequences=better.sequences + worse.sequences,
+                        lengths=better.lengths + worse.lengths,
+                        digest=row_digest(better.responses + worse.responses),
+                    )
+                    pairs[pair] = torch.cat([outputs[better], outputs[worse]])
+        return pairs
+
+
+def _fit_weights(pairs: list[TokenizedExample], outputs: Outputs) -> list[float]:
+    return fit_weights(np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in pairs]))
 
 
 class Regression(Method):
     recipe: RegressionRecipe
     recipe_class = RegressionRecipe
     trainer_class = RegressionTrainer
+    data_kind = "ratings"
     description = "regression on ratings"
 
     def fingerprints(self) -> dict[str, str]:
-        kinds = {"dataset": "ratings"} | ({"validation_pairs": "pairs"} if self.recipe.validation_pairs else {})
-        return {name: prepared_manifest(self.recipe, name, kind)["fingerprint"] for name, kind in kinds.items()}
+        fingerprints = super().fingerprints()
+        if self.recipe.validation_pairs:
+            manifest = prepared_manifest(self.recipe, "validation_pairs", "pairs")
+            fingerprints["validation_pairs"] = manifest["fingerprint"]
+        return fingerprints
 
     @cached_property
     def head_labels(self) -> list[str]:
@@ -144,35 +162,31 @@ class Regression(Method):
             raise UserError("Several attributes need `attribute_weights` to make one reward: a table, or `fit`.")
         return attributes
 
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
-        attributes, splits = self.head_labels, {}
-        for name, rows, where in prepared_splits(self.recipe, "ratings"):
-            split = tokenize_split(rows, tokenizer, self.recipe.max_length, where, ["response"], attributes)
+    def load_data(self, tokenizer: Any, position_limit: float, principle: str | None) -> Inputs:
+        recipe = self.recipe
+        splits = {}
+        for name, rows, where in prepared_splits(recipe, "ratings"):
+            split = tokenize_split(rows, tokenizer, recipe.max_length, where, ["response"], self.head_labels)
             split = split.without(lambda example: np.isnan(example.target).all(), "without a rating")
             splits[name] = split.not_empty(where, "Choose other `attributes`.")
         table = np.array([example.target for example in splits["train"].examples])  # (responses, attributes)
-        for name, ratings in zip(attributes, table.T, strict=True):
+        for name, ratings in zip(self.head_labels, table.T, strict=True):
             if np.isnan(ratings).all():
-                raise UserError(
-                    f"No training row of {self.recipe.dataset} rates `{name}`. Leave it out of `attributes`."
-                )
-        if self.recipe.validation_pairs:
-            folder, where = (
-                Path(self.recipe.validation_pairs),
-                f"The validation split of {self.recipe.validation_pairs}",
-            )
-            prepared_manifest(self.recipe, "validation_pairs", "pairs")
-            pairs = (
-                pairs_to_tune_on(folder) if self.recipe.attribute_weights == "fit" else open_split(folder, "validation")
-            )
-            splits["validation_pairs"] = tokenize_split(pairs, tokenizer, self.recipe.max_length, where)
+                raise UserError(f"No training row of {recipe.dataset} rates `{name}`. Leave it out of `attributes`.")
+        if recipe.validation_pairs:
+            prepared_manifest(recipe, "validation_pairs", "pairs")
+            folder = Path(recipe.validation_pairs)
+            pairs = pairs_to_tune_on(folder) if recipe.attribute_weights == "fit" else open_split(folder, "validation")
+            where = f"The validation split of {folder}"
+            splits["validation_pairs"] = tokenize_split(pairs, tokenizer, recipe.max_length, where)
         return Inputs(tokenizer, splits)
 
     def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
         yield from super().launch_problems(plan, inputs)
-        start, rated = plan.source, plan.source.metadata.attributes
-        if (rated or start.adapter) and rated != self.head_labels:
-            yield f"{start.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
+        source = plan.source
+        rated = source.metadata.attributes
+        if (rated or source.adapter) and rated != self.head_labels:
+            yield f"{source.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
 
     def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
         if plan.source.has_head and not plan.source.metadata.attributes:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -29,10 +30,11 @@ from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative, key
 from reward_recipes.recipe.recipe import Recipe, Workload
 from reward_recipes.scoring.invalid import fill_invalid
+from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.storage.outputs import as_code, write_lines
 from reward_recipes.tokens.encoding import TemplateRefusal, encode
 from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample
-from reward_recipes.tokens.omissions import losses
+from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.resumable import CheckpointingMixin
 from reward_recipes.training.saving.run_folder import COMPLETIONS, EVERYTHING
@@ -58,7 +60,14 @@ class RlooRecipe(Recipe):
     trl_defaults = TRL_DEFAULTS | {"num_generations": 4}
     trains_policy = True
     best_metrics = ("reward",)
-    unused_keys = ("packing", "torch_compile", "train_sampling_strategy", "data_seed", "dataloader_drop_last")
+    unused_keys = (
+        "packing",
+        "torch_compile",
+        "train_sampling_strategy",
+        "data_seed",
+        "dataloader_drop_last",
+        "validation_sets",
+    )
     refused_keys = {
         "It would round the weights that are being trained. Use `use_vllm`.": (
             "use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged"
@@ -92,7 +101,7 @@ def _prompt_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
     """Return the validation rows, then the training rows. A file is split by a hash, whatever the order of its rows."""
     if not path.is_file():
         return {name: load_split(path, name) for name in ("validation", "train")}
-    rows: list[dict[str, Any]] = [{"prompt": prompt, "tools": row.get("tools")} for row, prompt in read_prompts(path)]
+    rows: list[dict[str, Any]] = [row | {"prompt": prompt} for row, prompt in read_prompts(path)]
     keys = sorted({prompt_key(row["prompt"]) for row in rows})
     if len(keys) < 2:
         raise UserError(f"{path} has {len(keys)} different prompts. Give it two or more: one is held out.")
@@ -110,8 +119,8 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
             raise UserError("The ranks' cards differ, and so would their batches. Set `micro_batch_tokens`.")
         self.idle_steps = 0
         with without_zero3():  # each rank scores alone, with a full copy
-            loading = {"device": str(args.device), "trust_remote_code": plan.recipe.trust_remote_code}
-            self.scorer = Rewards(plan.recipe.reward_model, loading).load()
+            options = LoadOptions(device=str(args.device), trust_remote_code=plan.recipe.trust_remote_code)
+            self.scorer = Rewards(plan.recipe.reward_model, options).load()
         data = {"train_dataset": _dataset(inputs, "train"), "eval_dataset": _dataset(inputs, "validation")}
         super().__init__(model, args, method, plan, inputs, reward_funcs=self.reward, **data)
         for setting, value in PLAIN_SAMPLING.items():
@@ -227,10 +236,10 @@ class Rloo(Method):
         path = Path(self.recipe.dataset)
         dataset = file_fingerprint(path) if path.is_file() else read_manifest(path)["fingerprint"]
         EVERYTHING.check_inputs(Path(self.recipe.output_dir), [Path(str(self.recipe.reward_model))])
-        rewards = Rewards(str(self.recipe.reward_model), {"trust_remote_code": self.recipe.trust_remote_code})
+        rewards = Rewards(str(self.recipe.reward_model), LoadOptions(trust_remote_code=self.recipe.trust_remote_code))
         return {"dataset": dataset, "reward_model": rewards.identity}
 
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+    def load_data(self, tokenizer: Any, position_limit: float, principle: str | None) -> Inputs:
         """Take each prompt of a prepared folder or a file once. No prompt is in both splits."""
         path = Path(self.recipe.dataset)
         longest = min(self.recipe.max_length, position_limit) - self.recipe.max_completion_length
@@ -239,7 +248,11 @@ class Rloo(Method):
         seen: dict[bytes, str] = {}
         for name, rows in _prompt_rows(path).items():
             where = f"The {name} split of {path}"
-            examples, dropped, lost = [], Counter[str](), Counter[str]()
+            if any(row.get("weight") not in (None, 1) for row in rows):
+                raise UserError(f"{where} has weights, and RLOO counts every prompt once. Give it data without them.")
+            examples = []
+            dropped = Counter[str]()
+            rows_without_part = Counter[str]()
             try:
                 encoded = encode(tokenizer, [row["prompt"] for row in rows], generation_prompt=True)
             except TemplateRefusal as refusal:
@@ -256,13 +269,19 @@ class Rloo(Method):
                     examples.append(TokenizedExample((ids,), (), len(prompts)))
                     prompts.append(row["prompt"])
                     seen[prompt] = name
-                    lost.update(losses(tokenizer, with_response(row["prompt"], ""), None, markers=()))
+                    rows_without_part.update(
+                        dropped_parts(tokenizer, with_response(row["prompt"], ""), None, markers=())
+                    )
             fix = "Add prompts, raise `max_length` or lower `max_completion_length`."
-            splits[name] = Split(examples, dict(dropped), dict(lost)).not_empty(where, fix)
+            splits[name] = Split(examples, dict(dropped), dict(rows_without_part)).not_empty(where, fix)
         return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
 
     def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        size, samples, ranks = self.recipe.global_batch_size, self.recipe.num_generations, plan.hardware.ranks
+        if self.recipe.use_vllm and not find_spec("vllm"):
+            yield '`use_vllm` needs vLLM: run `pip install "trl[vllm]"`, or remove the key.'
+        size = self.recipe.global_batch_size
+        samples = self.recipe.num_generations
+        ranks = plan.hardware.ranks
         if size * samples % ranks:
             yield f"{size} prompts × {samples} samples do not divide among {ranks} ranks. Change `global_batch_size`."
         prompts = len(inputs.splits["train"].examples)

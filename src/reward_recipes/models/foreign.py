@@ -9,7 +9,7 @@ import transformers
 
 from reward_recipes.errors import UserError, warn
 from reward_recipes.models.head_kinds import HeadKind
-from reward_recipes.models.source import ModelSource, find_model, is_decoder
+from reward_recipes.models.source import TRUST_ADVICE, ModelSource, find_model, is_decoder
 from reward_recipes.models.tokenizer import read_tokenizer
 
 SCORED = "Score it with its authors' code, and give the result to `eval --scored`."
@@ -46,7 +46,7 @@ def find_reward_model(
         source = replace(source, answer_ids=answer_ids(read_tokenizer(source)))
     if not source.has_head:
         raise random_head(source)
-    return replace(source, metadata=replace(source.metadata, principle=principle)) if principle else source
+    return replace(source, metadata=source.metadata.for_principle(principle)) if principle else source
 
 
 def check_head_is_known(source: ModelSource) -> None:
@@ -55,10 +55,11 @@ def check_head_is_known(source: ModelSource) -> None:
         raise random_head(source)
     if source.has_own_forward and not source.trust_remote_code:
         name = source.config.architectures[0]
-        fix = "pass --trust-remote-code (in a recipe, `trust_remote_code: true`)"
         if not hasattr(transformers, name):
-            raise UserError(f"{source.name} computes its rewards in its own class, {name}. Read that code, and {fix}.")
-        warn(f"{source.name} comes with its own {name}, and Transformers' is used instead. If they differ, {fix}.")
+            raise UserError(
+                f"{source.name} computes its rewards in its own class, {name}. Read it, and {TRUST_ADVICE}."
+            )
+        warn(f"{source.name} comes with its own {name}, and Transformers' is used. If they differ, {TRUST_ADVICE}.")
 
 
 def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError:

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from statistics import fmean, pstdev
+from typing import Any, Self
 
 import transformers
 from transformers import AutoConfig
@@ -22,6 +25,8 @@ from reward_recipes.storage.outputs import read_versioned, write_versioned
 
 METADATA_FILE = "reward_model.json"
 METADATA_VERSION = 1
+FEWEST_REWARDS_FOR_A_SCALE = 5
+TRUST_ADVICE = "pass --trust-remote-code (in a recipe, `trust_remote_code: true`)"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_PREFIX = "base_model.model."
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
@@ -49,7 +54,38 @@ class RewardModelMetadata:
     principle: str | None = None  # for a model that is asked about a principle: the one to ask about by default
     reward_mean: float | None = None  # of the rewards of the validation responses
     reward_deviation: float | None = None
+    principle_scales: dict[str, list[float]] | None = None  # those two for each principle that has enough rewards
     bias: float = 0.0  # added to every reward: that of an exported head, which Transformers' class cannot hold
+
+    def with_scale(self, rewards: Sequence[float], principles: Sequence[str | None] = ()) -> Self:
+        """Record the mean and standard deviation of validation rewards, in all and for each principle.
+
+        Args:
+            rewards: One for each distinct text. With none, the model has no scale.
+            principles: The one that each text asks about.
+        """
+        if not rewards:
+            return replace(self, reward_mean=None, reward_deviation=None, principle_scales=None)
+        by_principle = defaultdict(list)
+        for principle, reward in zip(principles, rewards, strict=False):
+            by_principle[principle].append(reward)
+        enough = min(FEWEST_REWARDS_FOR_A_SCALE, len(rewards))
+        scales = {
+            name: [fmean(group), pstdev(group)] for name, group in by_principle.items() if name and len(group) >= enough
+        }
+        return replace(
+            self,
+            reward_mean=fmean(rewards),
+            reward_deviation=pstdev(rewards) or None,
+            principle_scales=scales if self.principle else None,
+        )
+
+    def for_principle(self, principle: str) -> Self:
+        """Return it for a model that is asked about this principle alone. Another one's scale would be wrong."""
+        if self.principle_scales is None and principle == self.principle:
+            return self
+        mean, std = (self.principle_scales or {}).get(principle, (None, None))
+        return replace(self, principle=principle, reward_mean=mean, reward_deviation=std)
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / METADATA_FILE, METADATA_VERSION, asdict(self))
@@ -241,6 +277,7 @@ def find_model(name: str | Path, revision: str | None = None, trust_remote_code:
     """Return what a folder or a hub id holds. Only its small files are downloaded."""
     name, folder = str(name), Path(name).expanduser()
     if folder.is_dir():
+        _check_is_finished(folder)
         name, revision = str(folder), None
     else:
         folder = hub.fetch_snapshot(
@@ -259,6 +296,8 @@ def find_model(name: str | Path, revision: str | None = None, trust_remote_code:
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
+        if not trust_remote_code and "AutoConfig" in read_json(folder / "config.json").get("auto_map", ()):
+            raise UserError(f"{name} comes with its own code. Read that code, and {TRUST_ADVICE}.") from None
         raise UserError(f"Cannot read the config of {name}: {error}") from None
     return ModelSource(name, revision, folder, config, metadata, trust_remote_code=trust_remote_code)
 
@@ -297,9 +336,20 @@ def _find_base(
     return base
 
 
+def _check_is_finished(folder: Path) -> None:
+    """Refuse a run that is stopped or still going. Any model in its folder is the one that it is to replace."""
+    try:
+        is_finished = read_versioned(folder / "run.json", 1).get("finished", True)
+    except UserError:
+        return  # there is none, or it is another program's
+    if not is_finished:
+        message = f"The run in {folder} has not finished. Rerun its command without --overwrite, or name a checkpoint."
+        if (folder / "config.json").exists():
+            message += " The model beside them is the earlier run's. To use that, copy the folder without run.json."
+        raise UserError(message)
+
+
 def _no_model(folder: Path) -> UserError:
-    if (folder / "run.json").exists():
-        return UserError(f"The run in {folder} has not finished. Rerun its command, or name one of its checkpoints.")
     inside = [path.parent for name in ("config.json", ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")]
     hint = f" {max(inside, key=lambda path: path.stat().st_mtime)} does: name that." if inside else ""
     return UserError(f"{folder} holds no model: it has neither config.json nor {ADAPTER_CONFIG}.{hint}")

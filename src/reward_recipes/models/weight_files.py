@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -116,6 +118,15 @@ def hash_of_samples(path: Path) -> bytes:
             file.seek(start)
             digest.update(file.read(4096))
     return digest.digest()
+
+
+def apply_umask(folder: Path) -> None:
+    """Give the weights in `folder` the mode of any other new file. safetensors lets only their owner read them."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # some file systems have no modes
+            path.chmod(0o666 & ~umask)
 
 
 @cache

@@ -1,5 +1,6 @@
 """A recipe file and `--key value` overrides to a checked Recipe."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,31 +17,53 @@ REQUIRED = ("model_name_or_path", "dataset", "output_dir")
 TEXT_KEYS = ("pad_token", "run_name", "model_revision")  # whose values are never lists or numbers
 _LAX = ConfigDict(coerce_numbers_to_str=True)
 
-
-def read_recipe(methods: Mapping[str, type[Recipe]], path: Path, arguments: Sequence[str] = ()) -> Recipe:
-    return recipe_from(methods, read_yaml(path), dict(parse_overrides(arguments, _path_keys(methods))), str(path))
+Recipes = Mapping[str, type[Recipe]]
 
 
-def _path_keys(methods: Mapping[str, type[Recipe]]) -> set[str]:
-    return {key for method in methods.values() for key in method.path_keys()}
+def read_recipe(methods: Recipes, path: Path, arguments: Sequence[str] = ()) -> Recipe:
+    path_keys = {key for method in methods.values() for key in method.path_keys()} - {"validation_sets"}
+    return recipe_from(methods, read_yaml(path), dict(parse_overrides(arguments, path_keys)), str(path))
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    renamed = {ALIASES.get(key, key): value for key, value in settings.items() if key != "launch"}
-    return {key: str(value) if isinstance(value, Path) else value for key, value in renamed.items()}
+    """Give each key its one name, and each path as text."""
+    if not isinstance(settings.get("dataset"), str | int | float | os.PathLike | None):
+        raise UserError(
+            f"`dataset` is a {type(settings['dataset']).__name__}, and training reads a prepared folder. "
+            "In Python, pass `dataset=prepare(data, FOLDER)`."
+        )
+    return {ALIASES.get(key, key): _paths_as_text(value) for key, value in settings.items() if key != "launch"}
 
 
-def recipe_from(
-    methods: Mapping[str, type[Recipe]], written: dict[str, Any], overrides: dict[str, Any], subject: str
-) -> Recipe:
-    """Return an instance of the class that the `method` key names. The first of `methods` is the default."""
-    written, overrides, path_keys = _plain(written), _plain(overrides), _path_keys(methods)
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _paths_as_text(item) for name, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _with_home_expanded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_home_expanded(item) for name, item in value.items()}
+    return str(Path(value).expanduser()) if value.startswith("~/") else value
+
+
+def recipe_from(methods: Recipes, written: dict[str, Any], overrides: dict[str, Any], subject: str) -> Recipe:
+    """Check a recipe's keys, and refuse all of their problems in one message.
+
+    Args:
+        methods: The recipe class of each method. The first is the default.
+        written: The keys of the file.
+        overrides: The keys of the command line, which win.
+        subject: What the message calls the recipe.
+    """
+    written = _plain(written)
+    overrides = _plain(overrides)
     method = methods.get(str((written | overrides).get("method")), next(iter(methods.values())))
     values, problems = _convert_all(written | overrides, methods, method)
     problems += [f"`{key}` is missing. Add it." for key in REQUIRED if not values.get(key)]
     if written.get("overwrite"):
         problems.append("`overwrite` in a recipe would discard its checkpoints at every start. Pass --overwrite once.")
-    values |= {key: str(Path(values[key]).expanduser()) for key in path_keys if values.get(key, "").startswith("~/")}
+    values |= {key: _with_home_expanded(values[key]) for key in method.path_keys() if key in values}
 
     _imply_strategies(values, method)
     for key in list(values):
@@ -55,15 +78,12 @@ def recipe_from(
                 settings = " or ".join(f"`{switch}: {str(value).lower()}`" for value in needed)
                 problems.append(f"`{key}` takes effect only with {settings}. Set that, or remove it.")
             del values[key]
-    own = {key: values.pop(key) for key in method.own_keys() if key in values}
-    recipe = method(**own, upstream=values)
+    recipe = method().with_keys(values)
     raise_together([*problems, *_conflicts(recipe), *recipe.problems()], subject)
     return recipe
 
 
-def _convert_all(
-    settings: dict[str, Any], methods: Mapping[str, type[Recipe]], method: type[Recipe]
-) -> tuple[dict[str, Any], list[str]]:
+def _convert_all(settings: dict[str, Any], methods: Recipes, method: type[Recipe]) -> tuple[dict[str, Any], list[str]]:
     """Return the values in their keys' types, and what is wrong with the others."""
     hints = {key: hint for other in (*methods.values(), method) for key, hint in other.accepted_keys().items()}
     hints["method"] = Literal[*methods]
@@ -140,6 +160,8 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
         yield "`torch_compile` does not work with quantised weights. Remove it."
     if recipe.attn_implementation not in (None, "sdpa") and recipe.packs:
         yield "`attn_implementation` takes effect only with `packing: false`. Set that, or remove it."
+    if recipe.trains_policy and recipe.head_init_std is not None:
+        yield f"`head_init_std` is for a reward head, and `method: {recipe.method}` trains none. Remove it."
     if recipe.time_limit and not re.fullmatch(r"\d+(\.\d+)?|(\d+-)?\d+:\d\d:\d\d", recipe.time_limit):
         yield f"`time_limit` is {recipe.time_limit!r}. Give minutes, or hours:minutes:seconds."
     if recipe.max_steps == 0:
@@ -152,9 +174,8 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
     saves_when_validating = saving[0] == "best" or saving == validation or saving[0] == validation[0] == "epoch"
     if recipe.load_best_model_at_end and not (validates and saves_when_validating):
         yield "`load_best_model_at_end` needs a checkpoint at each validation. Set `save_steps` to `eval_steps`."
-    save_steps = recipe.save_steps
-    if recipe.save_state_steps and (save_steps < 1 or recipe.save_state_steps % save_steps):
-        yield f"`save_state_steps` should be a multiple of `save_steps`, which is {save_steps:g}."
+    if recipe.save_state_steps and (recipe.save_steps < 1 or recipe.save_state_steps % recipe.save_steps):
+        yield f"`save_state_steps` should be a multiple of `save_steps`, which is {recipe.save_steps:g}."
     metrics = recipe.best_metrics
     if str(recipe.metric_for_best_model or metrics[0]).removeprefix("eval_") not in metrics:
         yield f"`metric_for_best_model` should be `{'` or `'.join(metrics)}`."

@@ -38,6 +38,9 @@ class Recipe:
     dataset: str = key("", "A folder that `prep` wrote", path=True)
     output_dir: str = key("", "The run's folder", path=True)
     method: str = key("", "What is trained, and on which kind of label")
+    validation_sets: dict[str, str] | None = key(
+        None, "Names for other prepared folders, whose validation rows are measured at every validation", path=True
+    )
 
     global_batch_size: PositiveInt = key(64, "Pairs, responses or prompts in a step, on any number of ranks")
     max_length: PositiveInt = key(4096, "Tokens in a conversation. Longer rows are dropped and counted")
@@ -70,7 +73,9 @@ class Recipe:
     )
     pad_token: str | None = key(None, "By default, a special token that does not end the template")
     disable_dropout: bool = key(True, "Turn off all dropout but `lora_dropout`")
-    head_init_std: keys.NonNegative | None = key(None, "The spread of a new head. By default, `initializer_range`")
+    head_init_std: keys.NonNegative | None = key(
+        None, "The standard deviation of a new head's weights. By default, `initializer_range`"
+    )
 
     use_peft: bool = key(False, "Train a LoRA adapter, and any reward head")
     lora_r: PositiveInt = key(16, "The adapter's rank")
@@ -166,9 +171,9 @@ class Recipe:
 
     def with_keys(self, values: dict[str, Any]) -> Self:
         """Return a copy with other values, unchecked, for keys of ours or of TRL's. None unsets a key."""
-        own = {name: value for name, value in values.items() if name in self.own_keys()}
-        others = {name: value for name, value in (self.upstream | values).items() if name not in own}
-        return replace(self, upstream={name: value for name, value in others.items() if value is not None}, **own)
+        ours = {name: value for name, value in values.items() if name in self.own_keys()}
+        trls = {name: value for name, value in (self.upstream | values).items() if name not in ours}
+        return replace(self, upstream={name: value for name, value in trls.items() if value is not None}, **ours)
 
     @property
     def passed_on(self) -> dict[str, Any]:
@@ -207,8 +212,11 @@ class Recipe:
     def quantization(self) -> dict[str, Any] | None:
         """The arguments of Transformers' `BitsAndBytesConfig`."""
         if self.load_in_4bit:
-            kind, nested = self.bnb_4bit_quant_type, self.use_bnb_nested_quant
-            return {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested}
+            return {
+                "load_in_4bit": True,
+                "bnb_4bit_quant_type": self.bnb_4bit_quant_type,
+                "bnb_4bit_use_double_quant": self.use_bnb_nested_quant,
+            }
         return {"load_in_8bit": True} if self.load_in_8bit else None
 
     @property

@@ -48,7 +48,7 @@ config pass through to it. This page is made from the source."""
 def keys_page(methods: Mapping[str, type[Recipe]]) -> str:
     meanings = {name: _meanings(method) for name, method in methods.items()}
     first, *_ = methods.values()
-    shared = [key for key in _meanings(first) if sum(key in own for own in meanings.values()) > len(methods) / 2 + 1]
+    shared = [key for key in _meanings(first) if sum(key in keys for keys in meanings.values()) > len(methods) / 2 + 1]
     parts = [_INTRODUCTION]
     sections = {"Keys of ours": [key for key in shared if key not in TRL_KEYS]}
     sections["Common keys of TRL's"] = [key for key in shared if key in TRL_KEYS]
@@ -61,8 +61,8 @@ def keys_page(methods: Mapping[str, type[Recipe]]) -> str:
 
 def _meanings(method: type[Recipe]) -> dict[str, str]:
     declared = {each.name: each.metadata for owner in (method, Recipe) for each in fields(owner) if each.metadata}
-    own = {each.name: declared[each.name]["meaning"] for each in fields(method) if each.name in declared}
-    return {key: meaning for key, meaning in (own | TRL_KEYS).items() if key in method.accepted_keys()}
+    ours = {each.name: declared[each.name]["meaning"] for each in fields(method) if each.name in declared}
+    return {key: meaning for key, meaning in (ours | TRL_KEYS).items() if key in method.accepted_keys()}
 
 
 def _table(method: type[Recipe], keys: list[str]) -> str:

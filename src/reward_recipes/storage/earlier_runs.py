@@ -1,7 +1,7 @@
 """What a run that an earlier release began needs, so that it resumes to the same weights."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,24 @@ class DataRules:
     keeps_equal_pairs: bool = False  # pairs whose sides have the same tokens
     keeps_trained_on: bool = False  # validation rows that the model is trained on
     groups_responses: bool = True  # whether examples that share a response go into one step
+    keeps_principle: bool = True  # whether a head that was trained with a principle's question is still asked it
+    weighs_judged_pairs: bool = True  # whether a justifier uses each pair's `weight` and `probability`
 
     @classmethod
     def recorded_in(cls, data: dict[str, Any]) -> "DataRules":
         """Read the `data` section of a `run.json`. A rule that is absent was not yet known to its release."""
-        return cls(data.get("keeps_equal_pairs", True), data.get("keeps_trained_on", True), data.get("bundles", False))
+        return cls(
+            keeps_equal_pairs=data.get("keeps_equal_pairs", True),
+            keeps_trained_on=data.get("keeps_trained_on", True),
+            groups_responses=data.get("bundles", False),
+            keeps_principle=data.get("keeps_principle", False),
+            weighs_judged_pairs=data.get("weighs_judged_pairs", False),
+        )
 
     def as_recorded(self) -> dict[str, bool]:
-        return {
-            "keeps_equal_pairs": self.keeps_equal_pairs,
-            "keeps_trained_on": self.keeps_trained_on,
-            "bundles": self.groups_responses,
-        }
+        rules = asdict(self)
+        rules["bundles"] = rules.pop("groups_responses")
+        return rules
 
 
 def has_changed_by_sample(path: Path, recorded: str | None) -> bool:

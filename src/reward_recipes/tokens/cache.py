@@ -60,7 +60,8 @@ def tokenized_rows(rows: Rows, tokenizer: Any, tokenize: Tokenize, settings: Any
 
 
 def _tokenize(rows: Rows, tokenize: Tokenize, where: str) -> Iterator[TokenizedRow]:
-    remaining, done = iter(tqdm(rows, f"Tokenising {where[0].lower()}{where[1:]}", unit=" rows", delay=5)), 0
+    remaining = iter(tqdm(rows, f"Tokenising {where[0].lower()}{where[1:]}", unit=" rows", delay=5))
+    done = 0
     while batch := list(islice(remaining, ROWS_AT_ONCE)):
         try:
             yield from tokenize(batch)
@@ -75,17 +76,21 @@ def _tokenize(rows: Rows, tokenize: Tokenize, where: str) -> Iterator[TokenizedR
 
 
 def _tokenizer_state(tokenizer: Any) -> list[Any]:
-    probe = encode(tokenizer, [SAMPLE_CONVERSATION])[
-        0
-    ].tolist()  # first, since a call resets the backend's padding and truncation
-    return [probe, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
+    (sample,) = encode(tokenizer, [SAMPLE_CONVERSATION])  # first, since it resets the backend's padding and truncation
+    return [
+        sample.tolist(),
+        tokenizer.backend_tokenizer.to_str(),
+        tokenizer.chat_template,
+        tokenizer.special_tokens_map,
+    ]
 
 
 @cache
 def _code_hash() -> str:
     """Hash the code that encodes rows, so that nobody who changes it trains on the old tokens."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256(transformers.__version__.encode())
-    for path in sorted(path for folder in ("chat", "tokens", "methods") for path in (package / folder).glob("*.py")):
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256(transformers.__version__.encode())
+    for path in sorted(path for folder in ("chat", "tokens", "methods") for path in (package / folder).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -132,7 +137,8 @@ def _evict(keep: Path) -> None:
 def _read(stored: Dataset) -> Iterator[TokenizedRow]:
     """Yield views of the file: no token is read until a step needs it."""
     for batch in stored.data.to_batches():
-        ids, offsets = batch["ids"].values.to_numpy(), batch["ids"].offsets.to_pylist()
+        ids = batch["ids"].values.to_numpy()
+        offsets = batch["ids"].offsets.to_pylist()
         for offset, ends, facts in zip(offsets, batch["ends"].to_pylist(), batch["facts"].to_pylist(), strict=False):
             sequences = tuple(ids[offset + start : offset + end] for start, end in zip([0, *ends], ends, strict=False))
             yield TokenizedRow(sequences, json.loads(facts))

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from reward_recipes.data.prep.audit import responses_of
 from reward_recipes.data.prepared import SPLITS, stream_split
 from reward_recipes.errors import UserError, first_line
-from reward_recipes.tokens.encoding import change_template, encode
-from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE, encode_with_principles
+from reward_recipes.tokens.encoding import change_template
+from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE, encode_for_reward
 from reward_recipes.tokens.templates import fix_date
 
 PERCENTILES = (50, 90, 99, 100)
@@ -45,7 +45,5 @@ def _count(tokenizer: Any, max_length: int | None, folder: Path) -> dict[str, An
 def _longest(record: dict[str, Any], tokenizer: Any) -> int:
     conversations = [record["prompt"] + response for response in responses_of(record)]
     tools = [record.get("tools")] * len(conversations)
-    if isinstance(record.get("label"), bool):
-        principle = record.get("principle") or DEFAULT_PRINCIPLE
-        return len(encode_with_principles(tokenizer, conversations, [principle], tools)[0])
-    return max(map(len, encode(tokenizer, conversations, tools)))
+    principle = (record.get("principle") or DEFAULT_PRINCIPLE) if isinstance(record.get("label"), bool) else None
+    return max(map(len, encode_for_reward(tokenizer, conversations, tools, principle)))

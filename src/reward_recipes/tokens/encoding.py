@@ -32,7 +32,7 @@ from reward_recipes.tokens.templates import (
 SAMPLE_CONVERSATION = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
 _STAND_IN = "\ue000no response\ue000"
 ENCODE_AT_ONCE = 512
-WHOLE_TEXT_CHARACTERS = 100_000
+FEWEST_CHARACTERS_TO_CUT = 100_000
 
 
 def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs: dict[str, Any] | None = None) -> Any:
@@ -42,7 +42,7 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs
     """
     tokenizer = read_tokenizer(source)
     if chat_template:
-        tokenizer.chat_template = _read_template(chat_template, tokenizer)
+        tokenizer.chat_template = _read_template(chat_template, tokenizer, source.trust_remote_code)
     elif not tokenizer.chat_template and not is_decoder(source.config) and not source.has_head:
         tokenizer.chat_template = PLAIN_TEMPLATE
     elif not tokenizer.chat_template:
@@ -144,7 +144,7 @@ def encode_rendered(tokenizer: Any, texts: Sequence[str]) -> list[Ids]:
 
 def encode_end(tokenizer: Any, text: str, tokens: int) -> Ids:
     """Encode a rendered text, or enough of a huge one to cut it to `tokens`: its first token, and its end."""
-    characters = max(WHOLE_TEXT_CHARACTERS, 8 * tokens)
+    characters = max(FEWEST_CHARACTERS_TO_CUT, 8 * tokens)
     while characters < len(text):
         start, end = encode_rendered(tokenizer, [text[:200], text[-characters:]])
         if len(end) > tokens + 64:  # the cut may change the first few
@@ -205,7 +205,7 @@ def position_limit(config: Any, tokenizer: Any) -> int | None:
     return limit
 
 
-def _read_template(name: str, tokenizer: Any) -> str:
+def _read_template(name: str, tokenizer: Any, trust_remote_code: bool) -> str:
     if name in BUILT_IN:
         return BUILT_IN[name]
     if name == "concatenate":
@@ -216,7 +216,7 @@ def _read_template(name: str, tokenizer: Any) -> str:
         return Path(name).read_text(encoding="utf-8-sig")
     if name.endswith((".jinja", ".j2")):
         raise UserError(f"There is no chat template at {name}.")
-    lender = load_tokenizer(find_model(name))
+    lender = load_tokenizer(find_model(name, trust_remote_code=trust_remote_code))
     text, vocabulary = render(lender, SAMPLE_CONVERSATION), tokenizer.get_vocab()
     if lacking := [token for token in lender.get_added_vocab() if token in text and token not in vocabulary]:
         raise UserError(f"The template of {name} uses {', '.join(lacking)}, which this model lacks. Try `plain`.")

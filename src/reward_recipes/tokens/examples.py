@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from reward_recipes.chat.messages import Conversation, length_of
 from reward_recipes.chat.spellings import normalize_messages
@@ -16,26 +17,35 @@ from reward_recipes.errors import UserError
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.storage.hashing import json_hash
 from reward_recipes.tokens.cache import Rows, TokenizedRow, tokenized_rows
-from reward_recipes.tokens.encoding import encode, response_start
-from reward_recipes.tokens.omissions import TOOL_CALLS, TRAINING_FIX, describe_losses, losses, turn_markers
+from reward_recipes.tokens.encoding import response_start
+from reward_recipes.tokens.omissions import (
+    TOOL_CALLS,
+    TRAINING_FIX,
+    describe_dropped_parts,
+    dropped_parts,
+    turn_markers,
+)
 from reward_recipes.tokens.prefixes import Ids, packed_length
-from reward_recipes.tokens.principles import encode_with_principles
-from reward_recipes.tokens.response_groups import response_groups_of
+from reward_recipes.tokens.principles import encode_for_reward
 
 SAMPLE = 2000
 """A larger split's tokens are counted on about this many evenly spaced response groups, so that no launch waits."""
+VALIDATION_SET = "validation_sets/"
+"""How the name begins of the split for each of a recipe's `validation_sets`."""
 
 
 @dataclass(frozen=True, eq=False)
 class TokenizedExample:
-    """A pair (chosen, rejected), one rated or judged response, or a prompt to answer."""
+    """A pair (chosen, rejected), one rated or labelled response, or a prompt to answer."""
 
     sequences: tuple[Ids, ...]
     target: tuple[float, ...]  # A pair's margin, probability and weight, or a response's ratings. NaN where unknown.
     prompt: int  # the same number for examples that share a prompt
     responses: tuple[int, ...] = ()  # a hash of each response with its prompt
     row: int = -1  # its position in the prepared split
+    digest: int = 0  # a hash of the row's text and label, which is the same in any run and for any tokenizer
     strength: float | None = None
+    principle: str | None = None  # the one that the model is asked about
     unseen_calls: bool = False  # whether the sides differ in tool calls that the template leaves out
     start: int = 0  # the position of the responses' first token, where a method needs their log-probabilities
     lengths: tuple[int, ...] = ()  # of the responses, in characters
@@ -46,9 +56,10 @@ class TokenizedExample:
 @dataclass(frozen=True)
 class Split:
     examples: list[TokenizedExample]
-    dropped: dict[str, int]
-    losses: dict[str, int] = field(default_factory=dict)  # the rows in which the template loses each kind of part
+    dropped: dict[str, int]  # the number of rows that were left out, by reason
+    dropped_parts: dict[str, int] = field(default_factory=dict)  # the rows in which the template drops each kind
     rows: Rows = ()  # the prepared rows that the examples were made from
+    is_held_out: bool = True  # for validation, whether the model is trained on none of the examples
 
     @property
     def longest(self) -> int:
@@ -111,7 +122,17 @@ class Inputs:
     """For a method that generates, the messages behind each example's `prompt` number."""
     rules: DataRules = field(default_factory=DataRules)
     trained_on: TrainedOn = field(default_factory=TrainedOn)  # by this run, and by the model that it starts from
-    is_held_out: bool = True  # whether the model is trained on none of the validation examples
+    principle: str | None = None  # that the model is asked about by default, if it is asked a question
+
+    @property
+    def validation_sets(self) -> dict[str, Split]:
+        names = [name for name in self.splits if name.startswith(VALIDATION_SET)]
+        return {name.removeprefix(VALIDATION_SET): self.splits[name] for name in names}
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the model is trained on none of the examples of its main validation."""
+        return all(split.is_held_out for name, split in self.splits.items() if not name.startswith(VALIDATION_SET))
 
 
 def tokenize_split(
@@ -124,61 +145,93 @@ def tokenize_split(
     find_starts: bool = False,
     principle: str | None = None,
 ) -> Split:
-    """Encode each row's prompt with each of its `sides`. A cut could make two sides equal, so a long row is dropped.
+    """Encode prepared rows as the model will read them. A cut could make two sides equal, so a long row is dropped.
 
-    Given a `principle`, each conversation ends with the question whether it meets the row's own, or else that one.
+    Args:
+        where: What an error calls the rows.
+        sides: The columns that hold responses. Each gives one sequence, with the prompt.
+        targets: The columns that hold the numbers which the loss needs.
+        find_starts: Whether to find where the responses begin, for a method that needs their log-probabilities.
+        principle: For a model that is asked about a principle, the one for a row without its own.
     """
     markers = turn_markers(tokenizer)
 
     def tokenize(batch: list[dict[str, Any]]) -> list[TokenizedRow]:
         conversations = [row["prompt"] + row[side] for row in batch for side in sides]
         tools = [row.get("tools") for row in batch for _ in sides]
-        if principle is None:
-            encoded = iter(encode(tokenizer, conversations, tools))
-        else:
-            principles = [row.get("principle") or principle for row in batch for _ in sides]
-            encoded = iter(encode_with_principles(tokenizer, conversations, principles, tools))
+        principles = [row.get("principle") for row in batch for _ in sides]
+        encoded = iter(encode_for_reward(tokenizer, conversations, tools, principle, principles))
         return [with_facts(row, tuple(islice(encoded, len(sides)))) for row in batch]
 
     def with_facts(row: dict[str, Any], sequences: tuple[Ids, ...]) -> TokenizedRow:
         prompt, tools = row["prompt"], row.get("tools")
-        kinds = (kind for side in sides for kind in losses(tokenizer, prompt + row[side], tools, markers))
-        lost = list(dict.fromkeys(kinds))
-        facts = {
+        asked = principle and (row.get("principle") or principle)
+        parts = [part for side in sides for part in dropped_parts(tokenizer, prompt + row[side], tools, markers, asked)]
+        facts = describe_row(row, sides) | {
             "target": [np.nan if row.get(key) is None else float(row[key]) for key in targets],
-            "responses": [response_hash(row, side) for side in sides],
-            "strength": row.get("strength"),
-            "unseen_calls": TOOL_CALLS in lost and len({_calls(row[side]) for side in sides}) > 1,
+            "principle": asked,
+            "unseen_calls": TOOL_CALLS in parts and len({_calls(row[side]) for side in sides}) > 1,
             "start": response_start(tokenizer, prompt, tools, sequences) if find_starts else 0,
-            "lengths": [length_of(row[side]) for side in sides],
-            "groups": groups_of(row),
+            "prompt": json_hash([prompt, tools], sort_keys=False),
+            "dropped_parts": list(dict.fromkeys(parts)),
         }
-        return TokenizedRow(sequences, facts | {"prompt": json_hash([prompt, tools], sort_keys=False), "lost": lost})
+        return TokenizedRow(sequences, facts)
 
     prompts: dict[str, int] = {}
-    examples, dropped, lost_rows = [], Counter[str](), Counter[str]()
+    examples = []
+    dropped = Counter[str]()
+    rows_without_part = Counter[str]()
     tokenized = tokenized_rows(rows, tokenizer, tokenize, [sides, targets, find_starts, principle], where)
     for number, (sequences, facts) in enumerate(tokenized):
         if max(map(len, sequences)) > max_length:
             dropped["over max_length"] += 1
             continue
-        lost_rows.update(facts.pop("lost"))
+        rows_without_part.update(facts.pop("dropped_parts"))
         prompt = prompts.setdefault(facts.pop("prompt"), len(prompts))
         examples.append(TokenizedExample(sequences, prompt=prompt, row=number, **with_tuples(facts)))
-    split = Split(examples, dict(dropped), dict(lost_rows), rows)
+    split = Split(examples, dict(dropped), dict(rows_without_part), rows)
     return split.not_empty(where, f"Raise `max_length` from {max_length}.")
 
 
-def response_hash(row: dict[str, Any], side: str) -> int:
-    return int(json_hash([row["prompt"], row.get("tools"), row[side]], length=15), 16)
+def describe_row(row: dict[str, Any], sides: Sequence[str]) -> dict[str, Any]:
+    """Return the fields of a `TokenizedExample` that need no tokenizer."""
+    responses = [_short_hash([row["prompt"], row.get("tools"), row[side]]) for side in sides]
+    return {
+        "responses": responses,
+        "digest": row_digest(responses, row.get("principle"), row.get("label")),
+        "strength": row.get("strength"),
+        "lengths": [length_of(row[side]) for side in sides],
+        "groups": [f"{key}_{row[key]}" for key in ("source", "subset", "principle") if row.get(key)],
+    }
+
+
+def row_digest(responses: Sequence[int], principle: str | None = None, label: bool | None = None) -> int:
+    """Runs store these, and `compare` pairs their rows by them, so this must never change."""
+    return _short_hash([list(responses), principle, label])
+
+
+def _short_hash(value: Any) -> int:
+    return int(json_hash(value, length=15), 16)
 
 
 def with_tuples(facts: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in facts.items()}
 
 
-def groups_of(row: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(f"{key}_{row[key]}" for key in ("source", "subset", "principle") if row.get(key))
+def response_groups_of(examples: Sequence[TokenizedExample]) -> list[list[TokenizedExample]]:
+    """Group the examples that are linked by shared responses, such as the pairs of one ranking.
+
+    A packed row computes each response of a group once. The groups come in the order of their first examples.
+    """
+    linked = DisjointSet(response for example in examples for response in example.responses)
+    for example in examples:
+        for first, second in pairwise(example.responses):
+            linked.merge(first, second)
+    groups: dict[object, list[TokenizedExample]] = {}
+    for example in examples:
+        root = linked[example.responses[0]] if example.responses else example
+        groups.setdefault(root, []).append(example)
+    return list(groups.values())
 
 
 def _calls(response: Conversation) -> str:
@@ -201,7 +254,10 @@ def without_equal_pairs(split: Split, where: str) -> Split:
     def is_equal(pair: TokenizedExample) -> bool:
         return len(pair.sequences) == 2 and np.array_equal(*pair.sequences)
 
-    fix = " ".join(describe_losses(split.losses, "rows", TRAINING_FIX)) or "Give pairs whose responses differ."
+    fix = (
+        " ".join(describe_dropped_parts(split.dropped_parts, "rows", TRAINING_FIX))
+        or "Give pairs whose responses differ."
+    )
     return split.without(is_equal, "with the same tokens on both sides").not_empty(where, fix)
 
 

@@ -13,9 +13,9 @@ from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.packing.check import FinalStates, last_token_states
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.stats.probes import worst_probe_line
-from reward_recipes.tokens.encoding import encode
 from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.tokens.prefixes import Ids, packed_length
+from reward_recipes.tokens.principles import encode_for_reward
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer, gather_outputs
 
@@ -31,6 +31,7 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         super().__init__(model, *arguments)
         model.config.id2label = dict(enumerate(self.method.head_labels or ["LABEL_0"]))
         model.config.label2id = {name: index for index, name in model.config.id2label.items()}
+        self.metadata = replace(self.metadata, principle=self.inputs.principle)
         self.probe_line: str | None = None
 
     def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
@@ -50,14 +51,12 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         return self.inputs.splits["validation"].kept_rows()
 
     def encode(self, conversations: Sequence[Conversation], tools: ToolsList) -> list[Ids]:
-        return encode(self.processing_class, conversations, tools)
+        return encode_for_reward(self.processing_class, conversations, tools, self.inputs.principle)
 
     def after_validation(self, outputs: Outputs, metrics: dict[str, float]) -> None:
-        rewards = self.rewards(outputs.values())
-        hashes = [response for example in outputs for response in example.responses]
-        distinct = torch.tensor(list(dict(zip(hashes, rewards.tolist(), strict=True)).values())).double()
-        mean, deviation = distinct.mean().item(), distinct.std(correction=0).item()
-        self.metadata = replace(self.metadata, reward_mean=mean, reward_deviation=deviation or None)
+        texts = [(example.principle, ids.tobytes()) for example in outputs for ids in example.sequences]
+        distinct = dict(zip(texts, self.rewards(outputs.values()).tolist(), strict=True))
+        self.metadata = self.metadata.with_scale(list(distinct.values()), [principle for principle, _ in distinct])
         self.probe_line = self._probe() if self._may_be_published(metrics) else None
 
     def _may_be_published(self, metrics: dict[str, float]) -> bool:
@@ -99,5 +98,5 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
 
     def save_records(self, folder: Path) -> None:
         if self.validated_step != self.state.global_step:  # the scale is that of earlier weights
-            self.metadata = replace(self.metadata, reward_mean=None, reward_deviation=None)
+            self.metadata = self.metadata.with_scale([])
         super().save_records(folder)

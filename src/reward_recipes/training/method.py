@@ -15,18 +15,16 @@ from reward_recipes.errors import UserError, printable
 from reward_recipes.models.source import ModelSource
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.scoring.protocols import PairJudge, Scorer
-from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens import encoding
-from reward_recipes.tokens.examples import Inputs, Split, without_equal_pairs
+from reward_recipes.tokens.examples import VALIDATION_SET, Inputs, Split, without_equal_pairs
 
 
 @dataclass(frozen=True)
 class Method:
     """What a run does with a recipe. Each module in `methods/` has a recipe, a trainer and a subclass of this.
 
-    A subclass names the other two, and implements `description`, `fingerprints` and `load_data`.
+    A subclass names the other two and its `data_kind`, and implements `load_data` and `description`.
     """
 
     recipe: Recipe
@@ -34,6 +32,8 @@ class Method:
     recipe_class: ClassVar[type[Recipe]]
     trainer_class: ClassVar[Any]
     """It is built as `trainer_class(model, args, method, plan, inputs)`."""
+    data_kind: ClassVar[str]
+    """The kind of prepared folder that it trains on: `pairs`, `ratings` or `binary`."""
 
     # Its data.
     def fingerprints(self) -> dict[str, str]:
@@ -42,17 +42,18 @@ class Method:
         Returns:
             A hash for each key that names an input, `dataset` among them.
         """
-        raise NotImplementedError
+        return {"dataset": prepared_manifest(self.recipe, "dataset", self.data_kind)["fingerprint"]}
 
-    def load_data(self, tokenizer: Any, position_limit: float) -> Inputs:
+    def load_data(self, tokenizer: Any, position_limit: float, principle: str | None) -> Inputs:
         """Read and tokenise the data. `tokenize` then removes the rows that would flatter validation.
 
         Args:
             tokenizer: The base model's, with the run's chat template and pad token.
             position_limit: The most tokens that the model can read, or infinity.
+            principle: What `principle` returned, for `tokenize_split`.
 
         Returns:
-            The tokenizer, with a `train` and a `validation` split.
+            The tokenizer, with a split for each name of `prepared_splits`.
         """
         raise NotImplementedError
 
@@ -65,6 +66,15 @@ class Method:
     def keeps_head(self, source: ModelSource) -> bool:
         """Return whether training starts from the reward head of `source`, rather than from a new one."""
         return source.has_head and self.head_labels in ([], source.metadata.attributes)
+
+    def principle(self, source: ModelSource, rules: DataRules) -> str | None:
+        """Decide what the model reads after a conversation, in training and ever after.
+
+        Returns:
+            The principle that it is asked about by default, or None if it is asked nothing. A head that is kept goes
+            on reading what it was trained to read.
+        """
+        return source.metadata.principle if self.keeps_head(source) and rules.keeps_principle else None
 
     def initial_head(self, source: ModelSource, tokenizer: Any) -> dict[str, torch.Tensor] | None:
         """Choose the values of a new head.
@@ -122,15 +132,11 @@ class Method:
         shares = [f"{printable(label)} {metrics[name]:.1%}" for label, name in zip(labels, accuracies, strict=True)]
         return ", ".join([*shares, f"loss {metrics['loss']:.3f}"])
 
-    @staticmethod
-    def load_scorer(path: str | Path, **loading: Any) -> Scorer | PairJudge:
-        return RewardModel.load(path, **loading)
 
-
-def prepared_manifest(recipe: Recipe, key: str, kind: str) -> dict[str, Any]:
+def prepared_manifest(recipe: Recipe, key: str, kind: str, folder: str | None = None) -> dict[str, Any]:
     """Return the manifest of the folder that `key` names, which must hold `kind`: pairs, ratings or binary."""
-    folder = Path(getattr(recipe, key))
-    manifest = read_manifest(folder)
+    folder = folder or getattr(recipe, key)
+    manifest = read_manifest(Path(folder))
     if manifest["kind"] != kind:
         raise UserError(
             f"{folder} holds {manifest['kind']} data, and `{key}` needs {kind} for `method: {recipe.method}`. "
@@ -140,10 +146,13 @@ def prepared_manifest(recipe: Recipe, key: str, kind: str) -> dict[str, Any]:
 
 
 def prepared_splits(recipe: Recipe, kind: str) -> Iterator[tuple[str, PreparedSplit, str]]:
-    """Yield the name and rows of the training and the validation split, with the words by which an error names it."""
+    """Yield `train`, `validation` and each of `validation_sets`: its name, its rows, and what an error calls it."""
     prepared_manifest(recipe, "dataset", kind)
     for name in ("train", "validation"):
         yield name, open_split(Path(recipe.dataset), name), f"The {name} split of {recipe.dataset}"
+    for name, folder in (recipe.validation_sets or {}).items():
+        prepared_manifest(recipe, "validation_sets", kind, folder)
+        yield VALIDATION_SET + name, open_split(Path(folder), "validation"), f"The validation split of {folder}"
 
 
 def training_tokenizer(recipe: Recipe, source: ModelSource) -> Any:
@@ -157,29 +166,27 @@ def training_tokenizer(recipe: Recipe, source: ModelSource) -> Any:
 
 def tokenize(method: Method, source: ModelSource, rules: DataRules) -> Inputs:
     """Return the method's examples, less those that teach nothing and those that would flatter validation."""
-    recipe = method.recipe
-    tokenizer = training_tokenizer(recipe, source)
+    tokenizer = training_tokenizer(method.recipe, source)
     limit = encoding.position_limit(source.config, tokenizer) or math.inf
-    inputs = method.load_data(tokenizer, limit)
+    principle = method.principle(source, rules)
+    inputs = method.load_data(tokenizer, limit, principle)
     longest = max(split.longest for split in inputs.splits.values())
     if longest > limit:
         raise UserError(f"{source.name} takes {limit} tokens, and a row has {longest}. Set `max_length: {limit}`.")
 
     trained_on = inputs.trained_on | TrainedOn.of(inputs.splits["train"].rows) | read_trained_on(source.folder)
-    splits, is_held_out = {}, True
+    splits = {}
     for name, split in inputs.splits.items():
         if not rules.keeps_equal_pairs:
-            split = without_equal_pairs(split, f"The {name} split of {recipe.dataset}")
-        if name != "train":
-            unseen = _without_trained_on(split, trained_on)
-            if unseen.examples and not rules.keeps_trained_on:
-                split = unseen
-            elif len(unseen.examples) < len(split.examples):
-                is_held_out = False  # every row is trained on, or the run began in a release that kept such rows
-        splits[name] = split
-    return replace(inputs, splits=splits, rules=rules, trained_on=trained_on, is_held_out=is_held_out)
+            split = without_equal_pairs(split, f"The {name} split")
+        splits[name] = split if name == "train" else _held_out(split, trained_on, rules)
+    return replace(inputs, splits=splits, rules=rules, trained_on=trained_on, principle=principle)
 
 
-def _without_trained_on(split: Split, trained_on: TrainedOn) -> Split:
+def _held_out(split: Split, trained_on: TrainedOn, rules: DataRules) -> Split:
+    """Drop the rows that the model is trained on. If that is all of them, or the rules keep them, mark the split."""
     seen = {number for number, row in enumerate(split.rows) if trained_on.has_any(conversations_of(row))}
-    return split.without(lambda example: example.row in seen, "with a response that is trained on")
+    unseen = split.without(lambda example: example.row in seen, "with a response that is trained on")
+    if unseen.examples and not rules.keeps_trained_on:
+        return unseen
+    return replace(split, is_held_out=len(unseen.examples) == len(split.examples))

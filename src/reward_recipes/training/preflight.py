@@ -17,7 +17,7 @@ from reward_recipes.planning.spec import RunSpec
 from reward_recipes.scoring.config import skips_last_token
 from reward_recipes.tokens.encoding import load_tokenizer
 from reward_recipes.tokens.examples import Inputs
-from reward_recipes.tokens.omissions import TRAINING_FIX, describe_losses
+from reward_recipes.tokens.omissions import TRAINING_FIX, describe_dropped_parts
 from reward_recipes.training.base_model import export_first
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import RunFolder
@@ -80,7 +80,7 @@ def notices(method: Method, plan: Plan) -> Iterator[str]:
     if plan.steps and plan.steps <= recipe.warmup_steps:
         yield "The whole run lies within `warmup_steps`, and its first step has a learning rate of 0. Lower that key."
     for name, split in plan.inputs.splits.items():
-        yield from describe_losses(split.losses, f"rows of the {name} split", TRAINING_FIX)
+        yield from describe_dropped_parts(split.dropped_parts, f"rows of the {name} split", TRAINING_FIX)
     yield from method.notices(plan, plan.inputs)
     if not recipe.trains_policy:
         yield from _head_notices(method, plan, plan.inputs)

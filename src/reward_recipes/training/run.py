@@ -89,7 +89,9 @@ def load_and_train(
 
     trainer = None if folder.stop_is_requested() else build_trainer(method, plan, inputs, args)
     if trainer is None or folder.stop_is_requested():  # loading may have taken half an hour
-        distributed.say("Stopped as asked, before any step. Nothing has changed.")
+        if method.recipe.overwrite:
+            folder.begin(plan, record)  # or the old model would pass for this run's result
+        distributed.say("Stopped as asked, before any step. Without --overwrite, the same command starts the run.")
         return False
     checkpoint = folder.begin(plan, record)  # only now, so that a model that fails to load replaces nothing
     return trainer.train_from(checkpoint, callbacks)

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from reward_recipes.packing.budget import fill_batches
-from reward_recipes.tokens.examples import TokenizedExample, tokens_needed
-from reward_recipes.tokens.response_groups import in_compact_order, response_groups_of
+from reward_recipes.tokens.examples import TokenizedExample, response_groups_of, tokens_needed
 
 MicroBatch = list[TokenizedExample]
 
@@ -61,7 +60,7 @@ class Steps:
         for group in (list(self.groups[index]) for index in order):
             is_ranking = len(group) > 1 and len(group[0].responses) > 1
             if self.cuts_groups and (is_ranking or len(group) > self.size):
-                group = in_compact_order(group, rng)
+                group = _in_compact_order(group, rng)
             if self.cuts_groups and len(group) > self.size:
                 *full_steps, group = self._cut(group)
                 single_group_steps += full_steps
@@ -74,6 +73,24 @@ class Steps:
 
     def _cut(self, examples: list[TokenizedExample]) -> list[list[TokenizedExample]]:
         return [examples[start : start + self.size] for start in range(0, len(examples), self.size)]
+
+
+def _in_compact_order(group: Sequence[TokenizedExample], rng: random.Random) -> list[TokenizedExample]:
+    """Return the group in a random order in which any stretch of examples holds few distinct responses.
+
+    The responses are numbered at random, which makes each pair a cell of a table. The cells are then read in Z-order,
+    which finishes each small square of the table before it starts the next.
+    """
+    responses = list(dict.fromkeys(response for example in group for response in example.responses))
+    rng.shuffle(responses)
+    numbers = {response: number for number, response in enumerate(responses)}
+
+    def z_order(example: TokenizedExample) -> int:
+        cell = [numbers[response] for response in example.responses] or [0]
+        row, column = (int(f"{number:b}", 4) for number in (max(cell), min(cell)))  # their bits, spread apart
+        return 2 * row + column
+
+    return sorted(group, key=z_order)
 
 
 def by_prompt(examples: Sequence[TokenizedExample]) -> list[list[TokenizedExample]]:
@@ -94,9 +111,10 @@ def _packed_batches(examples: Sequence[TokenizedExample], budget: int, ranks: in
     """Split prompts between ranks only as far as that shortens the step, since each part repeats the shared tokens."""
     groups = by_prompt(examples)
     costs = [tokens_needed(group) for group in groups]
-    limit, whole = min(budget, sum(costs) / ranks), min(budget, max(costs))
-    choices = [_balanced_batches(groups, whole, budget, ranks)]
-    while limit < whole:
+    limit = min(budget, sum(costs) / ranks)
+    unsplit = min(budget, max(costs))
+    choices = [_balanced_batches(groups, unsplit, budget, ranks)]
+    while limit < unsplit:
         choices.append(_balanced_batches(groups, limit, budget, ranks))
         limit *= 1.25
     return min(choices, key=lambda batches: sum(map(tokens_needed, batches[::ranks])))  # each round's slowest

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.resumable import CheckpointingMixin
 from reward_recipes.training.steps import MicroBatch, Steps, cut_step
-from reward_recipes.training.validation import pair_metrics, write_outcomes
+from reward_recipes.training.validation import Outcomes, write_outcomes
 
 Outputs = dict[TokenizedExample, torch.Tensor]
 """Each example's outputs: (sequences, outputs)."""
@@ -42,7 +42,8 @@ class PackedTrainer(CheckpointingMixin):
         self.unlogged: Computed = []
         self.unlogged_examples: list[TokenizedExample] = []  # of all ranks, without ties
         self.validated_step = -1
-        self.validated_pairs: tuple[Sequence[TokenizedExample], Sequence[float]] | None = None
+        self.validated: Outcomes | None = None
+        self.validated_sets: dict[str, Outcomes] = {}
         # Layers such as linear attention see a padded batch, so a micro-batch is budgeted as if it were padded.
         self.pads_inside = bool(unpacked_mixers(model))
         # The examples are tokenised already. TRL and the loggers want only to know how many there are.
@@ -64,8 +65,16 @@ class PackedTrainer(CheckpointingMixin):
         """Return the losses, (examples,), from `outputs`, (sequences, outputs)."""
         raise NotImplementedError
 
+    def training_losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
+        """Return `losses` with any term that only training has. Validation measures the model that is saved."""
+        return self.losses(examples, outputs)
+
+    def outcomes(self, outputs: Outputs) -> Outcomes | None:
+        """Return which of these validation examples the model got right, or None if there is no right and wrong."""
+        return None
+
     def summarise(self, outputs: Outputs, validating: bool) -> dict[str, float]:
-        """Return the method's metrics over these examples."""
+        """Return the method's metrics over these examples. Those of pairs' `outcomes` are added to a validation's."""
         raise NotImplementedError
 
     def loss_divisor(self, examples: Sequence[TokenizedExample]) -> int:
@@ -82,11 +91,14 @@ class PackedTrainer(CheckpointingMixin):
     # The steps.
     @override
     def get_train_dataloader(self) -> Steps:
-        args, seed = self.args, None
+        args = self.args
+        seed = None
         if args.train_sampling_strategy == "random":
             seed = args.seed if args.data_seed is None else args.data_seed
-        size, cuts_groups = self.recipe.global_batch_size, self.inputs.rules.groups_responses
-        return Steps(self.shuffled_together(), size, seed, args.dataloader_drop_last, cuts_groups)
+        cuts_groups = self.inputs.rules.groups_responses
+        return Steps(
+            self.shuffled_together(), self.recipe.global_batch_size, seed, args.dataloader_drop_last, cuts_groups
+        )
 
     @override
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
@@ -114,7 +126,8 @@ class PackedTrainer(CheckpointingMixin):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         """Accumulate the gradients of this rank's micro-batches. The Trainer then takes the optimiser's step."""
         examples = inputs["examples"]
-        batches, divisor = self.own_batches(examples), self.loss_divisor(examples)
+        batches = self.own_batches(examples)
+        divisor = self.loss_divisor(examples)
         total = torch.zeros((), device=self.args.device)
         for number, batch in enumerate(batches, 1):
             self.accelerator.sync_gradients = is_last = number == len(batches)
@@ -136,11 +149,11 @@ class PackedTrainer(CheckpointingMixin):
             return outputs.sum() * 0
         self.unlogged.append((examples, outputs.detach()))  # left on the device until the next log: no waiting here
         # Ranks average their gradients, so this makes the step's loss the mean over its examples.
-        return self.losses(examples, outputs).sum() * self.args.world_size / num_items_in_batch
+        return self.training_losses(examples, outputs).sum() * self.args.world_size / num_items_in_batch
 
     def own_batches(self, examples: Sequence[TokenizedExample]) -> list[MicroBatch]:
-        budget, packed = self.plan.micro_batching.token_budget, self.packed and not self.pads_inside
-        rounds = cut_step(examples, budget, self.args.world_size, packed)
+        packed = self.packed and not self.pads_inside
+        rounds = cut_step(examples, self.plan.micro_batching.token_budget, self.args.world_size, packed)
         return [batches[self.args.process_index] for batches in rounds if any(batches)]
 
     def outputs_or_dummy(self, model: Any, examples: MicroBatch) -> torch.Tensor:
@@ -163,27 +176,37 @@ class PackedTrainer(CheckpointingMixin):
         computed = [(batch, self.outputs_or_dummy(self.model_wrapped, batch)) for batch in dataloader]
         outputs = gather_outputs(computed, self.examples_of("validation"))
         self.check_finite(all(value.isfinite().all() for value in outputs.values()), "a validation reward")
-        examples = self.inputs.splits["validation"].examples
-        losses = self.losses(examples, torch.cat([outputs[example] for example in examples]))
-        loss = (losses.sum() / self.loss_divisor(examples)).item()
-        metrics = {"loss": loss, **self.summarise(outputs, validating=True)}
+        sets = {
+            name: {example: outputs.pop(example) for example in split.examples}
+            for name, split in self.inputs.validation_sets.items()
+        }
+        metrics = {"loss": self._mean_loss(self.inputs.splits["validation"].examples, outputs)}
+        metrics |= self.summarise(outputs, validating=True)
         self.validated_step = self.state.global_step
+        self.validated = self.outcomes(outputs)
+        if self.validated and self.validated.labels is None:
+            metrics |= self.validated.pair_metrics()
+        for name, set_outputs in sets.items():
+            metrics[f"loss_set_{name}"] = self._mean_loss(list(set_outputs), set_outputs)
+            if outcomes := self.outcomes(set_outputs):
+                metrics[f"accuracy_set_{name}"] = outcomes.accuracy
+                self.validated_sets[name] = outcomes
         self.after_validation(outputs, metrics)
         return EvalLoopOutput(None, None, {f"eval_{name}": value for name, value in metrics.items()}, len(outputs))
 
+    def _mean_loss(self, examples: MicroBatch, outputs: Outputs) -> float:
+        losses = self.losses(examples, torch.cat([outputs[example] for example in examples]))
+        return (losses.sum() / self.loss_divisor(examples)).item()
+
     def after_validation(self, outputs: Outputs, metrics: dict[str, float]) -> None:
         """Called on every rank, with the model still in evaluation mode."""
-
-    def pair_metrics(self, pairs: Sequence[TokenizedExample], correct: Sequence[float]) -> dict[str, float]:
-        """Return a validation's figures by source and against length, and keep which were right, for `compare`."""
-        self.validated_pairs = pairs, correct
-        return pair_metrics(pairs, correct)
 
     @override
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             outputs = gather_outputs(self.unlogged, self.unlogged_examples)
-            self.unlogged, self.unlogged_examples = [], []
+            self.unlogged = []
+            self.unlogged_examples = []
             logs |= self.summarise(outputs, validating=False) if outputs else {}
             logs["num_tokens"] = self.state.num_input_tokens_seen
         super().log(logs, start_time)
@@ -198,8 +221,8 @@ class PackedTrainer(CheckpointingMixin):
 
     def save_records(self, folder: Path) -> None:
         super().save_records(folder)
-        if self.validated_pairs and self.validated_step == self.state.global_step:
-            write_outcomes(folder, *self.validated_pairs)
+        if self.validated and self.validated_step == self.state.global_step:
+            write_outcomes(folder, self.inputs, self.validated, self.validated_sets)
 
     @override
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
@@ -210,12 +233,10 @@ class PackedTrainer(CheckpointingMixin):
 def gather_outputs(computed: Computed, examples: Sequence[TokenizedExample]) -> Outputs:
     """Return what any rank has computed of `examples`: each once, in their order, on the CPU."""
     numbers = {example: number for number, example in enumerate(examples)}
-    own = []
+    on_this_rank = {}
     for batch, outputs in computed:
         rows = iter(outputs.tolist())
-        by_example = [(example, list(islice(rows, len(example.sequences)))) for example in batch]
-        own += [(numbers[example], values) for example, values in by_example if example in numbers]
-    everyones = sorted(
-        chain(*distributed.gather(lambda: own)), key=lambda item: item[0]
-    )  # by number, and never by reward
-    return {examples[number]: torch.tensor(values) for number, values in everyones}
+        by_example = {example: list(islice(rows, len(example.sequences))) for example in batch}
+        on_this_rank |= {numbers[example]: values for example, values in by_example.items() if example in numbers}
+    merged = {number: values for part in distributed.gather(lambda: on_this_rank) for number, values in part.items()}
+    return {examples[number]: torch.tensor(merged[number]) for number in sorted(merged)}

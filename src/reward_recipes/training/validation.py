@@ -1,7 +1,8 @@
-"""What a validation on pairs logs beside its accuracy, and when it has stopped improving."""
+"""Which validation rows a model got right: the figures that are logged, and the record that `compare` reads."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +13,73 @@ from reward_recipes.stats.intervals import estimate, plain
 from reward_recipes.stats.length import AgainstLength
 from reward_recipes.storage.hashing import json_hash
 from reward_recipes.storage.outputs import write_versioned
-from reward_recipes.tokens.examples import TokenizedExample
+from reward_recipes.tokens.examples import Inputs, TokenizedExample
 
 OUTCOMES, OUTCOMES_VERSION = "validation.json", 1
 MAX_GROUPS = 32  # the largest sources and subsets; a subset for each row would flood the logs
 _LENGTH_METRICS = ("length_longer_wins", "length_shorter_wins", "length_lead_low", "length_lead_high")
 
 
-def pair_metrics(pairs: Sequence[TokenizedExample], correct: Sequence[float]) -> dict[str, float]:
-    """Return the accuracy of each source and subset, the interval of the accuracy, and the comparison with length."""
-    sizes = Counter(group for pair in pairs for group in pair.groups)
-    groups = sorted(sizes, key=lambda group: (not group.startswith("source"), -sizes[group]))[:MAX_GROUPS]
-    metrics = {
-        f"accuracy_{group}": float(np.mean(correct, where=[group in pair.groups for pair in pairs]))
-        for group in sorted(groups)
-    }
-    chosen, rejected = np.array([pair.lengths for pair in pairs]).T
-    longer_wins = (np.sign(chosen - rejected) + 1) / 2  # equal lengths earn half
-    keys = [cluster_keys(pair) for pair in pairs]
-    accuracy = estimate(plain(correct, keys))
-    length = AgainstLength.of(plain(correct, keys), plain(longer_wins, keys), plain(1 - longer_wins, keys))
-    values = length.longer_wins, length.shorter_wins, length.low, length.high
-    metrics |= {"interval_low": accuracy.low, "interval_high": accuracy.high}
-    return metrics | dict(zip(_LENGTH_METRICS, values, strict=True))
+@dataclass(frozen=True)
+class Outcomes:
+    """Whether the model got each of some pairs, or of some responses with binary labels, right."""
+
+    examples: Sequence[TokenizedExample]
+    correct: Sequence[bool]
+    labels: Sequence[bool] | None = None  # None for pairs
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.correct))
+
+    def accuracy_by_group(self, limit: int = MAX_GROUPS) -> dict[str, float]:
+        """Return the accuracy of the sources, and then of the largest subsets and principles."""
+        sizes = Counter(group for example in self.examples for group in example.groups)
+        groups = sorted(sizes, key=lambda group: (not group.startswith("source"), -sizes[group]))[:limit]
+        return {
+            f"accuracy_{group}": float(np.mean(self.correct, where=[group in each.groups for each in self.examples]))
+            for group in sorted(groups)
+        }
+
+    def pair_metrics(self) -> dict[str, float]:
+        """Return the accuracy in all and by group, its interval, and the comparison with picking by length."""
+        chosen, rejected = np.array([pair.lengths for pair in self.examples]).T
+        longer_wins = (np.sign(chosen - rejected) + 1) / 2  # equal lengths earn half
+        keys = self._cluster_keys()
+        accuracy = estimate(plain(self.correct, keys))
+        length = AgainstLength.of(plain(self.correct, keys), plain(longer_wins, keys), plain(1 - longer_wins, keys))
+        against_length = length.longer_wins, length.shorter_wins, length.low, length.high
+        metrics = {"accuracy": self.accuracy, **self.accuracy_by_group()}
+        metrics |= {"interval_low": accuracy.low, "interval_high": accuracy.high}
+        return metrics | dict(zip(_LENGTH_METRICS, against_length, strict=True))
+
+    def record(self, is_held_out: bool) -> dict[str, Any]:
+        record = {
+            "held_out": is_held_out,
+            "rows": json_hash([example.lengths for example in self.examples]),
+            "correct": [float(is_correct) for is_correct in self.correct],
+            "keys": self._cluster_keys(),
+            "digests": [example.digest for example in self.examples],
+            "lengths": [example.lengths for example in self.examples],
+            "groups": [example.groups for example in self.examples],
+        }
+        return record if self.labels is None else record | {"labels": self.labels}
+
+    def _cluster_keys(self) -> list[Keys]:
+        """Return what makes rows dependent on each other: their prompt and their responses."""
+        return [
+            (key_of(f"prompt {example.prompt}"), *(key_of(ids.tobytes()) for ids in example.sequences[:2]))
+            for example in self.examples
+        ]
 
 
-def cluster_keys(pair: TokenizedExample) -> Keys:
-    return key_of(f"prompt {pair.prompt}"), *(key_of(np.asarray(ids).tobytes()) for ids in pair.sequences[:2])
+def write_outcomes(folder: Path, inputs: Inputs, main: Outcomes, sets: Mapping[str, Outcomes]) -> None:
+    """Store which rows the model in `folder` got right, so that `compare` can pair two runs row by row."""
+    records = {name: outcomes.record(inputs.validation_sets[name].is_held_out) for name, outcomes in sets.items()}
+    write_versioned(folder / OUTCOMES, OUTCOMES_VERSION, main.record(inputs.is_held_out) | {"sets": records})
 
 
-def write_outcomes(folder: Path, pairs: Sequence[TokenizedExample], correct: Sequence[float]) -> None:
-    """Store which pairs the model in `folder` got right, so that `compare` can pair two runs row by row."""
-    outcomes = {
-        "rows": json_hash([pair.lengths for pair in pairs]),  # the same for the same pairs, whatever the tokenizer
-        "correct": [float(credit) for credit in correct],
-        "keys": [cluster_keys(pair) for pair in pairs],
-    }
-    write_versioned(folder / OUTCOMES, OUTCOMES_VERSION, outcomes)
-
-
-def verdict(metrics: Mapping[str, float]) -> str | None:
+def conclusion(metrics: Mapping[str, float]) -> str | None:
     if _LENGTH_METRICS[0] not in metrics:
         return None
     longer_wins, shorter_wins, low, high = (metrics[name] for name in _LENGTH_METRICS)

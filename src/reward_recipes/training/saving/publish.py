@@ -16,6 +16,7 @@ from reward_recipes.errors import warn
 from reward_recipes.export.cards import Card, write_card
 from reward_recipes.models.adapters import guard_reward_adapter
 from reward_recipes.models.source import find_model
+from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.outputs import as_code
@@ -24,7 +25,7 @@ from reward_recipes.training.method import Method
 from reward_recipes.training.saving import checkpoints
 from reward_recipes.training.saving.record import write_recipe
 from reward_recipes.training.saving.run_folder import PUBLISHED, REFERENCE, write_run
-from reward_recipes.training.validation import verdict
+from reward_recipes.training.validation import conclusion
 
 LOGS = "trainer_state.json"
 _NOT_PUBLISHED = (*checkpoints.OPTIMIZER_STATE, checkpoints.COMPLETE, "training_args", LOGS, REFERENCE)
@@ -78,15 +79,14 @@ def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, 
     recipe, folder = plan.recipe, final.weights.parent
     notes = checkpoints.read_record(final.weights).get("notes", {})
     record = record | notes | {"finished": True, "step": final.step, "validation": final.validation}
-    conclusions = [verdict(final.validation), notes.get("probe")]
+    conclusions = [conclusion(final.validation), notes.get("probe")]
     if not inputs.is_held_out:
-        conclusions = [
-            "The model was trained on its validation rows, so there is no verdict. Use `eval` on other rows."
-        ]
+        conclusions = ["The model was trained on its validation rows, so they prove nothing. Use `eval` on other rows."]
     with PUBLISHED.staged(folder) as stage:
         for path in final.weights.iterdir():
             if not path.name.startswith(_NOT_PUBLISHED):
                 _link_or_copy(path, stage / path.name)
+        apply_umask(stage)  # an earlier release may have written the checkpoint
         shutil.copyfile(final.last / LOGS, stage / LOGS)
         inputs.trained_on.save(stage)
         if recipe.use_peft and not recipe.trains_policy:
@@ -105,7 +105,7 @@ def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, 
         print(line)
     if final.validation and "probe" in notes and not notes["probe"]:
         command = ["reward-recipes", "probe", str(folder), "--data", recipe.dataset, "--out", f"{folder}_probes"]
-        print(f"A tenth of this run's cost was too little to probe it for hacks. This does: {shlex.join(command)}")
+        print(f"The run was too short for the automatic hack test. To run it: {shlex.join(command)}")
     print(f"The model is in {folder}.")
 
 

@@ -42,7 +42,9 @@ def _identity(plan: Plan, inputs: Inputs, fingerprints: dict[str, str]) -> dict[
     """Return everything that must be the same for a checkpoint to belong to this run."""
     settings = plan.recipe.identity()
     settings |= {f"the content of {key}": value for key, value in fingerprints.items()}
+    folders = plan.recipe.validation_sets or {}
     settings |= {
+        "validation_sets": {name: read_manifest(Path(path))["fingerprint"] for name, path in folders.items()} or None,
         "the base model's weights": plan.source.fingerprint(),
         "the chat template": template_hash(inputs.tokenizer),
         "sharding": plan.backend.identity(plan.hardware.ranks),

@@ -15,6 +15,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.models.classifiers import classifier_class
 from reward_recipes.models.loading import load_pretrained
 from reward_recipes.models.source import RewardModelMetadata, find_model
+from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.formatting import counted
 from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.outputs import explaining_a_full_disk, sync
@@ -137,6 +138,7 @@ class CheckpointingMixin(Trainer):
 
     def save_records(self, folder: Path) -> None:
         """Write our own files beside the weights."""
+        apply_umask(folder)
         self.metadata.save(folder)
         self.inputs.trained_on.save(folder)
 

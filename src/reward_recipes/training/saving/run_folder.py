@@ -133,7 +133,7 @@ class RunFolder:
             write_run(self.path, record)
             has_old_model = any((self.path / name).exists() for name in MODEL_CONFIGS)
             if has_old_model and not self.earlier:
-                distributed.say(f"The old model stays in {self.path} until this run has finished.")
+                distributed.say(f"The old model stays in {self.path} until this run replaces it.")
             elif not self.earlier:
                 with PUBLISHED.staged(self.path) as stage:
                     write_recipe(stage, plan)
