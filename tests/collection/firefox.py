@@ -29,6 +29,9 @@ class Firefox:
         assert not error, error
         return result.get("value")
 
+    def goto(self, url):
+        self.send("Navigate", url=url)
+
     def evaluate(self, expression):
         return self.send("ExecuteScript", script=f"return {expression}")
 

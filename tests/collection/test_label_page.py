@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import signal
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from firefox import ENTER, ESCAPE, TAB, running_firefox
@@ -132,6 +134,10 @@ def current(page):
     return page.locator("#task").get_attribute("data-pair")
 
 
+def stored(page):
+    return page.locator("#stored").inner_text()
+
+
 def choice(page):
     return page.evaluate("document.querySelector('[data-strength][aria-pressed=true]')?.dataset.key")
 
@@ -155,13 +161,7 @@ def test_hard_text_is_shown_as_it_was_written_and_most_of_the_screen_is_for_it(t
     top, bottom = (page.locator("mfrac mn").nth(index).bounding_box() for index in (0, 1))
     assert top["y"] < bottom["y"] and abs(top["x"] - bottom["x"]) < 2
     directions = "elements => elements.map(element => getComputedStyle(element).direction)"
-    assert page.locator("article").first.locator("p, code").evaluate_all(directions) == [
-        "ltr",
-        "ltr",
-        "rtl",
-        "ltr",
-        "ltr",
-    ]
+    assert page.locator("article").first.locator("p, code").evaluate_all(directions).count("rtl") == 1
     assert '"a": 456' in page.locator("#conversation").inner_text() and not page.get_by_text("Ponder").is_visible()
     overflows = "element => element.scrollWidth > element.clientWidth"
     assert [page.locator(part).first.evaluate(overflows) for part in ("table", "article .text", "main", "html")] == [
@@ -218,17 +218,19 @@ def test_one_click_is_one_action_and_a_change_during_a_save_is_not_dropped(offer
     page.locator("[data-key='1']").click()
     assert ballots.progress("one")["skipped"] == 1
     go, real, pair = threading.Event(), ballots.mark, current(page)
-    monkeypatch.setattr(ballots, "mark", lambda *given: go.wait(60) and real(*given))
+    monkeypatch.setattr(ballots, "mark", lambda *arguments: go.wait(60) and real(*arguments))
     page.locator("#save").click()
     assert page.get_by_text("Saving…").is_visible() and page.locator("#skip").is_disabled()
     page.locator("[data-key='5']").click()
     go.set()
-    page.get_by_text("Save it again").wait_for()
-    assert (current(page), choice(page)) == (pair, "5")
+    page.get_by_text("You changed this vote").wait_for()
+    assert (current(page), choice(page)) == (pair, "5") and "Response 1 is much better" in stored(page)
     then_wait(page, page.locator("#save").click)
     page.locator("[data-key='1']").click()
-    page.locator("#save").dblclick(delay=120)  # Undo is then under the pointer
+    places = [page.locator(button).bounding_box() for button in ("#save", "#undo")]
+    page.locator("#save").dblclick(delay=120)
     page.wait_for_selector("#done:visible")
+    assert page.locator("#undo").bounding_box() == places[1] != places[0]
     assert [abs(votes["one"].strength) for _, votes in ballots.voted()] == [2, 3]
 
 
@@ -258,7 +260,7 @@ def test_tabs_keep_their_names_and_keys_rate_in_any_layout(browser, offer, opene
 def stored_votes(ballots):
     """Each of `one`'s votes, as its pair was shown."""
     votes = [(ballots.is_swapped(pair.id, "one"), votes.get("one")) for pair, votes in ballots.voted()]
-    return [vote.mirrored() if swapped else vote for swapped, vote in votes if vote]
+    return [vote.mirrored(swapped) for swapped, vote in votes if vote]
 
 
 def test_enter_saves_the_choice_that_has_the_focus(offer, opened):
@@ -284,22 +286,125 @@ def test_after_the_last_rating_a_digit_chooses_and_a_reload_shows_the_ratings(of
     assert (vote.strength, vote.ratings[1]["verbosity"]) == (-2, 1)
 
 
-def test_formulas_that_differ_at_their_end_show_it_and_brackets_stay_round_their_word(tmp_path, opened):
+def test_formulas_that_differ_at_their_end_show_it(tmp_path, opened):
     formula = r"\[ \text{Total cost} = \text{price} \times \text{items} + \text{shipping} = 12 \times 40 + 15 = %d \]"
-    prompt = [{"role": "user", "content": "ما هو الذكاء الاصطناعي (AI)؟"}]
+    prompt = [{"role": "user", "content": "How much?"}]
     (ballots := Ballots(tmp_path, create=True)).offer([Pair(prompt, [formula % 495, formula % 485], [{}, {}])], 1, 0)
-    page = opened(ballots)
-    for article in page.locator("article").all():
+    for article in opened(ballots).locator("article").all():
         frame, result = article.bounding_box(), article.locator("mn").last.bounding_box()
         assert frame["x"] < result["x"] < frame["x"] + frame["width"] - result["width"]
-    left_edges = """line => [..."(AI)"].map(letter => {
-        const range = new Range(), at = line.textContent.indexOf(letter);
-        range.setStart(line.firstChild, at);
-        range.setEnd(line.firstChild, at + 1);
+
+
+@pytest.fixture(scope="module")
+def firefox(tmp_path_factory):
+    program = shutil.which("firefox-esr") or shutil.which("firefox") or pytest.skip("Firefox is not on PATH")
+    with running_firefox(program, tmp_path_factory.mktemp("firefox") / "profile") as page:
+        yield page
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def either_browser(request):
+    """A page that has the methods of `Firefox`."""
+    if request.param == "firefox":
+        yield request.getfixturevalue("firefox")
+        return
+    with request.getfixturevalue("browser").new_context() as context:
+        page = context.new_page()
+        yield SimpleNamespace(
+            goto=page.goto,
+            evaluate=page.evaluate,
+            text=page.inner_text,
+            click=page.click,
+            type=lambda keys: page.keyboard.type(keys.replace(ENTER, "\n")),
+        )
+
+
+def start(page, url):
+    page.goto(url)
+    page.type("one" + ENTER)
+    wait_until(lambda: page.text("#conversation"))
+
+
+LINES = {  # whether each is read from right to left
+    "ما هو الذكاء الاصطناعي (AI)؟": True,
+    "He said (AI) مرحبا بكم في المدينة الجميلة": False,
+    "اشتريت Microsoft Surface Laptop Studio (AI) أمس": True,
+}
+LEFT_EDGES = """[...document.querySelectorAll("#conversation .line")].map(line => {
+    const text = [...line.childNodes].at(-1), at = text.data.indexOf("(AI)"), range = new Range();
+    return [0, 1, 2, 3].map(offset => {
+        range.setStart(text, at + offset);
+        range.setEnd(text, at + offset + 1);
         return range.getBoundingClientRect().x;
-    })"""
-    opening, a, i, closing = page.locator("#conversation .lines").evaluate(left_edges)
-    assert closing < a < i < opening
+    });
+})"""
+DIRECTIONS = """[...document.querySelectorAll("#conversation .line")].map(line => getComputedStyle(line).direction)"""
+
+
+def test_each_line_has_its_direction_a_key_flips_it_and_a_bar_covers_its_digits(tmp_path, either_browser):
+    page, prompt = either_browser, [{"role": "user", "content": "\n".join(LINES)}]
+    pair = Pair(prompt, [r"$0.\overline{142857}$", r"$0.14\overline{28}$"], [{}, {}])
+    (ballots := Ballots(tmp_path, create=True)).offer([pair], 1, 0)
+    with in_thread(build_app(ballots, "127.0.0.1", None)) as url:
+        start(page, url)
+        bars = page.evaluate("""[...document.querySelectorAll(".overline")].map(bar => [
+            bar.textContent, bar.getBoundingClientRect().width, getComputedStyle(bar).borderTopStyle])""")
+        (long, long_width, style), (short, short_width, _) = sorted(bars)
+        assert (long, short, style) == ("142857", "28", "solid") and long_width == pytest.approx(3 * short_width, 0.1)
+        for _ in ("rendered", "as typed"):
+            assert [direction == "rtl" for direction in page.evaluate(DIRECTIONS)] == list(LINES.values())
+            opening, a, i, closing = page.evaluate(LEFT_EDGES)[0]
+            assert closing < a < i < opening
+            opening, a, i, closing = page.evaluate(LEFT_EDGES)[1]
+            assert opening < a < i < closing
+            page.click("#raw")
+        page.type("d")
+        wait_until(lambda: [direction == "ltr" for direction in page.evaluate(DIRECTIONS)] == list(LINES.values()))
+
+
+def test_after_a_stalled_save_and_a_reload_the_stored_vote_is_shown_beside_the_draft(tmp_path, offer, either_browser):
+    page, ballots = either_browser, offer(2, votes=1)
+    with in_process("label", tmp_path) as (url, _, process):
+        start(page, url)
+        process.send_signal(signal.SIGSTOP)
+        page.type(f"1{ENTER}6jOn second thoughts")
+        process.send_signal(signal.SIGCONT)
+        wait_until(lambda: "Stored for this pair: Response 1 is much better" in page.text("#stored"))
+        page.goto(url)
+        wait_until(lambda: "Stored for this pair: Response 1 is much better" in page.text("#stored"))
+        assert "Question 0" in page.text("#conversation")
+        page.click("#save")
+        wait_until(lambda: page.text("#stored") == "Last pair, stored: Response 2 is much better.")
+    assert stored_votes(ballots) == [Vote(3, "On second thoughts")]
+
+
+def test_a_word_typed_outside_the_box_goes_into_it(offer, either_browser):
+    page, ballots = either_browser, offer(5, votes=1)
+    sentences = ["sure, 5 is wrong", "unsure", "it says so", "the sums differ"]
+    with in_thread(build_app(ballots, "127.0.0.1", None)) as url:
+        start(page, url)
+        for number, words in enumerate(sentences, 1):
+            page.type(f"2{words}")
+            page.click("#save")
+            wait_until(lambda number=number: f"Question {number}" in page.text("#conversation"))
+        page.type("s")
+        wait_until(lambda: page.text("#stored") == "Last pair: skipped.")
+    assert stored_votes(ballots) == [Vote(-2, words) for words in sentences]
+
+
+@pytest.mark.parametrize("opened", ["phone"], indirect=True)
+def test_a_long_paste_is_not_cut_and_a_corrected_name_gets_its_pair(offer, opened):
+    page = opened(ballots := offer(1, votes=1))
+    page.locator("#leave").click()
+    page.get_by_label("Your name").fill("Oona")
+    then_wait(page, lambda: page.keyboard.press("Enter"))
+    page.keyboard.type("1j")
+    page.keyboard.insert_text("😀" * 5002)
+    assert page.get_by_text("Take out 2 to save it").is_visible() and page.locator("#save").is_disabled()
+    for _ in range(2):
+        page.keyboard.press("Backspace")
+    then_wait(page, page.locator("#save").click)
+    assert [votes["oona"].justification for _, votes in ballots.voted()] == ["😀" * 5000]
 
 
 @pytest.mark.parametrize("opened", ["desktop"], indirect=True)
@@ -313,41 +418,58 @@ def test_pairs_that_are_added_later_arrive(offer, opened):
     assert "2 left for you" in page.locator("#counts").inner_text()
 
 
+@pytest.mark.parametrize(
+    ("then", "strengths", "words"),
+    [
+        ("save first", [-2, 3], "Last pair, stored: Response 2 is much better."),
+        ("#save", [-2, -3], "Stored for this pair: Response 1 is much better."),
+        ("#skip", [-2, -3], "Last pair, stored: Response 1 is much better."),
+        ("#undo", [-2], "Your vote on this pair is undone."),
+    ],
+)
 @pytest.mark.parametrize("opened", ["desktop"], indirect=True)
-def test_a_save_that_lands_late_does_not_replace_a_newer_one(offer, opened):
-    page = opened(ballots := offer(2, votes=1))
-    hold_back_the_next_request = """() => {
+def test_after_a_save_that_lands_late_the_page_says_what_is_stored(offer, opened, then, strengths, words):
+    page = opened(ballots := offer(3, votes=1))
+    then_wait(page, lambda: page.keyboard.type("2\n"))
+    stall = """() => {
         const send = fetch.bind(window);
         fetch = (...request) => {
-            fetch = send;
-            window.deliver = () => send(...request).then((reply) => reply.ok);
+            window.deliver ??= () => send(...request).then((reply) => reply.status);
             return Promise.reject();
         };
+        window.recover = () => { fetch = send; };
     }"""
-    page.evaluate(hold_back_the_next_request)
+    page.evaluate(stall)
     page.keyboard.type("1\n")
     page.get_by_text("The server does not answer").wait_for()
     page.keyboard.press("6")
-    then_wait(page, lambda: page.keyboard.press("Enter"))
-    assert page.evaluate("deliver()")
-    assert [vote.strength for vote in stored_votes(ballots)] == [3]
+    assert page.locator("#skip").is_disabled() and page.locator("#undo").is_disabled()
+    if then == "save first":
+        page.evaluate("recover()")
+        then_wait(page, page.locator("#save").click)
+        assert page.evaluate("deliver()") == 409
+    else:
+        assert page.evaluate("deliver()") == 200
+        page.evaluate("recover()" if then != "#save" else "recover(); $('save').click()")
+        page.get_by_text("Stored for this pair").wait_for()
+        assert choice(page) == "6"
+        if then != "#save":
+            then_wait(page, page.locator(then).click)
+    assert [vote.strength for vote in stored_votes(ballots)] == strengths and stored(page).startswith(words)
 
 
 @pytest.mark.parametrize("opened", ["phone"], indirect=True)
-def test_a_stale_tab_wins_without_erasing_what_it_never_showed(browser, offer, opened):
+def test_a_stale_tab_is_shown_the_stored_vote_before_it_may_replace_it(browser, offer, opened):
     page = opened(ballots := offer(2, votes=1))
     stale = enter(browser, page.url, "one", page.context)
+    stale.keyboard.press("5")
     page.keyboard.type("1jIt is right")
     then_wait(page, lambda: page.keyboard.press("Control+Enter"))
-    stale.keyboard.press("2")
     then_wait(stale, lambda: stale.keyboard.press("Enter"))
-    assert [(vote.strength, vote.justification) for vote in stored_votes(ballots)] == [(-2, "It is right")]
-    assert "It is right" in stale.locator("#notice").inner_text()
-    then_wait(stale, lambda: stale.keyboard.press("u"))
-    stale.keyboard.press("j")
-    stale.locator("#why").fill("")
-    then_wait(stale, lambda: stale.keyboard.press("Control+Enter"))
-    assert [vote.justification for vote in stored_votes(ballots)] == [""]
+    assert stored_votes(ballots) == [Vote(-3, "It is right")] and stale.get_by_text("That was not saved").is_visible()
+    assert "Response 1 is much better, because “It is right”" in stored(stale) and choice(stale) == "5"
+    then_wait(stale, lambda: stale.keyboard.press("Enter"))
+    assert stored_votes(ballots) == [Vote(2, "It is right")]
 
 
 @pytest.mark.parametrize("opened", ["desktop"], indirect=True)
@@ -384,14 +506,10 @@ def test_two_people_label_with_a_token_at_another_address(tmp_path, cli, browser
     assert [sorted(votes) for _, votes in ballots.voted()] == [["one", "two"]] * 2
 
 
-def test_firefox_labels_by_pointer_and_by_keyboard(tmp_path, cli, offer):
-    program = shutil.which("firefox-esr") or shutil.which("firefox") or pytest.skip("Firefox is not on PATH")
-    ballots = offer(4, votes=1, more=MARKUP + r" $\frac{1}{2}$")
-    with (
-        in_thread(build_app(ballots, "127.0.0.1", None)) as url,
-        running_firefox(program, tmp_path / "profile") as page,
-    ):
-        page.send("Navigate", url=url)
+def test_firefox_labels_by_pointer_and_by_keyboard(tmp_path, cli, offer, firefox):
+    page, ballots = firefox, offer(4, votes=1, more=MARKUP + r" $\frac{1}{2}$")
+    with in_thread(build_app(ballots, "127.0.0.1", None)) as url:
+        page.goto(url)
         page.type("one" + ENTER)
         for number in range(4):
             wait_until(lambda number=number: f"Question {number}" in page.text("#conversation"))

@@ -11,14 +11,13 @@ from latex2mathml.converter import convert_to_element
 LONGEST = 3000
 # What can neither hide, move, load nor run anything, with the number of children that it must have.
 _CHILDREN = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "munder": 2, "mover": 2, "msubsup": 3, "munderover": 3}
-_TAGS = {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "msqrt", "mstyle", "menclose", "mtable", "mtr", "mtd"}
+_TAGS = {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "msqrt", "mstyle", "mtable", "mtr", "mtd"}
 _ATTRIBUTES = {
     **dict.fromkeys(("display", "displaystyle", "stretchy", "fence", "form", "accent", "movablelimits"), r"\w+"),
     **dict.fromkeys(("columnalign", "columnspacing", "rowspacing", "linethickness"), r"[\w. ]*"),
     **dict.fromkeys(("width", "minsize", "maxsize", "lspace", "rspace"), r"[0-2](\.\d+)?(em)?|negativethinmathspace"),
     "scriptlevel": "[01]",
-    "notation": "box",
-    "class": "overline|underline",
+    "class": "overline|underline|box",
     "mathvariant": "normal|bold|italic|bold-italic",
 }
 _NOT_DRAWN = re.compile(
@@ -29,6 +28,7 @@ _RESPELT = {  # as the converter knows them
     r"\\(?:begin|end)\{equation\*?\}": "",
     r"(?<!\\)\\\|": r"\\Vert ",
     r"\\bar(?![a-zA-Z])": r"\\overline",
+    r"(\\(?:sqrt|overline|underline|dot|boxed)) *(\d)": r"\1{\2}",  # LaTeX takes one digit, and not the number
     r"(\\math(?:bb|cal|bf|rm)) +(\w)": r"\1{\2}",
     r"\\not ?=": r"\\neq ",
     r"\\(?:(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp|det)(?= +[\w\\])": r"\\,\g<0>\\,",
@@ -52,7 +52,7 @@ def to_mathml(latex: str, display: bool) -> str | None:
     for element in math.iter():
         element.text = element.text and re.sub(r"&#x[0-9A-F]{4,5};", lambda code: unescape(code[0]), element.text)
     for element in list(math.iter()):
-        _draw_bar(element)
+        _draw_as_border(element)
     latex = re.sub(r"\\sqrt\[([^]]*)\]", r" \1", latex)  # a root's brackets are not drawn
     drawn = unicodedata.normalize("NFKC", "".join(math.itertext())).translate(_AS_TYPED)
     lost = Counter(_NOT_DRAWN.sub("", unicodedata.normalize("NFKC", latex).translate(_AS_TYPED))) - Counter(drawn)
@@ -62,12 +62,15 @@ def to_mathml(latex: str, display: bool) -> str | None:
     return "".join(tostring(piece, encoding="unicode", short_empty_elements=False) for piece in _pieces(math, display))
 
 
-def _draw_bar(element: Element) -> None:
-    """Make a bar a border, which covers all of its digits. Browsers stretch an accent only with some fonts."""
+def _draw_as_border(element: Element) -> None:
+    """Make a bar or a box a border. Browsers stretch an accent over all of its digits only with some fonts."""
     if element.tag in _BARS and len(element) == 2 and element[1].text == "―":
         element.attrib = {"class": _BARS[element.tag]}
         element.tag = "mrow"
         del element[1]
+    elif element.tag == "menclose":
+        element.attrib = {"class": element.attrib["notation"]}
+        element.tag = "mrow"
 
 
 def _pieces(math: Element, display: bool) -> list[Element]:
