@@ -22,9 +22,9 @@ from benchmarks import ethics, peers, rankings, scoring, serving, training
 from benchmarks.contenders import Job, isolated, ours, stock
 from benchmarks.cut_model import MODEL, write_cut_model
 from benchmarks.synthetic import write_model, write_prepared, write_training_pairs
-from reward_recipes.backends.hardware import GIB
 from reward_recipes.data import read_pairs
 from reward_recipes.errors import exit_on_user_error
+from reward_recipes.hardware import GIB
 from reward_recipes.tokens.examples import response_groups_of, tokenize_split, tokens_needed
 from reward_recipes.training.steps import Steps, cut_step
 

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from benchmarks.contenders import ON_GPU, Job, isolated, peak_memory, plan_of, quiet_folder, recipe_for, trainer_of
 from benchmarks.synthetic import write_prepared
-from reward_recipes.backends.hardware import GIB
+from reward_recipes.hardware import GIB
 
 TERMS = ("weights", "gradients", "optimiser", "activations and the rest", "total")
 

@@ -27,16 +27,18 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from benchmarks import synthetic
 from benchmarks.contenders import ROOT, UPSTREAM, isolated, plan_of, quiet_folder, trainer_of
 from reward_recipes.backends import compact_adamw
-from reward_recipes.backends.hardware import CARDS, GIB, Hardware
+from reward_recipes.hardware import CARDS, GIB, Hardware
 from reward_recipes.methods import read_recipe
 from reward_recipes.packing import attention
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.published import published_model
 from reward_recipes.planning.spec import RunSpec
+from reward_recipes.training import offload
 
 SCALE, RANKS = 64, 8
 NODE = Hardware(RANKS, RANKS, CARDS["h100"][0] * GIB, 512 * GIB)
 MARGIN = "CUDA and fragmentation"
+ON_HOST = weakref.WeakSet[torch.UntypedStorage]()
 
 
 class QuickProducts(TorchDispatchMode):
@@ -81,7 +83,7 @@ class LiveTensors(QuickProducts, TrainerCallback):
         return result
 
     def count(self, tensor: Any) -> None:
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
+        if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.untyped_storage() in ON_HOST:
             return
         storage = tensor.untyped_storage()
         key = storage._cdata
@@ -151,20 +153,15 @@ def _as_on_a_gpu() -> Iterator[None]:
     The optimiser's chunk is 8 times its true scale, which is quicker and can only raise the measured peak.
     """
 
-    def to_host(tensor: Tensor) -> tuple[bytes, torch.dtype, torch.Size]:
-        return tensor.detach().contiguous().view(torch.uint8).numpy().tobytes(), tensor.dtype, tensor.shape
+    def host_buffer(size: int, pinned: bool) -> Tensor:
+        buffer = torch.frombuffer(bytearray(size), dtype=torch.uint8)
+        ON_HOST.add(buffer.untyped_storage())
+        return buffer
 
-    def from_host(saved: tuple[bytes, torch.dtype, torch.Size]) -> Tensor:
-        content, dtype, shape = saved
-        if not content:
-            return torch.empty(shape, dtype=dtype)
-        return torch.frombuffer(bytearray(content), dtype=dtype).view(shape)
-
-    on_host = torch.autograd.graph.saved_tensors_hooks(to_host, from_host)
     with (
         patch.object(compact_adamw, "CHUNK", 8 * compact_adamw.CHUNK // SCALE**2),
         patch.object(attention, "causal_lower_right", plain_mask),
-        patch("transformers.modeling_utils.save_on_cpu", lambda **_: on_host),
+        patch.object(offload, "host_buffer", host_buffer),
     ):
         yield
 

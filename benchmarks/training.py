@@ -17,7 +17,7 @@ from benchmarks.contenders import (
     ours,
     stock,
 )
-from reward_recipes.backends.hardware import GIB
+from reward_recipes.hardware import GIB
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,9 @@ warmup_steps: 10
 adam_beta2: 0.98
 weight_decay: 0.1
 
-# Hardware
-torch_compile: auto
-
 # Output
 output_dir: outputs/llama70b_helpsteer3
 eval_steps: 100
-save_state_steps: 100  # optimiser state is saved this often or every half hour, and only the newest is kept
+save_state_steps: 0  # optimiser state is saved only by the clock and on a stop, and only the newest is kept
 load_best_model_at_end: true  # by validation loss
 # settings go above this line """

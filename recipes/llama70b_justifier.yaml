@@ -22,12 +22,9 @@ warmup_steps: 10
 adam_beta2: 0.98
 weight_decay: 0.1
 
-# Hardware
-torch_compile: auto
-
 # Output
 output_dir: outputs/llama70b_justifier
-eval_steps: 25
-save_state_steps: 50  # optimiser state is saved this often or every half hour, and only the newest is kept
+eval_steps: 36
+save_state_steps: 0  # optimiser state is saved only by the clock and on a stop, and only the newest is kept
 load_best_model_at_end: true  # by validation loss
 # settings go above this line """

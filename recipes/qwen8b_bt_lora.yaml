@@ -24,9 +24,6 @@ warmup_steps: 10
 adam_beta2: 0.98
 weight_decay: 0.1
 
-# Hardware
-torch_compile: auto  # on if the run is long enough to repay it
-
 # Output
 output_dir: outputs/qwen8b_bt_lora
 eval_steps: 25

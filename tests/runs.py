@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from tiny import chat
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from reward_recipes.backends.hardware import this_hardware
 from reward_recipes.data import Options
 from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
+from reward_recipes.hardware import this_hardware
 from reward_recipes.methods import read_recipe
 from reward_recipes.plan import plan_recipe
 

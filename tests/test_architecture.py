@@ -67,6 +67,7 @@ PRIVATE_HOOKS = {
     "_precompute_ref_logps": "DPO would compute its reference on padded batches",
     "_get_grad_norm": "No callback is given the gradient's norm before the step",
     "_load_from_checkpoint": "The Trainer skips tensors that a family renames as it saves",
+    "_save": "No hook comes between gathering the weights and writing them",
     "_load_best_model": "The Trainer cannot track the best checkpoint without loading it",
     "_tokenize_prompts": "RLOO takes no tokenised prompts",
     "_get_train_sampler": "RLOO's sampler has no `set_epoch`, so a resumed run would repeat the first epoch's order",

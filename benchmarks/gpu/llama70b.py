@@ -16,7 +16,7 @@ from benchmarks.contenders import ON_GPU, ROOT, UPSTREAM, now, plan_of, quiet_fo
 from benchmarks.gpu.speed import check_fits, memory_columns
 from benchmarks.scale_model import be_first_of
 from reward_recipes.backends.compact_adamw import CompactAdamW
-from reward_recipes.backends.hardware import CARDS, GIB
+from reward_recipes.hardware import CARDS, GIB
 from reward_recipes.methods import read_recipe
 from reward_recipes.models import loading
 from reward_recipes.planning.formatting import choices

@@ -14,7 +14,7 @@ from benchmarks.contenders import (
     ours,
     stock,
 )
-from reward_recipes.backends.hardware import CARDS, GIB
+from reward_recipes.hardware import CARDS, GIB
 
 H100_PEAK, TARGET = CARDS["h100"][1] * 1e12, 0.5
 measured_peak = cache(matrix_product_peak)

@@ -16,7 +16,7 @@ def main(name: str) -> None:
     """Train the recipe that Python is running. Spawned workers run the file again under another name."""
     if name != "__main__":
         return
-    stopping.listen_for_sigusr1()  # before the slow imports, during which the signal would kill the process
+    stopping.listen()  # before the slow imports, during which the signal would kill the process
     from reward_recipes.methods import method_for, read_recipe
     from reward_recipes.training import run
 

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from reward_recipes.backends.hardware import Hardware
 from reward_recipes.errors import UserError, raise_together
+from reward_recipes.hardware import Hardware
 from reward_recipes.methods import method_for
 from reward_recipes.planning import formatting, published
 from reward_recipes.planning.advice import does_not_fit
@@ -30,7 +30,7 @@ def plan_recipe(recipe: Recipe, subject: str, hardware: Hardware) -> tuple[RunSp
         if recipe.model_name_or_path not in published.CONFIGS or Path(recipe.model_name_or_path).exists():
             raise
         source = published.published_model(recipe.model_name_or_path)
-    if not published.is_stand_in(source) and Path(recipe.dataset).exists():
+    if Path(recipe.dataset).exists():
         inputs = tokenize(method_for(recipe), source, folder.data_rules)
     elif source.owns_tokenizer:
         training_tokenizer(recipe, source)  # its template can be checked already
@@ -61,10 +61,11 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield "This model's layers could not be traced, so its activations are a Llama's of the same size."
     if published.is_stand_in(plan.source):
         yield (
-            f"The hub did not give {plan.source.name}, so this is for its published sizes, and rows of max_length. "
-            "Before the launch, accept its terms on the hub and run `hf auth login`."
+            f"The hub did not give {plan.source.name}, so this is for its published sizes, and any counts of tokens "
+            "are estimates from the text's length. Before the launch, accept its terms on the hub and run "
+            "`hf auth login`."
         )
-    elif not plan.inputs:
+    if not plan.inputs:
         yield f"Planned for rows of max_length, since {plan.recipe.dataset} does not exist yet."
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.backends.hardware import supposed_hardware
 from reward_recipes.data.prepared import read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.export.expo import search_halves
+from reward_recipes.hardware import supposed_hardware
 from reward_recipes.methods import RECIPES, read_recipe
 from reward_recipes.planning.disk import disk_problems
 from reward_recipes.planning.plan import make_plan

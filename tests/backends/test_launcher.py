@@ -4,9 +4,12 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
+import psutil
 import pytest
-from runs import ADAM, ROOT, assert_same_weights, launcher, run_command, with_preamble
+from ranks import forked
+from runs import ADAM, ROOT, assert_same_weights, launcher, with_preamble
 
 import reward_recipes
 
@@ -26,6 +29,7 @@ def training_step(self, *arguments):
     return real(self, *arguments)
 PackedTrainer.training_step = training_step
 """
+PRINT_THREADS = "import atexit, torch; atexit.register(lambda: print(torch.get_num_threads(), 'threads'))"
 
 
 def foreign_lines(printed):
@@ -36,32 +40,39 @@ def launch(*words):
     return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-def test_a_bare_launch_prints_only_our_lines_uses_every_core_and_saves_on_sigterm(
-    tmp_path, recipe, cli, train, monkeypatch
-):
-    straight = train("straight", **ADAM)
-    path = with_preamble(
-        recipe(**ADAM, disable_tqdm=False), SLOW_SECOND_STEP + "import os; print('OMP_NUM_THREADS' in os.environ)"
-    )
-    with monkeypatch.context() as patch:
-        patch.delenv("OMP_NUM_THREADS")
-        process = launch(*launcher(), path)
+def terminated_after_step_1(process):
     printed = ""
     while "Step 1 of" not in printed and process.poll() is None:
         printed += process.stdout.readline()
     process.send_signal(signal.SIGTERM)
-    printed += process.communicate(timeout=120)[0]
-    assert (foreign_lines(printed), process.returncode) == (["False"], 0)
+    return printed + process.communicate(timeout=120)[0], process.returncode
+
+
+def test_a_bare_launch_prints_only_our_lines_uses_every_core_and_saves_on_sigterm(
+    tmp_path, recipe, cli, train, monkeypatch
+):
+    straight = train("straight", **ADAM)
+    path = with_preamble(recipe(**ADAM, disable_tqdm=False), SLOW_SECOND_STEP + PRINT_THREADS)
+    with monkeypatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS")
+        patch.delenv("MKL_NUM_THREADS", raising=False)
+        process = launch(*launcher(), path)
+    printed, status = terminated_after_step_1(process)
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False))
+    assert (foreign_lines(printed), status) == ([f"{cores} threads"], 0)
     assert "Saved and stopped at step 2 of 3" in printed
     printed = cli("train", recipe(**ADAM))
     assert printed.count("accuracy_strength") == 0 and printed.count("strength 1") == 1
     assert_same_weights(tmp_path / "run", straight, 1e-5)
 
 
-def test_two_zero3_ranks_print_only_our_lines_and_match_one_process(tmp_path, recipe, train):
+def test_two_zero3_ranks_print_only_our_lines_save_on_sigterm_and_match_one_process(tmp_path, recipe, train):
     keys = ADAM | {"learning_rate": 0.001}
     path = recipe(**keys, accelerate_config=ROOT / "accelerate_configs/zero3.yaml")
-    assert foreign_lines(run_command(*launcher(*TWO_RANKS), path)) == []
+    with_preamble(path, SLOW_SECOND_STEP.replace("7 *", "1 *"))
+    printed, status = terminated_after_step_1(launch(*launcher(*TWO_RANKS), path))
+    assert (foreign_lines(printed), status) == ([], 0) and "Saved and stopped" in printed
+    forked(*launcher(*TWO_RANKS), path)
     assert_same_weights(tmp_path / "run", train("alone", **keys), 1e-3)
 
 
@@ -80,14 +91,12 @@ def test_other_programs_are_launched_as_ever(monkeypatch):
         "sys.orig_argv",
         ["python", "accelerate", "launch", "--config_file", str(ROOT / "accelerate_configs/ddp.yaml"), "train.py"],
     )
-    monkeypatch.setattr("sys.addaudithook", pytest.fail)
+    before = sys.excepthook, signal.pthread_sigmask(signal.SIG_BLOCK, [])
     launcher.adapt()
-    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" not in os.environ
+    assert (sys.excepthook, signal.pthread_sigmask(signal.SIG_BLOCK, [])) == before
 
 
 def test_two_calls_in_one_process_are_independent(tmp_path, recipe):
-    from ranks import forked
-
     program = f"""
 import os, reward_recipes
 before = dict(os.environ)

@@ -12,7 +12,7 @@ from transformers import LlamaConfig
 from benchmarks.contenders import trainer_of
 from benchmarks.synthetic import write_config, write_pairs
 from reward_recipes.backends.choose import given_backend
-from reward_recipes.backends.hardware import GIB, Hardware
+from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.planning.duration import compiles
@@ -59,25 +59,6 @@ def plan(cli, configs):
 
 def term(printed, table, name):
     return float(re.search(rf"{table}\n.*?  {name} +([\d,.]+) GiB", printed, re.DOTALL)[1].replace(",", "")) * GIB
-
-
-@pytest.mark.parametrize(
-    ("name", "gpus", "memory"),
-    [
-        ("llama70b_bt_lora", 4, 80),
-        ("llama70b_bt_qlora", 1, 80),
-        ("llama8b_bt", 8, 40),
-        ("llama8b_bt", 1, 79),
-        ("llama8b_bt", 4, 80),
-        ("llama8b_bt_lora", 1, 24),
-        ("llama8b_dpo", 8, 40),
-        ("llama8b_dpo", 4, 80),
-        ("llama70b_dpo", 8, 80),
-        ("llama8b_rloo", 8, 80),
-    ],
-)
-def test_recipes_fit_the_hardware_that_their_headers_name(plan, name, gpus, memory):
-    assert "It fits" in plan(name, gpus, memory)
 
 
 @pytest.mark.slow

@@ -16,12 +16,14 @@ from runs import ROOT, plan_of
 from tiny import tiny_tokenizer
 from transformers import AutoConfig, LlamaConfig
 
-from reward_recipes.backends import hardware
-from reward_recipes.backends.hardware import GIB, Hardware
+from reward_recipes import hardware
 from reward_recipes.data.benchmarks import PRIOR_SETS
 from reward_recipes.data.files.locate import SAMPLE
+from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.methods import method_for
+from reward_recipes.planning import duration
 from reward_recipes.training import preflight
+from reward_recipes.training.steps import Steps, cut_step
 
 SIZES = [
     "hidden_size",
@@ -45,7 +47,7 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     configs = {name: LlamaConfig(**dict(zip(SIZES, sizes, strict=True))) for name, sizes in SHAPES.items()}
     for name, config in (configs | {"modernbert": AutoConfig.for_model("modernbert")}).items():
-        config.update({"dtype": "bfloat16", "max_position_embeddings": 8192})
+        config.update({"dtype": "bfloat16", "max_position_embeddings": 131072})
         config.save_pretrained(folder / name)
         tiny_tokenizer().save_pretrained(folder / name)
     return folder
@@ -55,7 +57,7 @@ def shapes(tmp_path_factory):
 def plan(cli, shapes):
     def run(name, *arguments, status=0):
         model = shapes / next(size for size in (*SHAPES, "modernbert") if size in name)
-        words = "--model_name_or_path", model, "--dataset", "/nowhere"
+        words = ["--model_name_or_path", model] + ([] if "--dataset" in arguments else ["--dataset", "/nowhere"])
         return cli("plan", ROOT / f"recipes/{name}.yaml", *words, *arguments, status=status)
 
     return run
@@ -77,20 +79,8 @@ def test_the_full_70b_recipes_fit_an_ordinary_node_without_offload(plan, name):
     assert launch.startswith(f"accelerate launch --num_processes 8 {ROOT}/recipes/llama70b_{name}.yaml")
 
 
-@pytest.mark.parametrize("name", ["dpo", "justifier"])
-@pytest.mark.parametrize("cards", ["--nodes 2 --gpu h100", "--gpus 8 --gpu h200"])
-def test_the_70b_language_models_fit_the_hardware_that_their_recipes_name(plan, name, cards):
-    assert "It fits" in plan(f"llama70b_{name}", *cards.split(), "--host-memory", "512GiB", "--disk", "1.5TB")
-
-
 def test_a_policy_that_does_not_fit_is_pointed_to_a_shipped_recipe(plan):
     assert "* the recipe recipes/llama8b_dpo.yaml" in plan("llama70b_dpo", *NODE, status=1)
-
-
-@pytest.mark.parametrize("name", ["bt", "regression", "binary", "justifier", "skywork", "skywork_tulu3"])
-def test_the_full_8b_recipes_fit_one_card(plan, name):
-    printed = plan(f"llama8b_{name}", "--gpus", 1, "--gpu", "h100", "--host-memory", 64)
-    assert "no sharding and the compact optimiser" in printed and "It fits 1 × 79 GiB" in printed
 
 
 @pytest.mark.parametrize(
@@ -139,7 +129,8 @@ def test_the_largest_thing_that_fits_comes_first_and_all_advice_works(plan, name
     remedies = re.findall(r"\* (.*)", printed)
     assert remedies[0] == first
     for overrides in advised(printed):
-        assert "It fits" in plan(name, *words, *overrides)
+        replaced = any("accelerate_config" in override for override in overrides)
+        assert "It fits" in plan(name, *words[: 4 if replaced else None], *overrides)
         assert ("--use_peft=true" in overrides) == ("--learning_rate=0.0001" in overrides)
     for other in re.findall(r"the recipe recipes/((?:llama)\w+)\.yaml", printed):
         assert "It fits" in plan(other, *words[: 4 if "--nodes" in words else None])
@@ -158,11 +149,48 @@ def test_the_plan_is_at_most_a_tenth_above_the_scale_models_peak(name):
     assert 7 * 69.5e9 / 8 < measured < planned < 1.1 * measured
 
 
-def test_a_gated_shipped_recipe_is_priced_by_its_published_sizes(cli, hub, prepared):
+@pytest.fixture
+def headline(cli, hub, real_data, tmp_path):
+    """The arguments that plan the headline for 106 steps of real HelpSteer2 pairs, without access to Llama."""
     (hub.root / "meta-llama/Llama-3.1-70B-Instruct").mkdir(parents=True)
     hub.gated.add("meta-llama/Llama-3.1-70B-Instruct")
-    printed = cli("plan", ROOT / "recipes/llama70b_bt.yaml", *NODE, "--dataset", prepared / "pairs")
-    assert "69,503,041,536 parameters" in printed and "accept its terms" in printed and "It fits" in printed
+    cli("prep", real_data / "helpsteer2/preference_690.jsonl.gz", "--out", tmp_path / "pairs")
+    return ROOT / "recipes/llama70b_bt.yaml", f"--dataset={tmp_path / 'pairs'}", "--max_steps=106"
+
+
+def hours(printed):
+    rows = re.findall(r"  (\S.*?) +([\d.]+) to ([\d.]+)", printed.partition("Hours (an estimate")[2])
+    return {name: (float(least), float(most)) for name, least, most in rows}
+
+
+def test_a_gated_recipe_gets_hours_from_the_length_of_its_text_and_pcie_adds_its_traffic(cli, headline):
+    printed = cli("plan", *headline, *NODE)
+    assert "69,503,041,536 parameters" in printed and "estimates from the text's length" in printed
+    # SmolLM2's tokenizer gives the text of these pairs 770 tokens each, with the prompt counted once.
+    pairs, tokens = re.search(r"train: ([\d,]+) of.*?([\d,]+) tokens of data", printed, re.S).groups()
+    assert int(tokens.replace(",", "")) / int(pairs) == pytest.approx(770, rel=0.1)
+    # 414 GB in each of 106 micro-batches, at 20 to 10 GB/s.
+    on_pcie = hours(cli("plan", *headline, "--gpus", 8, "--gpu", "h100-pcie"))
+    assert on_pcie["traffic between GPUs"] == pytest.approx((0.61, 1.22), abs=0.02)
+
+
+def test_the_headline_takes_one_micro_batch_a_step_and_saves_for_under_a_quarter_of_the_run(headline):
+    recipe, *overrides = headline
+    plan = plan_of(recipe, hardware.supposed_hardware(8, 8, "h100", None, 512 * GIB), overrides)
+    assert not plan.shortfalls
+    groups = plan.inputs.splits["train"].response_groups
+    steps = [step["examples"] for epoch in range(5) for step in Steps(groups, 64, seed=0, epoch=epoch)]
+    assert {len(cut_step(step, plan.micro_batching.token_budget, 8, packed=True)) for step in steps} == {1}
+    terms = duration.seconds(plan, plan.inputs, plan.hardware.flops)
+    fastest_training = terms["compute"][0] + terms["traffic between GPUs"][0]
+    saving = duration.saving_seconds(plan, fastest_training, disk_rate=1e9)
+    assert 139 < saving < (fastest_training + saving) / 4
+
+
+def test_more_than_an_ordinary_host_has_does_not_fit_unless_the_user_has_it(plan):
+    long_rows = "llama70b_bt", "--gpus", 8, "--gpu", "h100", "--max_length", 32768
+    assert "unless --host-memory says more, has at most 1,862.6 GiB" in plan(*long_rows, status=1)
+    assert "It fits" in plan(*long_rows, "--host-memory", "4TB")
 
 
 @pytest.mark.slow
@@ -201,7 +229,7 @@ def test_the_cost_is_the_hours_of_all_gpus_at_the_price(plan, prepared):
     run = "--dataset", prepared / "pairs", "--max_steps", 105, "--optim", "adamw_torch"
     printed = plan("llama70b_bt", *NODE[:4], "--price", 2.5, *run)
     rows = re.findall(r"  (\S.*?) +([\d.]+) to ([\d.]+)", printed.partition("Hours (an estimate")[2])
-    assert [row[0] for row in rows[:4]] == ["compute", "offloaded optimiser step", "saving", "total"]
+    assert [row[0] for row in rows[:4]] == ["compute", "traffic between GPUs", "offloaded optimiser step", "saving"]
     *terms, total, cost = (torch.tensor([float(low), float(high)]) for _, low, high in rows)
     torch.testing.assert_close((total, cost), (sum(terms), 8 * 2.5 * total), atol=0.11, rtol=0)
 

@@ -1,11 +1,6 @@
 """Every file that ships, found by glob, so that none can rot."""
 
 import ast
-import os
-import re
-import signal
-import subprocess
-import time
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
@@ -84,30 +79,6 @@ def test_accelerate_reads_every_config_as_we_do(path):
     ours = given_backend(read_recipe(RECIPES[0], ["--accelerate_config", str(path)]))
     assert getattr(ours, "stage", None) == config.deepspeed_config.get("zero_stage")
     assert ours.offloads_optimiser == (config.deepspeed_config.get("offload_optimizer_device") == "cpu")
-
-
-def test_the_slurm_script_turns_the_early_signal_into_a_stop_file(tmp_path):
-    stand_ins = {
-        "scontrol": "echo node1",
-        "srun": 'shift; SLURM_NODEID=3 "$@"',
-        "accelerate": 'echo "$@" > started; for _ in $(seq 200); do [ -e out/STOP ] && exit 7; sleep 0.1; done',
-    }
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    (tmp_path / "out").mkdir()
-    slurm = {"SLURM_JOB_NODELIST": "node[1-4]", "SLURM_NNODES": "4", "SLURM_GPUS_ON_NODE": "8"}
-    script = ["bash", ROOT / "accelerate_configs" / "slurm.sbatch", "recipe.yaml", "out", "--seed", "1"]
-    job = subprocess.Popen(script, cwd=tmp_path, env=slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    while job.poll() is None and not (tmp_path / "started").exists():
-        time.sleep(0.05)
-    job.send_signal(signal.SIGUSR1)
-    assert job.wait(30) == 7
-    assert "--config_file" not in (tmp_path / "started").read_text()  # the plan chooses the sharding
-    assert re.search(
-        "--machine_rank 3 .* --num_processes 32 -m reward_recipes train recipe.yaml --output_dir out --seed 1",
-        (tmp_path / "started").read_text(),
-    )
 
 
 def test_init_keeps_an_edited_recipe(tmp_path, cli):

@@ -41,6 +41,7 @@ def rounding(name):
 def assert_same_scores(folder, released_folder):
     rows, released_rows = (read_lines(Path(each) / "scores.jsonl") for each in (folder, released_folder))
     rows = [{key: row[key] for key in old} for row, old in zip(rows, released_rows, strict=True)]
+    assert [row.pop("text", None) for row in rows] == [row.pop("text", None) for row in released_rows]
     assert rows == [pytest.approx(row, abs=1e-4) for row in released_rows]
     results, released = (read(Path(each) / "results.json") for each in (folder, released_folder))
     assert results.keys() >= released.keys()

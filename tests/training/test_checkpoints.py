@@ -13,7 +13,7 @@ from ranks import forked
 from runs import ADAM, ROOT, assert_same_weights, launcher, logged, plan_of, run_command, weights, with_preamble
 from tiny import tiny_model
 
-from reward_recipes.backends.hardware import GIB, Hardware
+from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.planning.disk import disk_use
 from reward_recipes.training import run
 from reward_recipes.training.saving import checkpoints, run_folder
@@ -96,6 +96,8 @@ def test_a_crash_between_two_states_resumes_from_the_earlier_with_the_best_of_th
     [
         ("optimizer.pt", "lost"),
         ("model.safetensors", "one byte"),
+        ("optimizer.pt", "one byte"),
+        ("optimizer.pt", "zeroed"),
         ("optimizer.pt", "zeroed, with no hashes"),
         ("trainer_state.json", "zeroed"),
         ("whole.json", "zeroed"),
@@ -105,9 +107,10 @@ def test_a_damaged_checkpoint_is_kept_aside_and_the_one_before_is_used(tmp_path,
     straight, folder = train("straight", **FOUR_STEPS), tmp_path / "run"
     unfinish(shutil.copytree(straight, folder, ignore=shutil.ignore_patterns("checkpoint-4")))
     content = (file := folder / "checkpoint-3" / name).read_bytes()
-    file.write_bytes(
-        content[:-99] + bytes([content[-99] ^ 1]) + content[-98:] if "byte" in how else bytes(len(content))
-    )
+    damaged = bytearray(content if "byte" in how else len(content))
+    if "byte" in how:
+        damaged[len(content) // 4] ^= 1
+    file.write_bytes(damaged)
     if how == "lost":
         file.unlink()
     if "no hashes" in how:  # as the first release wrote it

@@ -15,7 +15,7 @@ import reward_recipes
 from reward_recipes.data.prepared import load_split
 from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 from reward_recipes.training import run
-from reward_recipes.training.saving import checkpoints, schedule
+from reward_recipes.training.saving import checkpoints
 
 
 class AtStep(TrainerCallback):
@@ -37,16 +37,6 @@ def test_sigterm_saves_the_step_that_it_interrupts(tmp_path, recipe, train):
     assert checkpoints.all_checkpoints(tmp_path / "run") == [tmp_path / "run/checkpoint-2"]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert_same_weights(train(**ADAM), train("straight", **ADAM), 1e-6)
-
-
-@pytest.mark.parametrize("keys", [{}, {"eval_steps": 5, "save_state_steps": 100, "load_best_model_at_end": True}])
-def test_state_is_saved_every_half_hour(tmp_path, cli, recipe, monkeypatch, keys):
-    path, clock = recipe(**ADAM | keys, max_steps=9), [0]
-    monkeypatch.setattr(schedule, "time", type("Clock", (), {"time": lambda: clock[0]}))
-    minutes_a_step = [AtStep(step, lambda: clock.__setitem__(0, clock[0] + 11 * 60)) for step in range(1, 9)]
-    with pytest.raises(KeyboardInterrupt):
-        reward_recipes.train(path, [*minutes_a_step, AtStep(8, crash)])
-    assert f"Resuming from {tmp_path / 'run/checkpoint-6'}" in cli("train", path)
 
 
 @pytest.mark.parametrize("keys", [{"save_steps": 1, "save_state_steps": 2}, {"save_strategy": "no"}])

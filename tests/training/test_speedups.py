@@ -6,14 +6,17 @@ import pytest
 import torch
 from families import family_model
 from grids import exhaustive
-from runs import LORA, Reference, assert_same_weights, plan_of
+from runs import LORA, Reference, assert_same_weights, logged, plan_of
 from tiny import tiny_model
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from reward_recipes.backends.hardware import Hardware
+from reward_recipes.backends.compiling import compile_checked
+from reward_recipes.hardware import Hardware
+from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
+from reward_recipes.planning import plan as planning
 from reward_recipes.planning.memory import estimate
 from reward_recipes.planning.plan import ROOM
-from reward_recipes.training import run
+from reward_recipes.training import offload, run
 
 LAYERS = 6
 
@@ -67,6 +70,58 @@ def test_a_recipes_own_choice_stands(tmp_path, cli, recipe, leave_room_for, reco
     base = tiny_model(tmp_path / "base", head=True, num_hidden_layers=LAYERS)
     cli("train", leave_room_for(recipe(model_name_or_path=base, micro_batch_tokens=1, **keys), 4))
     assert [count for _, count in recomputed()] == [layers] * 9
+
+
+@pytest.mark.parametrize("adapter", [{}, LORA], ids=["full", "lora"])
+def test_layer_inputs_that_wait_on_the_host_give_the_same_weights(tmp_path, train, monkeypatch, adapter):
+    keys = adapter | {"model_name_or_path": tiny_model(tmp_path / "base", head=True, num_hidden_layers=LAYERS)}
+    plain = train("plain", **keys)
+    buffers, real = [], offload.host_buffer
+    monkeypatch.setattr(offload, "host_buffer", lambda size, pinned: buffers.append(size) or real(size, pinned))
+    monkeypatch.setattr(planning, "_micro_batchings", lambda *_: [planning.MicroBatching(LAYERS, 1024, True)])
+    assert_same_weights(train(**keys), plain, 1e-6)
+    assert len(buffers) == LAYERS and len(set(buffers)) == 1
+
+
+@pytest.mark.parametrize(("optim", "step"), [("compact_adamw", 1), ("adamw_torch", 2)])
+def test_on_a_full_gpu_the_longest_example_is_tried_at_the_start_and_changes_nothing(
+    tmp_path, cli, recipe, train, monkeypatch, optim, step
+):
+    keys = LORA | {"optim": optim, "learning_rate": 0.01, "lora_dropout": 0.2, "global_batch_size": 1}
+    plain = train("plain", **keys)
+    monkeypatch.setattr(planning.Plan, "is_tight", True)
+    assert_same_weights(train("rehearsed", **keys), plain, 0)
+    assert logged(tmp_path / "rehearsed", "accuracy") == logged(plain, "accuracy")
+
+    real = BradleyTerryTrainer.outputs
+
+    def outputs(self, model, examples):
+        longest = max(self.examples_of("train"), key=lambda example: sum(map(len, example.sequences)))
+        if longest in examples:
+            assert self.optimizer.state
+            raise torch.OutOfMemoryError
+        return real(self, model, examples)
+
+    monkeypatch.setattr(BradleyTerryTrainer, "outputs", outputs)
+    assert f"ran out of memory in step {step}," in cli("train", recipe(**keys), status=2)
+
+
+def test_each_set_of_compiled_kernels_is_checked_on_its_real_input(monkeypatch, capsys):
+    """This compiler is right for one width, and wrong for another."""
+
+    def compile_graph(graph, inputs, options):
+        is_wide = any(isinstance(each, torch.Tensor) and each.shape[-1] > 8 for each in inputs)
+        graphs.append(graph)
+        return lambda *arguments: [output * (2 if is_wide else 1) for output in graph(*arguments)]
+
+    graphs = []
+    monkeypatch.setattr("reward_recipes.compat.compile_graph", compile_graph)
+    sine = compile_checked(lambda values: values.sin(), "the sine")
+    for rows, width, compilations in [(5, 8, 1), (700, 8, 1), (5, 16, 2)]:
+        values = torch.randn(rows, width, requires_grad=True)
+        torch.testing.assert_close(sine(values), values.sin())
+        assert len(graphs) == compilations
+    assert capsys.readouterr().err.count("so it runs uncompiled") == 1
 
 
 @pytest.mark.slow

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from reward_recipes.backends.hardware import Hardware
+from reward_recipes import compat
+from reward_recipes.hardware import Hardware
 from reward_recipes.recipe.recipe import Recipe
 
 
@@ -47,6 +47,13 @@ class StateMemory(NamedTuple):
     host: dict[str, float]
     checkpoint: float
     gathered_embedding: float = 0.0  # with its gradient, on each GPU for a moment
+
+
+class Traffic(NamedTuple):
+    """The bytes that the ranks exchange. Each GPU moves all but its own share of them."""
+
+    each_micro_batch: float
+    each_step: float
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,13 @@ class Backend:
         }
         return StateMemory(gpu, {}, checkpoint=size.trained * (precision.trained_bytes + size.moments))
 
+    def traffic(self, size: ModelSize, precision: Precision) -> Traffic:
+        return Traffic(each_micro_batch=0, each_step=2 * size.trained * precision.trained_bytes)  # an all-reduce
+
+    def stepped_tensors(self, model: Any, optimiser: torch.optim.Optimizer) -> list[torch.Tensor]:
+        """Return the tensors that the optimiser of the wrapped `model` updates, in the order of its step."""
+        return [tensor for group in optimiser.param_groups for tensor in group["params"]]
+
     def start(self, recipe: Recipe, hardware: Hardware, hidden_size: int, timeout: int) -> dict[str, Any]:
         """Prepare this rank, and return the `TrainingArguments` that select the back end."""
         on_cpu = hardware.gpu_memory is None
@@ -145,14 +159,28 @@ class Fsdp(Backend):
 
 
 @contextmanager
+def expandable_segments(recipe: Recipe, hardware: Hardware) -> Iterator[None]:
+    """Let CUDA's allocator grow and shrink its blocks. Otherwise rows of many lengths fragment a full GPU."""
+    has_own_settings = "PYTORCH_ALLOC_CONF" in os.environ or "PYTORCH_CUDA_ALLOC_CONF" in os.environ
+    if hardware.gpu_memory is None or has_own_settings or recipe.upstream.get("use_vllm"):  # vLLM refuses them
+        yield
+        return
+    compat.set_cuda_allocator("expandable_segments:True")
+    try:
+        yield
+    finally:
+        compat.set_cuda_allocator("expandable_segments:False")
+
+
+@contextmanager
 def restoring_process_state() -> Iterator[None]:
     """Undo what starting a back end does to this process, so that the next run in it is independent."""
     environment = dict(os.environ)
-    AcceleratorState._reset_state(reset_partial_state=True)
+    compat.reset_accelerate()
     try:
         yield
     finally:
         unset_hf_deepspeed_config()
-        AcceleratorState._reset_state(reset_partial_state=True)
+        compat.reset_accelerate()
         os.environ.clear()
         os.environ.update(environment)

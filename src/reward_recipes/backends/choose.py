@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.backends.base import Backend, Fsdp
-from reward_recipes.backends.hardware import Hardware
 from reward_recipes.backends.zero import OFFLOAD_KEYS, Zero
 from reward_recipes.errors import UserError
+from reward_recipes.hardware import Hardware
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.storage.shipped import starter_folder

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from reward_recipes.backends.compiling import compiled_if_equal
+from reward_recipes.backends.compiling import compile_checked
 
 BLOCK = 128
 CHUNK = 2**22
@@ -51,7 +51,10 @@ class State(NamedTuple):
 
 
 class CompactAdamW(torch.optim.Optimizer):
-    """It takes the arguments of `torch.optim.AdamW`. With `fused`, each chunk's update is one compiled function."""
+    """It takes the arguments of `torch.optim.AdamW`. With `fused`, each chunk's update is one compiled function.
+
+    Unfused, a chunk takes 166 operations, so every run on a GPU is fused.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,15 @@ class CompactAdamW(torch.optim.Optimizer):
             raise ValueError(f"Invalid beta parameter: each of {betas} should be from 0 to below 1")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.update: Callable[..., tuple[Tensor, State]] = update
-        self.compiles_at_next_step = fused
+        self.needs_compiling = fused
+
+    def allocate_state(self, parameters: Iterable[Tensor]) -> None:
+        """Take the state's memory now. After a backward pass it would have to fit between cached blocks."""
+        for parameter in parameters:
+            stored = self.state[parameter]
+            if not stored:
+                blocks = -(-parameter.numel() // BLOCK)
+                stored.update(State.zeros(blocks, parameter.device)._asdict(), step=0, number=len(self.state))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -77,12 +88,13 @@ class CompactAdamW(torch.optim.Optimizer):
 
     def _step_parameter(self, parameter: Tensor, group: dict[str, Any]) -> None:
         assert parameter.grad is not None
-        weight, gradient, stored = parameter.view(-1), parameter.grad.reshape(-1), self.state[parameter]
-        if self.compiles_at_next_step:
-            self.update, self.compiles_at_next_step = _compiled_update(weight), False
-        if not stored:
-            blocks = -(-len(weight) // BLOCK)
-            stored.update(State.zeros(blocks, weight.device)._asdict(), step=0, number=len(self.state))
+        weight = parameter.view(-1)
+        gradient = parameter.grad.reshape(-1)
+        if self.needs_compiling:
+            self.update = _compiled_update(weight)
+            self.needs_compiling = False
+        self.allocate_state([parameter])
+        stored = self.state[parameter]
         stored["step"] += 1
         state = State(*(stored[name] for name in State._fields))
         settings = _settings(group, stored["step"], weight.device)
@@ -169,10 +181,12 @@ def _settings(group: dict[str, Any], step: int, device: torch.device) -> Tensor:
 
 
 def _compiled_update(like: Tensor) -> Callable[..., tuple[Tensor, State]]:
-    """Compile `update`, and try it on a step so small that only the remainder can hold it."""
+    """Compile `update` on a full chunk, and check it on a step so small that only the remainder can hold it."""
+    compiled = compile_checked(update, "the optimiser's step")
+    blocks = max(CHUNK // BLOCK, 1)
     generator = torch.Generator(like.device).manual_seed(0)
-    weight, gradient, *noise = torch.rand(4, 6, BLOCK, generator=generator, device=like.device)
+    weight, gradient = torch.rand(2, blocks * BLOCK, generator=generator, device=like.device).to(like.dtype)
+    noise = torch.rand(2, blocks, BLOCK, generator=generator, device=like.device)
     settings = _settings({"lr": 1e-6, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0.1}, 1, like.device)
-    state = State.zeros(len(weight), like.device)
-    example = weight.to(like.dtype), gradient.to(like.dtype), state, torch.stack(noise), settings
-    return compiled_if_equal(update, example, "the optimiser's step")
+    compiled(_blocks(weight), _blocks(gradient), State.zeros(blocks, like.device), noise, settings)
+    return compiled

@@ -2,62 +2,60 @@
 
 The launcher prints its defaults, buries a refusal under tracebacks, and kills a run within seconds of SIGTERM. A recipe
 cannot change that from its own process. So `reward_recipes.pth`, which Python reads as it starts, calls `adapt` when
-the command is Accelerate's. A launch of any other program is left as it is. This module imports no library.
+the command is Accelerate's. A launch of any other program is left as it is.
 """
 
 import logging
 import os
+import signal
 import sys
+import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 REFUSAL_STATUS = 2
-SECONDS_TO_SAVE = 3600
-"""After SIGTERM, torchrun waits this long for the ranks to finish their step and save. Its default is 30."""
-_NOISE = {
-    "accelerate.commands.launch": ("had defaults used instead",),  # the run says what hardware it has
-    "torch.distributed.elastic.multiprocessing.api": ("Sending process", f"failed (exitcode: {REFUSAL_STATUS})"),
-}
+NOISE = ("had defaults used instead", "Sending process", f"failed (exitcode: {REFUSAL_STATUS})")
 
 
 def adapt() -> None:
-    target = next(filter(_is_ours, sys.orig_argv), None)
-    if target is None or not {"launch", "accelerate.commands.launch"} & set(sys.orig_argv):
+    words = sys.orig_argv
+    is_launch = "launch" in words or "accelerate.commands.launch" in words
+    has_recipe = any(map(_is_recipe, words))
+    if not is_launch or not (has_recipe or "reward_recipes" in words):
         return
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
-    for name, phrases in _NOISE.items():
-        logging.getLogger(name).addFilter(partial(_lacks_all, phrases))
+    for name in ("accelerate.commands.launch", "torch.distributed.elastic.multiprocessing.api"):
+        logging.getLogger(name).addFilter(lambda record: not any(phrase in record.getMessage() for phrase in NOISE))
     sys.excepthook = _exit_quietly_after_a_refusal
-
-    def become_the_run(event: str, arguments: tuple[Any, ...]) -> None:
-        """A single process needs no supervisor. In the launcher's place it gets signals, and gives its exit status."""
-        if event == "subprocess.Popen" and arguments[0] == sys.executable and target in arguments[1]:
-            _, command, _, environment = arguments
-            if "TORCHELASTIC_RUN_ID" in environment:  # torchrun is starting one of several ranks
-                return
-            if "OMP_NUM_THREADS" not in os.environ:  # the launcher would allow it one thread
-                environment.pop("OMP_NUM_THREADS", None)
-            os.execve(sys.executable, command, environment)
-
-    sys.addaudithook(become_the_run)
+    if (has_recipe or "train" in words) and hasattr(signal, "sigwait"):
+        # The ranks inherit this mask, and `stopping.listen` lifts it there.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_pass_on_sigterm, daemon=True).start()
 
 
-def _is_ours(word: str) -> bool:
-    """Whether a word of the command is our module, or a recipe."""
+def _is_recipe(word: str) -> bool:
     if word.endswith((".yaml", ".yml")):
         with suppress(OSError), Path(word).open("rb") as file:
             return b"reward_recipes.launch" in file.readline(200)
-    return word == "reward_recipes"
+    return False
 
 
-def _lacks_all(phrases: tuple[str, ...], record: logging.LogRecord) -> bool:
-    return not any(phrase in record.getMessage() for phrase in phrases)
+def _pass_on_sigterm() -> None:
+    """Hand the signal to the ranks. The launcher never sees it, and so waits until they have saved and exited."""
+    while signal.sigwait([signal.SIGTERM]):
+        import psutil
+
+        ranks = psutil.Process().children()
+        if not ranks:
+            os._exit(128 + signal.SIGTERM)
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.terminate()
 
 
 def _exit_quietly_after_a_refusal(kind: type[BaseException], error: Any, traceback: Any) -> None:
-    """A rank that refused has printed its message, and torchrun's `ChildFailedError` adds nothing to that."""
-    if any(failure.exitcode == REFUSAL_STATUS for failure in getattr(error, "failures", {}).values()):
+    """A rank that refused has printed its message, and the launcher's own error adds nothing to that."""
+    statuses = [failure.exitcode for failure in getattr(error, "failures", {}).values()]  # of torchrun's ranks
+    if REFUSAL_STATUS in (*statuses, getattr(error, "returncode", None)):
         os._exit(REFUSAL_STATUS)
     sys.__excepthook__(kind, error, traceback)

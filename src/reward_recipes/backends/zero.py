@@ -15,13 +15,16 @@ from typing import Any
 from accelerate import PartialState
 from filelock import FileLock
 
-from reward_recipes.backends.base import Backend, ModelSize, Precision, StateMemory
-from reward_recipes.backends.hardware import Hardware
+from reward_recipes import compat
+from reward_recipes.backends.base import Backend, ModelSize, Precision, StateMemory, Traffic
 from reward_recipes.errors import UserError
+from reward_recipes.hardware import Hardware
 from reward_recipes.recipe.recipe import Recipe
 
 OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+GATHERS = 2.4
+"""How often ZeRO-3 gathers the model in a checkpointed micro-batch, as counted in a fake process group."""
 DEFAULT_SUBGROUP = 10**9
 """ZeRO-3 steps this many of a rank's parameters at a time."""
 
@@ -120,6 +123,15 @@ class Zero(Backend):
         checkpoint = size.trained * (size.moments + master_bytes + copies_of_weights * weight_bytes)
         return StateMemory(gpu, host, checkpoint, gathered_embedding)
 
+    def traffic(self, size: ModelSize, precision: Precision) -> Traffic:
+        gradients = size.trained * precision.weight_bytes
+        if self.shards_weights:
+            return Traffic(each_micro_batch=GATHERS * size.weights + gradients, each_step=0)
+        return Traffic(each_micro_batch=gradients, each_step=gradients)  # the updated weights are gathered once
+
+    def stepped_tensors(self, model: Any, optimiser: Any) -> list[Any]:
+        return model.optimizer.fp32_partitioned_groups_flat  # ZeRO-3's name, whatever their dtype
+
     def start(self, recipe: Recipe, hardware: Hardware, hidden_size: int, timeout: int) -> dict[str, Any]:
         """Building `TrainingArguments` from the result switches ZeRO-3 on, so that comes before the model is built."""
         arguments = super().start(recipe, hardware, hidden_size, timeout)
@@ -184,10 +196,9 @@ class Zero(Backend):
 def _compile_cpu_adam() -> None:
     """Compile it now. DeepSpeed would do so only once the model has been downloaded and loaded."""
     from deepspeed.ops.op_builder import CPUAdamBuilder
-    from torch.utils.cpp_extension import _get_build_directory
 
     builder = CPUAdamBuilder()
-    folder = Path(_get_build_directory(builder.name, verbose=False))
+    folder = compat.extension_folder(builder.name)
     # Torch's own lock is a file that outlives a kill, and then blocks for ever. Under ours, any such file is stale.
     with FileLock(folder / "reward_recipes.lock"):
         (folder / "lock").unlink(missing_ok=True)

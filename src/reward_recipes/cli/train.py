@@ -1,5 +1,6 @@
 """`train`, `plan`, `init`, `docs` and `stages`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ def train(context: typer.Context, recipe: RecipePath) -> None:
 
     `reward-recipes docs keys` lists every key. --overwrite starts afresh, and --skip_plan skips the memory check.
     """
-    stopping.listen_for_sigusr1()  # before the slow imports, during which the signal would kill the process
+    stopping.listen()  # before the slow imports, during which the signal would kill the process
     from reward_recipes.methods import method_for, read_recipe
     from reward_recipes.training.run import train
 
@@ -46,7 +47,7 @@ def plan(
     It reads no weights.
     """
     from reward_recipes import stages
-    from reward_recipes.backends.hardware import GIB, parse_size, supposed_hardware
+    from reward_recipes.hardware import GIB, parse_size, supposed_hardware
     from reward_recipes.methods import read_recipe
     from reward_recipes.plan import launch_line, plan_recipe, report
     from reward_recipes.planning.formatting import Machine
@@ -58,11 +59,13 @@ def plan(
     gpus = gpus or (nodes and nodes * gpus_per_host)
     if gpus and ((gpus > gpus_per_host and gpus % gpus_per_host) or (nodes and nodes * gpus_per_host != gpus)):
         raise UserError(f"{gpus} GPUs do not divide evenly among the hosts. --gpus counts those of all hosts together.")
-    card_bytes = parse_size(gpu_memory, "--gpu-memory", {"": GIB, "gb": GIB}) if gpu_memory else None
+    card_bytes = None
+    if gpu_memory:  # the GB on a card's label are GiB
+        card_bytes = parse_size(re.sub(r"(?i)gb?$", "GiB", gpu_memory), "--gpu-memory", "GiB")
     if card_bytes and card_bytes > 1000 * GIB:
         raise UserError(f"--gpu-memory is in GiB, and {gpu_memory} looks like MiB. Give {card_bytes / GIB / 1024:.1f}.")
-    host_bytes = parse_size(host_memory, "--host-memory", {"": GIB}) if host_memory else None
-    disk_bytes = parse_size(disk, "--disk", {"": 1e9}) if disk else None
+    host_bytes = parse_size(host_memory, "--host-memory", "GiB") if host_memory else None
+    disk_bytes = parse_size(disk, "--disk", "GB") if disk else None
     hardware = supposed_hardware(gpus, gpus_per_host, gpu, card_bytes, host_bytes)
 
     if then:

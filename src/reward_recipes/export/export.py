@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import transformers
 
-from reward_recipes.backends.hardware import host_memory
 from reward_recipes.data.trained_on import write_trained_on
 from reward_recipes.errors import UserError
 from reward_recipes.export.cards import Card, write_card
 from reward_recipes.export.rounding import round_stochastically
 from reward_recipes.export.weights import Weights
 from reward_recipes.export.writing import merged_metadata, write_model
+from reward_recipes.hardware import host_memory
 from reward_recipes.models.foreign import find_reward_model
 from reward_recipes.models.head_kinds import HeadKind
 from reward_recipes.models.loading import dtype_name, parse_dtype, stored_quantization

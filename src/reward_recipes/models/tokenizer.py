@@ -15,7 +15,7 @@ def read_tokenizer(source: ModelSource) -> Any:
     owner = source if source.owns_tokenizer else source.root
     absent = f"{owner.name} has no tokenizer files, such as tokenizer.json. Save its tokenizer there, or copy it in."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(owner.name, config=source.config, **owner.hub_options)
+        tokenizer = AutoTokenizer.from_pretrained(owner.lasting_name, config=source.config, **owner.hub_options)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         # This names the cause if the files are on the hub, and could not be downloaded.
         if not any(owner.find_file(name, is_optional=False) for name in _VOCABULARY_FILES):

@@ -107,7 +107,7 @@ def _segment(
     query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None, local: LocalMask | None
 ) -> Tensor:
     queries, keys = len(query), len(key)
-    if query.is_cuda and query.dtype == torch.float32:  # the one fused fp32 kernel does not take grouped keys
+    if query.is_cuda:  # where flash attention cannot run, the one other fused kernel does not take grouped keys
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     mask: Tensor | None = None
     if local and local.size < keys:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from reward_recipes.backends.hardware import GIB, Hardware
+from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.planning import published
 from reward_recipes.planning.disk import as_keys
 from reward_recipes.planning.memory import gib
@@ -30,6 +30,21 @@ def does_not_fit(spec: RunSpec, plan: Plan) -> str:
     remedies = [*map(as_keys, harmless), *_shipped_recipes(spec), *map(as_keys, others), *_larger_hardware(spec)]
     lines = [f"It does not fit {spec.hardware}: {'; '.join(plan.shortfalls)}. Any one of these would fit that memory:"]
     return "\n".join(lines + [f"    * {remedy}" for remedy in remedies or ["a smaller model"]])
+
+
+def out_of_memory(plan: Plan, step: int) -> str:
+    """Say what to change in a run that the plan let start, and that the GPU could not hold."""
+    choice = plan.micro_batching
+    remedies = []
+    if choice.checkpointed_layers < len(plan.activations.layers):
+        remedies.append("set `gradient_checkpointing: true`")
+    if choice.token_budget > plan.longest_example // 2:
+        remedies.append(f"set `micro_batch_tokens: {choice.token_budget // 2}`")
+    remedies.append("lower `max_length`, which drops the longest rows")
+    return (
+        f"A GPU ran out of memory in step {step}, where the plan expected {gib(plan.memory.gpu_peak)}. "
+        f"Check that nothing else is using it. Then {', or '.join(remedies)}."
+    )
 
 
 def _harmless_changes(spec: RunSpec) -> Iterator[Keys]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.spec import RunSpec
 
 
 class DiskUse(NamedTuple):
@@ -18,31 +17,20 @@ class DiskUse(NamedTuple):
 
     peak: float  # an old checkpoint is deleted only once the new one is complete
     finished: float
-    written: float  # in all, during the run
 
 
 def disk_use(plan: Plan) -> DiskUse:
     recipe, weights, complete = plan.recipe, plan.memory.saved_weights, plan.memory.checkpoint
     if recipe.save_strategy == "no":
-        return DiskUse(weights, weights, weights)
-    saves, keeps_best = _scheduled_saves(plan), bool(recipe.load_best_model_at_end)
+        return DiskUse(weights, weights)
+    keeps_best = bool(recipe.load_best_model_at_end)
     kept = max(recipe.save_total_limit, 2 * keeps_best)
-    if not recipe.save_state_steps:  # `save_minutes` or a stop may add a checkpoint at any step
+    if recipe.save_state_steps is None:  # `save_minutes` or a stop may add a checkpoint at any step
         most = plan.steps or math.inf
-        return DiskUse(complete * min(kept + 1, most), complete * min(kept, most), complete * saves)
+        return DiskUse(complete * min(kept + 1, most), complete * min(kept, most))
     # The old state and the new. Beside them stand the best weights, and the best as of the old state.
     peak = 2 * complete + weights * max(recipe.save_total_limit - 1, 2 * keeps_best)
-    states = ((plan.steps or 1) - 1) // recipe.save_state_steps
-    return DiskUse(peak, weights * kept, weights * saves + (complete - weights) * states)
-
-
-def _scheduled_saves(spec: RunSpec) -> float:
-    strategy, interval = spec.recipe.save_strategy, spec.recipe.save_steps
-    if not spec.steps:
-        return math.inf
-    if strategy == "steps":
-        return math.ceil(spec.steps / interval if interval >= 1 else 1 / interval)
-    return spec.validations if strategy == "best" else math.ceil(spec.epochs)
+    return DiskUse(peak, weights * kept)
 
 
 def pipeline_peak(plans: Sequence[Plan]) -> float:
@@ -81,11 +69,9 @@ def disk_problems(plans: Sequence[Plan], output: Path, size: float | None = None
 
 def _changes(plans: Sequence[Plan]) -> Iterator[tuple[str, list[Plan]]]:
     """Yield ways to save less, from the one that gives up least."""
-    recipe = plans[0].recipe
-    intervals = [plan.recipe.save_steps for plan in plans]
     options: list[dict[str, Any]] = []
-    if all(plan.recipe.save_strategy == "steps" for plan in plans) and min(intervals) >= 1:
-        options.append({"save_state_steps": recipe.save_state_steps or math.lcm(*map(int, intervals))})
+    if all(plan.recipe.save_strategy == "steps" for plan in plans):
+        options.append({"save_state_steps": 0})
     options.append({"save_total_limit": 1, "load_best_model_at_end": False})
     options.append({"save_strategy": "no", "save_steps": None, "save_state_steps": None} | options[-1])
     for keys in options:

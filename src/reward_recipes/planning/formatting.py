@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from reward_recipes.backends.hardware import Hardware
+from reward_recipes.hardware import Hardware
 from reward_recipes.planning import duration
 from reward_recipes.planning.disk import disk_problems, download_bytes, gb, pipeline_peak
 from reward_recipes.planning.memory import OPTIMISER_BYTES, gib, optimiser_name

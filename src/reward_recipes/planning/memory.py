@@ -1,13 +1,14 @@
 """A run's memory, by arithmetic on the model's shape. The back end gives the terms that sharding changes."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from reward_recipes.backends import compact_adamw
-from reward_recipes.backends.base import Backend, ModelSize, Precision
-from reward_recipes.backends.hardware import GIB, Hardware
+from reward_recipes.backends.base import Backend, ModelSize, Precision, Traffic
 from reward_recipes.errors import UserError
+from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.models.loading import meta_model
 from reward_recipes.models.source import find_model
 from reward_recipes.planning.activations import activations
@@ -41,6 +42,7 @@ class Memory:
     loading_peak: float  # on each GPU, before training starts
     checkpoint: float  # on disk, with the optimiser's state
     saved_weights: float
+    traffic: Traffic
 
     @property
     def gpu_peak(self) -> float:
@@ -52,12 +54,13 @@ class Memory:
 
     def shortfalls(self, hardware: Hardware, share: float = 1.0) -> list[str]:
         """Say where it needs more than `share` of the memory."""
-        places = [("GPU", self.gpu_peak, hardware.gpu_memory), ("host", self.host_peak, hardware.host_memory)]
-        return [
-            f"each {place} needs {gib(needed)} and has {gib(limit)}"
-            for place, needed, limit in places
-            if limit is not None and needed > share * limit
-        ]
+        shortfalls = []
+        if hardware.gpu_memory and self.gpu_peak > share * hardware.gpu_memory:
+            shortfalls.append(f"each GPU needs {gib(self.gpu_peak)} and has {gib(hardware.gpu_memory)}")
+        if self.host_peak > share * hardware.host_limit:
+            has = "and has" if hardware.host_memory else "and, unless --host-memory says more, has at most"
+            shortfalls.append(f"each host needs {gib(self.host_peak)} {has} {gib(hardware.host_limit)}")
+        return shortfalls
 
 
 def optimiser_name(recipe: Recipe) -> str:
@@ -72,8 +75,9 @@ def estimate(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
     state = backend.memory(size, recipe, precision, hardware)
 
     sizes = activations(spec, precision)
-    on_host = tokens * choice.checkpointed_layers * sizes.layer_input if choice.inputs_on_host else 0
-    gpu = state.gpu | {"activations": sizes.total(tokens, choice.checkpointed_layers) - on_host}
+    gpu = state.gpu | {"activations": sizes.total(tokens, choice.checkpointed_layers)}
+    if choice.inputs_on_host:  # all but the one that is being copied
+        gpu["activations"] -= (choice.checkpointed_layers - 1) * tokens * sizes.layer_input
     # The input embedding runs while no activations are held, and takes their place. A policy's output layer does not.
     freed = 0 if recipe.trains_policy else gpu["activations"]
     gpu["working copies"] += max(state.gathered_embedding - freed, 0)
@@ -83,8 +87,9 @@ def estimate(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
 
     on_cpu = hardware.gpu_memory is None
     host = {"processes": hardware.ranks_per_host * (1.0 if on_cpu else 4.0) * GIB} | state.host
-    if on_host:  # torch keeps pinned buffers in sizes that are powers of two, which adds up to twice the largest
-        host["layer inputs"] = 2 * on_host * hardware.ranks_per_host
+    if choice.inputs_on_host:  # torch rounds each pinned buffer up to a power of two
+        buffer = 2 ** math.ceil(math.log2(tokens * sizes.layer_input))
+        host["layer inputs"] = buffer * choice.checkpointed_layers * hardware.ranks_per_host
     if on_cpu:
         for term in gpu:
             host[term], gpu[term] = host.get(term, 0) + gpu[term] * hardware.ranks_per_host, 0.0
@@ -95,7 +100,8 @@ def estimate(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
     # Quantised weights are loaded whole on every rank, and sharded only afterwards.
     loaded = size.weights if recipe.quantized else gpu["weights"]
     loading_peak = loaded + shape.largest_tensor * precision.weight_bytes
-    return Memory(gpu, host, loading_peak, state.checkpoint, size.trained * precision.trained_bytes)
+    saved_weights = size.trained * precision.trained_bytes
+    return Memory(gpu, host, loading_peak, state.checkpoint, saved_weights, backend.traffic(size, precision))
 
 
 def _model_size(spec: RunSpec, precision: Precision) -> ModelSize:

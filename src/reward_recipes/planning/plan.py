@@ -1,5 +1,6 @@
 """The choices for a run: its back end, its optimiser and its micro-batches. Each is the fastest that fits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,8 @@ from reward_recipes.planning.spec import RunSpec
 CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
 ROOM = 0.9
 """An `auto` setting takes the faster choice only if it leaves a tenth of the memory free."""
+NEARLY_LEANEST = 1.02
+"""Where no choice leaves that, a faster one may take this much more memory than the leanest."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Plan(RunSpec):
     @property
     def shortfalls(self) -> list[str]:
         return self.memory.shortfalls(self.hardware) if self.backend.has_memory_model else []
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether the run may fill over half of a GPU, so that an error in the estimate could end it."""
+        return self.hardware.gpu_memory is not None and self.memory.gpu_peak > self.hardware.gpu_memory / 2
 
     @property
     def timeout(self) -> int:
@@ -78,19 +86,25 @@ def make_plan(spec: RunSpec, resumed_backend: str | None = None) -> Plan:
 
 def _overflow(plan: Plan) -> float:
     hardware, memory = plan.hardware, plan.memory
-    needs = [(memory.gpu_peak, hardware.gpu_memory), (memory.host_peak, hardware.host_memory)]
+    needs = [(memory.gpu_peak, hardware.gpu_memory), (memory.host_peak, hardware.host_limit)]
     return max(needed / limit for needed, limit in needs if limit)
 
 
 def plan_for(spec: RunSpec, backend: Backend) -> Plan:
-    """Take the fastest micro-batches that leave room, or else the leanest."""
+    """Take the fastest micro-batches that leave room, or else the fastest that are nearly as lean as any."""
+    on_gpu = spec.hardware.gpu_memory is not None
     # The choice is about the device that computes, so a full host is no reason to slow a GPU.
-    device = spec.hardware if spec.hardware.gpu_memory is None else replace(spec.hardware, host_memory=None)
+    device = replace(spec.hardware, host_memory=math.inf) if on_gpu else spec.hardware
+    plans = []
     for choice in _micro_batchings(spec, backend):
-        plan = _with_choices(spec, backend, choice)
-        if not plan.memory.shortfalls(device, ROOM):
-            break
-    return plan
+        plans.append(_with_choices(spec, backend, choice))
+        if not plans[-1].memory.shortfalls(device, ROOM):
+            return plans[-1]
+    leanest = plans[-1]
+    if not (on_gpu and backend.shards_weights):
+        return leanest
+    limit = NEARLY_LEANEST * leanest.memory.gpu_peak
+    return next((plan for plan in plans if plan.memory.gpu_peak <= limit and not plan.shortfalls), leanest)
 
 
 def _with_choices(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Plan:
@@ -117,17 +131,23 @@ def _micro_batchings(spec: RunSpec, backend: Backend) -> Iterator[MicroBatching]
             # The budgets halve, so this keeps the smallest one that holds a large response group, and those below it.
             budgets = [budget for budget in budgets if budget < 2 * _large_group_tokens(spec)] or budgets[-1:]
     is_offload_asked = (recipe.activation_checkpointing_kwargs or {}).get("offload")
-    if not is_offload_asked:
-        yield from (MicroBatching(count, budget) for budget in budgets for count in counts)
-    if is_offload_asked or backend.has_memory_model:
-        yield MicroBatching(layers, budgets[-1], inputs_on_host=spec.hardware.gpu_memory is not None)
+    on_gpu = spec.hardware.gpu_memory is not None
+    for budget in budgets:
+        if not is_offload_asked:
+            yield from (MicroBatching(count, budget) for count in counts)
+        # Copying the layers' inputs to the host costs less than gathering a sharded model for another micro-batch.
+        is_worth_offloading = budget == budgets[-1] or (backend.shards_weights and on_gpu)
+        if is_worth_offloading and (is_offload_asked or backend.has_memory_model):
+            yield MicroBatching(layers, budget, inputs_on_host=on_gpu)
 
 
 def _token_budgets(spec: RunSpec) -> list[int]:
     if spec.recipe.micro_batch_tokens != "auto":
         return [spec.recipe.micro_batch_tokens]
     if spec.hardware.gpu_memory is not None:
-        return list(GPU_BUDGETS)
+        # A budget gains nothing if half of it already holds a rank's share of nearly every step.
+        needed = 1.25 * spec.rank_tokens if spec.rank_tokens and spec.recipe.packs else math.inf
+        return [budget for budget in GPU_BUDGETS if budget < 2 * needed] or [GPU_BUDGETS[-1]]
     # Short rows suit a CPU's caches. Longer ones are worth it only to keep pairs that share a response together.
     return [budget for budget in (*GPU_BUDGETS, 2048) if budget < 2 * _large_group_tokens(spec)] + list(CPU_BUDGETS)
 

@@ -6,7 +6,8 @@ import tempfile
 from dataclasses import replace
 from functools import cache
 
-from transformers import AutoConfig
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from reward_recipes.models.source import ModelSource, find_model
 
@@ -43,13 +44,29 @@ CONFIGS: dict[str, dict] = {
 
 @cache
 def published_model(name: str) -> ModelSource:
-    """Return a model of that name which has a config and nothing else."""
+    """Return a model of that name which has a config, a stand-in for its tokenizer, and no weights."""
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     AutoConfig.for_model(**CONFIGS[name], dtype="bfloat16").save_pretrained(folder)
+    _stand_in_tokenizer().save_pretrained(folder)
     return replace(find_model(folder), name=name)
 
 
+def _stand_in_tokenizer() -> PreTrainedTokenizerFast:
+    """Keep one character in five, which gives about as many tokens as a real tokenizer, with the same sharing."""
+    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.normalizer = normalizers.Replace(Regex(r"[\s\S]\K[\s\S]{1,4}"), "")
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    template = (
+        "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, eos_token="<end>", pad_token="<pad>"
+    )
+
+
 def is_stand_in(source: ModelSource) -> bool:
-    """Whether it came from `published_model`, and so has no tokenizer."""
+    """Whether it came from `published_model`, so that its counts of tokens are estimates."""
     return source.name in CONFIGS and source is published_model(source.name)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from reward_recipes.backends.hardware import Hardware
+from reward_recipes.hardware import Hardware
 from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import fused_experts, lora_targets, text_backbone
 from reward_recipes.models.source import ModelSource
@@ -120,6 +120,14 @@ class RunSpec:
     def rank_share(self) -> int:
         """A rank's examples in a step, or the responses that it samples for them."""
         return math.ceil(self.recipe.global_batch_size * self.recipe.workload.samples / self.hardware.ranks)
+
+    @property
+    def rank_tokens(self) -> float | None:
+        """The mean tokens of a rank's share of a step, or None without the data."""
+        if not self.inputs:
+            return None
+        split = self.inputs.splits["train"]
+        return self.rank_share * split.packed_tokens / len(split.examples)
 
     def row_tokens(self, budget: int) -> int:
         """Return the most tokens in a micro-batch: the budget, unless one example is longer or a step is shorter."""

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, get_type_hints
 
-from pydantic import Field, JsonValue, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
 from reward_recipes.recipe import keys
 from reward_recipes.recipe.keys import key
@@ -55,7 +55,7 @@ class Recipe:
         "auto", "`auto` takes the first sharding that fits. Or `none`, or a config file", path=True
     )
     torch_compile: bool | Auto = key(
-        False, "Fuse norms and activations. `auto` does for long bf16 runs on a GPU", identity=False
+        "auto", "Fuse norms and activations. `auto` does for long bf16 runs on a GPU", identity=False
     )
     bf16: bool | Auto = key("auto", "Compute in bf16. `auto` does on GPUs that have it", identity=False)
     dtype: Literal["auto", "float32", "bfloat16"] = key(
@@ -97,11 +97,13 @@ class Recipe:
 
     early_stopping_patience: PositiveInt | None = key(None, "Stop after this many validations without a new best")
     save_total_limit: PositiveInt = key(2, "Checkpoints to keep. The newest and the best always stay", identity=False)
-    save_state_steps: PositiveInt | None = key(
-        None, "Save optimiser state only this often, and keep only the newest", identity=False
+    save_state_steps: NonNegativeInt | None = key(
+        None,
+        "Save optimiser state only this often (0: by the clock alone), and keep only the newest",
+        identity=False,
     )
-    save_minutes: keys.Positive = key(
-        30.0, "Also save whenever this long has passed since the last optimiser state", identity=False
+    save_minutes: keys.Positive | Auto = key(
+        "auto", "Also save optimiser state this often. `auto` is 30, or four times as long as a save", identity=False
     )
     time_limit: str | None = key(
         None, "Minutes, or hours:minutes:seconds, within which the run saves and exits", identity=False

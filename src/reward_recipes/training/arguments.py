@@ -40,7 +40,7 @@ def start_backend(method: Method, plan: Plan) -> tuple[TrainingArguments, Plan]:
     plan = _agreed(plan)
     args.activation_checkpointing = args.gradient_checkpointing = plan.micro_batching.checkpointed_layers > 0
     # Reentrant checkpointing drops the gradient of what one layer hands to another on the side, like Gemma 4's keys.
-    checkpointing = {"use_reentrant": False, "offload": plan.micro_batching.inputs_on_host}
+    checkpointing = {"use_reentrant": False, "offload": False}  # training/offload.py does that, without waiting
     args.activation_checkpointing_kwargs = (recipe.activation_checkpointing_kwargs or {}) | checkpointing
     _show_recipe_to_trackers(args, recipe.flat())
     return args, plan
@@ -51,7 +51,7 @@ def optimiser_for(plan: Plan, args: TrainingArguments) -> tuple[Any, dict[str, A
     if not plan.recipe.uses_compact_adamw:
         return Trainer.get_optimizer_cls_and_kwargs(args)
     settings = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    return CompactAdamW, settings | {"fused": compiles(plan)}
+    return CompactAdamW, settings | {"fused": args.device.type == "cuda" or compiles(plan)}
 
 
 def _try_optimiser(plan: Plan, args: TrainingArguments) -> None:

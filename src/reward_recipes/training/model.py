@@ -17,6 +17,7 @@ from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.segments import mark_second_segment
 from reward_recipes.training import speedups
 from reward_recipes.training.method import Method
+from reward_recipes.training.offload import offload_layer_inputs
 
 
 def load_trainable(method: Method, plan: Plan, tokenizer: Any, device: torch.device) -> Any:
@@ -71,8 +72,11 @@ def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
     streamline_lora(model)
     if plan.micro_batching.checkpointed_layers and plan.checkpoints_as_needed:
         speedups.checkpoint_as_needed(model, plan.layers_to_checkpoint)
+    if plan.micro_batching.inputs_on_host:
+        tokens = plan.row_tokens(plan.micro_batching.token_budget)
+        offload_layer_inputs(model, round(tokens * plan.activations.layer_input), device)
     if compiles(plan) and plan.backend.shards_weights:
-        speedups.fuse_functions(model, parse_dtype(plan.precision.weights), device)
+        speedups.fuse_functions(model)
     elif compiles(plan):
         speedups.compile_modules(model, required=plan.recipe.torch_compile is True)
 

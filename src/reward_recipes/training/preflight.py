@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers.integrations import get_available_reporting_integrations
 
-from reward_recipes.backends.hardware import gpu_problems, wants_cpu
 from reward_recipes.errors import raise_together
+from reward_recipes.hardware import gpu_problems, wants_cpu
 from reward_recipes.planning.advice import LORA_RATE, LOWEST_LORA_RATE, does_not_fit
 from reward_recipes.planning.disk import disk_problems
 from reward_recipes.planning.duration import DISK_BYTES_A_SECOND, compiles
@@ -29,7 +29,7 @@ def preflight(
     """Refuse a run that cannot work here, with all of its problems in one message."""
     problems = [*folder.problems(identity), *plan.backend.missing_packages(), *plan_problems(method, plan)]
     if not wants_cpu(plan.recipe.use_cpu):
-        problems += gpu_problems()
+        problems += [f"{problem} To train on the CPU, set `use_cpu: true`." for problem in gpu_problems()]
     if not plan.recipe.skip_plan and plan.backend.has_memory_model and not folder.is_finished:
         shortfalls = [does_not_fit(spec, plan)] if plan.shortfalls else []
         shortfalls += disk_problems([plan], folder.path)

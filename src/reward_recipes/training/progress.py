@@ -1,5 +1,6 @@
 """Progress as readable lines under one bar, in place of the Trainer's dicts. The loggers still get every figure."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -46,7 +47,14 @@ class _Progress(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # With `disable=None` the bar shows only on a terminal, and so stays out of log files.
         is_hidden = None if self.has_bar and state.is_world_process_zero else True
-        self.bar = tqdm(total=state.max_steps, initial=state.global_step, unit=" steps", leave=False, disable=is_hidden)
+        self.bar = tqdm(
+            total=state.max_steps,
+            initial=state.global_step,
+            unit=" steps",
+            leave=False,
+            disable=is_hidden,
+            file=sys.stdout,  # `accelerate launch` passes stderr through a pipe, which is no terminal
+        )
 
     @override
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from transformers import TrainingArguments
 
 from reward_recipes import distributed
-from reward_recipes.backends.base import restoring_process_state
-from reward_recipes.backends.hardware import this_hardware, use_all_cores
+from reward_recipes.backends.base import expandable_segments, restoring_process_state
+from reward_recipes.hardware import this_hardware, use_all_cores
 from reward_recipes.planning import formatting
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.spec import RunSpec
@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Result:
     """Train or resume the method's recipe, on every rank. Errors call it `recipe_name`."""
-    stopping.listen_for_sigusr1()
+    stopping.listen()
     use_all_cores()
     folder = RunFolder(method.recipe)
     spec, inputs = prepare_run(method, folder)
@@ -44,7 +44,7 @@ def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
     record = describe_run(method, plan, inputs)
     preflight(method, spec, plan, folder, record["identity"], recipe_name)  # it refuses before any weights are fetched
 
-    with restoring_process_state():
+    with restoring_process_state(), expandable_segments(recipe, plan.hardware):
         args, plan = start_backend(method, plan)
         with folder.held():
             if folder.is_finished:

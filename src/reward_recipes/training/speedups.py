@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reward_recipes.backends.compiling import compiled_if_equal
+from reward_recipes import compat
+from reward_recipes.backends.compiling import compile_checked
 from reward_recipes.errors import UserError
 from reward_recipes.models.lora import text_backbone, text_layers
 from reward_recipes.packing.mixers import unpacked_mixers
@@ -24,7 +25,7 @@ def checkpoint_as_needed(model: Any, layers_for: Callable[[int], int]) -> None:
     layers, pads_inside = text_layers(model), bool(unpacked_mixers(model))
 
     def choose(first: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if not (first.training and torch.is_grad_enabled() and hasattr(first, "_gradient_checkpointing_func")):
+        if not (first.training and torch.is_grad_enabled() and compat.is_checkpointing_enabled(first)):
             return
         tokens, layout = arguments[0].shape[:2].numel(), keywords.get("layout")
         if pads_inside and layout:  # its mixers see a padded batch
@@ -39,7 +40,7 @@ def checkpoint_as_needed(model: Any, layers_for: Callable[[int], int]) -> None:
 
 def compile_modules(model: Any, required: bool) -> None:
     """Compile norms and MLPs for any number of tokens, so that one compilation serves every layer and row."""
-    torch._dynamo.config.suppress_errors = not required  # without a C compiler, `auto` warns and runs uncompiled
+    compat.run_uncompiled_on_errors(not required)  # without a C compiler, `auto` warns and runs uncompiled
     mixers = unpacked_mixers(model)
     for layer in text_layers(model):
         for part in layer.children():
@@ -47,7 +48,7 @@ def compile_modules(model: Any, required: bool) -> None:
                 part.compile(dynamic=True)
 
 
-def fuse_functions(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+def fuse_functions(model: Any) -> None:
     """Fuse the norms, the MLP's activation and RoPE of a model whose weights are sharded.
 
     Its modules cannot be compiled, since each gathers its weights in a hook. So only the arithmetic between the
@@ -59,14 +60,9 @@ def fuse_functions(model: Any, dtype: torch.dtype, device: torch.device) -> None
             f"With sharded weights, `torch_compile` works for {', '.join(COMPILED_FAMILIES)}, and this model is "
             f"{config.model_type}. Set `torch_compile: auto`."
         )
-    backbone, generator = text_backbone(model), torch.Generator(device).manual_seed(0)
-
-    def example(*shape: int, trained: bool = True) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype).requires_grad_(trained)
-
-    states = example(1, 19, config.hidden_size)
-    norm = compiled_if_equal(_rms_norm, (states, example(config.hidden_size), config.rms_norm_eps), "the norm")
-    gate = compiled_if_equal(_gate, (example(1, 19, 48), example(1, 19, 48)), "the MLP's activation")
+    backbone = text_backbone(model)
+    norm = compile_checked(_rms_norm, "the norm")
+    gate = compile_checked(_gate, "the MLP's activation")
     for layer in text_layers(model):
         vars(layer.mlp)["forward"] = partial(_mlp_forward, layer.mlp, gate)
     for module in backbone.modules():
@@ -75,9 +71,7 @@ def fuse_functions(model: Any, dtype: torch.dtype, device: torch.device) -> None
 
     family = vars(sys.modules[type(backbone).__module__])  # attention finds RoPE's function there by its name
     rotate = family.setdefault("unfused_apply_rotary_pos_emb", family["apply_rotary_pos_emb"])
-    query, key = (example(1, 19, heads, 16).transpose(1, 2).detach().requires_grad_() for heads in (4, 2))
-    angles = example(1, 19, 16, trained=False)
-    family["apply_rotary_pos_emb"] = compiled_if_equal(rotate, (query, key, angles.cos(), angles.sin()), "RoPE")
+    family["apply_rotary_pos_emb"] = compile_checked(rotate, "RoPE")
 
 
 def _rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Training on the packed path, with a step of `global_batch_size` examples on any number of ranks."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -44,6 +45,7 @@ class PackedTrainer(CheckpointingMixin):
         self.validated_step = -1
         self.validated: Outcomes | None = None
         self.validated_sets: dict[str, Outcomes] = {}
+        self.needs_rehearsal = plan.is_tight
         # Layers such as linear attention see a padded batch, so a micro-batch is budgeted as if it were padded.
         self.pads_inside = bool(unpacked_mixers(model))
         # The examples are tokenised already. TRL and the loggers want only to know how many there are.
@@ -128,20 +130,41 @@ class PackedTrainer(CheckpointingMixin):
         examples = inputs["examples"]
         batches = self.own_batches(examples)
         divisor = self.loss_divisor(examples)
+        has_optimiser_state = self.recipe.uses_compact_adamw or self.state.global_step > 0
+        if self.needs_rehearsal and has_optimiser_state:
+            self._rehearse(model)
         total = torch.zeros((), device=self.args.device)
         for number, batch in enumerate(batches, 1):
-            self.accelerator.sync_gradients = is_last = number == len(batches)
-            syncs = is_last or self.plan.backend.syncs_every_micro_batch
-            with nullcontext() if syncs else self.accelerator.no_sync(model):
-                total += super().training_step(model, {"examples": batch}, divisor)
+            total += self._accumulate(model, batch, divisor, is_last=number == len(batches))
         self.unlogged_examples += [example for example in examples if not example.is_tie]
         self.state.num_input_tokens_seen += sum(tokens_needed([example]) for example in examples)
         self.check_finite(bool(total.isfinite()), "the loss")
         return total
 
+    def _accumulate(self, model: Any, batch: MicroBatch, divisor: float, is_last: bool) -> torch.Tensor:
+        self.accelerator.sync_gradients = is_last
+        syncs = is_last or self.plan.backend.syncs_every_micro_batch
+        with nullcontext() if syncs else self.accelerator.no_sync(model):
+            return super().training_step(model, {"examples": batch}, divisor)
+
+    def _rehearse(self, model: Any) -> None:
+        """Run the micro-batch of the longest example now, so that a lack of memory shows in the first minutes.
+
+        Its loss is divided by infinity, so it adds nothing to the gradient.
+        """
+        self.needs_rehearsal = False
+        steps = [step["examples"] for step in islice(self.get_train_dataloader(), self.state.max_steps)]
+        longest = max(chain(*steps), key=lambda example: sum(map(len, example.sequences)))
+        rounds = self._cut(next(step for step in steps if longest in step))
+        batch = next(batch for batch in chain(*rounds) if longest in batch)
+        device = self.args.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # dropout must not see it either
+            self._accumulate(model, batch, math.inf, is_last=False)
+        self.unlogged.pop()
+
     @override
     def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: int = 1
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: float = 1
     ) -> torch.Tensor:
         examples = inputs["examples"]
         outputs = self.outputs_or_dummy(model, examples)
@@ -152,9 +175,11 @@ class PackedTrainer(CheckpointingMixin):
         return self.training_losses(examples, outputs).sum() * self.args.world_size / num_items_in_batch
 
     def own_batches(self, examples: Sequence[TokenizedExample]) -> list[MicroBatch]:
+        return [batches[self.args.process_index] for batches in self._cut(examples) if any(batches)]
+
+    def _cut(self, examples: Sequence[TokenizedExample]) -> list[list[MicroBatch]]:
         packed = self.packed and not self.pads_inside
-        rounds = cut_step(examples, self.plan.micro_batching.token_budget, self.args.world_size, packed)
-        return [batches[self.args.process_index] for batches in rounds if any(batches)]
+        return cut_step(examples, self.plan.micro_batching.token_budget, self.args.world_size, packed)
 
     def outputs_or_dummy(self, model: Any, examples: MicroBatch) -> torch.Tensor:
         """Return `outputs`. A rank without examples runs two tokens, since the others wait for it in every layer."""

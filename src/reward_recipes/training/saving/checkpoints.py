@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from reward_recipes.storage.earlier_runs import has_changed_by_sample
 from reward_recipes.storage.outputs import read_versioned, remove, write_versioned
 
 COMPLETE, VERSION = "whole.json", 1
+THREADS = 8
 NAME = r"checkpoint-(\d+|final)"
 OPTIMIZER_STATE = ("optimizer", "scheduler", "rng_state", "global_step", "latest", "zero_to_")
 """How the names begin of the files that only resuming needs."""
@@ -44,9 +47,24 @@ def is_resumable(checkpoint: Path) -> bool:
 def mark_complete(checkpoint: Path, resumable: bool, best_step: int | None, notes: dict[str, Any]) -> None:
     """List its files, which must be synced already. `best_step` is the best so far, which resuming from it needs."""
     names = [str(path.relative_to(checkpoint)) for path in checkpoint.rglob("*") if path.is_file()]
-    files = {"files": {name: (checkpoint / name).stat().st_size for name in names}, "xxh3": _hashes(checkpoint, names)}
-    facts = {"resumable": resumable, "best_step": best_step, "notes": notes}
-    write_versioned(checkpoint / COMPLETE, VERSION, files | facts)
+    record = {
+        "files": {name: (checkpoint / name).stat().st_size for name in names},
+        # `torch.save` writes an archive with checksums of its own, so optimiser state need not be read back.
+        "archives": [name for name in names if zipfile.is_zipfile(checkpoint / name)],
+        "resumable": resumable,
+        "best_step": best_step,
+        "notes": notes,
+    }
+    write_versioned(checkpoint / COMPLETE, VERSION, record)
+
+
+def record_hashes(checkpoint: Path) -> None:
+    """Add the hashes of a complete checkpoint's other files. That reads the weights once more."""
+    record = read_record(checkpoint)
+    names = [name for name in record["files"] if name not in record["archives"]]
+    with ThreadPoolExecutor(THREADS) as pool:
+        hashes = pool.map(_hash, [checkpoint / name for name in names])
+    write_versioned(checkpoint / COMPLETE, VERSION, record | {"xxh3": dict(zip(names, hashes, strict=True))})
 
 
 def damage(checkpoint: Path, weights_only: bool = False) -> str | None:
@@ -60,13 +78,20 @@ def damage(checkpoint: Path, weights_only: bool = False) -> str | None:
             return f"{name} is missing"
         if (checkpoint / name).stat().st_size != record["files"][name]:
             return f"{name} has changed"
-    if "xxh3" in record:
-        changed = [name for name, found in _hashes(checkpoint, names).items() if found != record["xxh3"][name]]
-    else:
-        changed = [
-            name for name in names if has_changed_by_sample(checkpoint / name, record.get("hashes", {}).get(name))
-        ]
-    return f"{changed[0]} has changed" if changed else None
+    with ThreadPoolExecutor(THREADS) as pool:
+        changes = pool.map(partial(_has_changed, checkpoint, record), names)
+    return next((f"{name} has changed" for name, changed in zip(names, changes, strict=True) if changed), None)
+
+
+def _has_changed(checkpoint: Path, record: dict[str, Any], name: str) -> bool:
+    path = checkpoint / name
+    if name in record.get("xxh3", {}):
+        return _hash(path) != record["xxh3"][name]
+    if name in record.get("archives", ()):
+        with suppress(zipfile.BadZipFile, EOFError, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
+            return archive.testzip() is not None
+        return True
+    return has_changed_by_sample(path, record.get("hashes", {}).get(name))
 
 
 def find_resume_point(folder: Path, say: Callable[[str], None]) -> Path | None:
@@ -122,12 +147,13 @@ def read_record(checkpoint: Path) -> dict[str, Any]:
     return {}
 
 
-def _hashes(checkpoint: Path, names: list[str]) -> dict[str, str]:
-    """Hash every byte. XXH3 is faster than a disk, so that costs one read of the files."""
+def _hash(path: Path) -> str:
+    status = path.stat()
+    return _hash_once(path, status.st_ino, status.st_ctime_ns)
 
-    def hash_of(name: str) -> str:
-        with (checkpoint / name).open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip(names, pool.map(hash_of, names), strict=True))
+@lru_cache(maxsize=4096)
+def _hash_once(path: Path, inode: int, changed_at: int) -> str:
+    """The end of a run checks weights that it has only just hashed, and every GPU would wait for that."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -96,7 +96,7 @@ def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, 
     write_run(folder, record)
 
     checkpoints.remove_checkpoint(folder / checkpoints.FINAL)
-    if recipe.save_state_steps:
+    if recipe.save_state_steps is not None:
         checkpoints.remove_optimizer_state(folder, keep_newest=False)
         checkpoints.remove_old_checkpoints(folder, recipe.save_total_limit, final.step)
     if final.validation and not final.is_last_validation:

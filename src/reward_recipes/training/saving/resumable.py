@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from typing_extensions import override
 
 from reward_recipes import distributed
+from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.errors import UserError
 from reward_recipes.models.classifiers import classifier_class
 from reward_recipes.models.loading import load_pretrained
 from reward_recipes.models.source import RewardModelMetadata, find_model
 from reward_recipes.models.weight_files import apply_umask
+from reward_recipes.planning.advice import out_of_memory
 from reward_recipes.planning.formatting import counted
 from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.outputs import explaining_a_full_disk, sync
@@ -24,6 +28,7 @@ from reward_recipes.training.arguments import optimiser_for
 from reward_recipes.training.method import Method
 from reward_recipes.training.progress import show_progress, without_library_bars
 from reward_recipes.training.saving import checkpoints, stopping
+from reward_recipes.training.saving.background import BackgroundWriter
 from reward_recipes.training.saving.publish import LOGS
 from reward_recipes.training.saving.schedule import Schedule
 
@@ -36,7 +41,8 @@ class CheckpointingMixin(Trainer):
         self.recipe = recipe = method.recipe
         self.plan = plan
         self.inputs = inputs
-        self.schedule = Schedule(recipe)
+        self.writer = BackgroundWriter()
+        self.schedule = Schedule(plan, self.writer)
         self.metadata = RewardModelMetadata(recipe.method, recipe.max_length, quantization=recipe.quantization)
         if recipe.use_peft:
             fingerprint = plan.source.root.fingerprint()
@@ -59,6 +65,13 @@ class CheckpointingMixin(Trainer):
     def before_first_step(self) -> None:
         """Called once the model is wrapped and sharded, and any checkpoint is loaded."""
 
+    def allocate_optimiser_state(self) -> None:
+        optimiser = self.optimizer
+        while hasattr(optimiser, "optimizer"):  # Accelerate and DeepSpeed each wrap it
+            optimiser = optimiser.optimizer
+        if isinstance(optimiser, CompactAdamW):
+            optimiser.allocate_state(self.plan.backend.stepped_tensors(self.model_wrapped, optimiser))
+
     def notes(self) -> dict[str, Any]:
         """Return what `run.json` is to say of the present weights, if they are published."""
         return {"packed": False}
@@ -71,7 +84,12 @@ class CheckpointingMixin(Trainer):
             distributed.say(f"Resuming from {checkpoint}.")
             self.args.eval_on_start = False
         with stopping.saving_on_sigterm(), explaining_a_full_disk(Path(self.args.output_dir)):
-            self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            try:
+                self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            except torch.OutOfMemoryError:
+                raise UserError(out_of_memory(self.plan, self.state.global_step + 1)) from None
+            finally:
+                self.writer.wait()
             progress = f"at step {self.state.global_step} of {self.state.max_steps}"
             if self.schedule.stopped:
                 command = "Without --overwrite, the same command" if self.recipe.overwrite else "The same command"
@@ -95,6 +113,7 @@ class CheckpointingMixin(Trainer):
 
         if not distributed.on_first_rank(is_saved):
             self.save_model(str(final))
+            self.writer.wait()
             if not distributed.on_first_rank(lambda: any(final.glob("*.safetensors"))):
                 raise UserError(f"{final} holds no weights. With FSDP, set fsdp_state_dict_type to FULL_STATE_DICT.")
         if self.args.should_save:
@@ -105,21 +124,31 @@ class CheckpointingMixin(Trainer):
 
     def complete_checkpoint(self) -> None:
         """Sync the checkpoint that the Trainer has just written, mark it complete, and only then remove older ones."""
-        folder, best = Path(self.args.output_dir), self.state.best_global_step
-        checkpoint = folder / f"checkpoint-{self.state.global_step}"
-        distributed.barrier()  # every rank has written its part
-        if self.args.local_process_index == 0:  # each node has a cache of its own
-            sync(checkpoint)
-        distributed.barrier()
-        if self.args.should_save:
-            checkpoints.mark_complete(checkpoint, not self.args.save_only_model, best, self.notes())
-            checkpoints.remove_old_checkpoints(folder, self.recipe.save_total_limit, best)
-            if self.recipe.save_state_steps:
-                checkpoints.remove_optimizer_state(folder, keep_newest=True)
-        distributed.barrier()
+        checkpoint = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+        resumable = not self.args.save_only_model
+        finish = partial(self._finish_checkpoint, checkpoint, resumable, self.state.best_global_step, self.notes())
+        if resumable:
+            distributed.barrier()  # every rank has written its part
+            if self.args.local_process_index == 0:  # each node has a cache of its own
+                sync(checkpoint)
+            distributed.barrier()
+            distributed.on_first_rank(finish)
+        elif self.args.should_save:  # the first rank alone has written anything
+            self.writer.submit(partial(sync, checkpoint))
+            self.writer.submit(finish)
+        is_published_at_once = self.state.global_step >= self.state.max_steps and not resumable
+        if self.args.should_save and not is_published_at_once:
+            self.writer.submit(partial(checkpoints.record_hashes, checkpoint))
+
+    def _finish_checkpoint(self, checkpoint: Path, resumable: bool, best: int | None, notes: dict[str, Any]) -> None:
+        checkpoints.mark_complete(checkpoint, resumable, best, notes)
+        checkpoints.remove_old_checkpoints(checkpoint.parent, self.recipe.save_total_limit, best)
+        if self.recipe.save_state_steps is not None:
+            checkpoints.remove_optimizer_state(checkpoint.parent, keep_newest=True)
 
     def check_finite(self, finite: bool, what: str) -> None:
         if not all(distributed.gather(lambda: bool(finite))):
+            self.writer.wait()
             saved = checkpoints.complete_checkpoints(Path(self.args.output_dir))
             kept = f"{saved[-1]} is the last good checkpoint" if saved else "No checkpoint had been saved"
             raise UserError(
@@ -131,14 +160,29 @@ class CheckpointingMixin(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         trained = [getattr(weight, "ds_tensor", weight) for weight in self.model.parameters() if weight.requires_grad]
         self.check_finite(all(tensor.isfinite().all() for tensor in trained), "a weight")
-        with without_library_bars():
-            super().save_model(output_dir, _internal_call)
+        self.writer.wait()  # so that the host holds one copy of the weights at most
+        super().save_model(output_dir, _internal_call)
         if self.args.should_save:
             self.save_records(Path(output_dir or self.args.output_dir))
 
+    @override
+    def _save(self, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        """DeepSpeed has gathered a copy of the weights on the host, so the GPUs need not wait for the disk."""
+        write = super()._save
+
+        def save(weights: dict[str, torch.Tensor] | None) -> None:
+            with without_library_bars():
+                write(output_dir, weights)
+            apply_umask(Path(output_dir))
+
+        if not (self.is_deepspeed_enabled and self.args.save_only_model and self.args.should_save):
+            return save(state_dict)
+        Path(output_dir).mkdir(exist_ok=True)
+        weights = deepcopy(state_dict) if self.args.use_cpu else state_dict  # on a CPU, gathering makes no copy
+        self.writer.submit(partial(save, weights))
+
     def save_records(self, folder: Path) -> None:
         """Write our own files beside the weights."""
-        apply_umask(folder)
         self.metadata.save(folder)
         self.inputs.trained_on.save(folder)
 
@@ -181,6 +225,7 @@ class _TrainerEvents(TrainerCallback):
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.allocate_optimiser_state()
         self.trainer.before_first_step()
 
     @override

@@ -9,8 +9,11 @@ from transformers import TrainerCallback
 from typing_extensions import override
 
 from reward_recipes import distributed
-from reward_recipes.recipe.recipe import Recipe
+from reward_recipes.planning.duration import seconds_between_states
+from reward_recipes.planning.plan import Plan
 from reward_recipes.training.saving import stopping
+from reward_recipes.training.saving.background import BackgroundWriter
+from reward_recipes.training.saving.timing import Timings
 from reward_recipes.training.validation import validations_since_best
 
 
@@ -20,13 +23,16 @@ class Schedule(TrainerCallback):
     It also has the last step validated and saved, and no step validated or saved twice.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.stopped = False  # before the last step, cleanly
-        limit = recipe.time_limit_seconds
+    def __init__(self, plan: Plan, writer: BackgroundWriter) -> None:
+        self.recipe = plan.recipe
+        self.writer = writer
+        self.timings = Timings(plan)
+        limit = plan.recipe.time_limit_seconds
         self.deadline = math.inf if limit is None else stopping.started + limit
-        self.longest_step, self.last_step_end, self.state_saved_at = 0.0, math.inf, time.time()
-        self.validated_step = self.saved_step = -1
+        self.stopped = False  # before the last step, cleanly
+        self.state_saved_at = time.time()
+        self.validated_step = -1
+        self.saved_step = -1
 
     def is_out_of_patience(self, args: Any, state: Any) -> bool:
         patience = self.recipe.early_stopping_patience
@@ -35,32 +41,58 @@ class Schedule(TrainerCallback):
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.saved_step = state.global_step or -1  # the checkpoint that it resumes from
+        self.timings.measure_disk(Path(args.output_dir))
         self.state_saved_at = time.time()
+        if self.recipe.time_limit and self.timings.save_seconds > 60:
+            distributed.say(
+                f"The disk writes {self.timings.disk_rate / 1e9:.2f} GB/s, so a save takes about "
+                f"{self.timings.save_seconds / 60:.0f} minutes. The run will stop early enough for `time_limit`."
+            )
 
     @override
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # A step's time includes any validation and save, so the longest says how early to act.
-        now = time.time()
-        self.longest_step, self.last_step_end = max(self.longest_step, now - self.last_step_end), now
-        next_step_end, is_overdue = now + self.longest_step, False
-        if state.global_step >= state.max_steps:
+        self.timings.end_step()
+        is_last = state.global_step >= state.max_steps
+        is_overdue = False
+        if is_last:
             control.should_log = args.logging_strategy != "no"
             control.should_evaluate = args.eval_strategy != "no"
             control.should_save = args.save_strategy != "no"
         else:
-            must_stop = stopping.is_requested(Path(args.output_dir)) or next_step_end > self.deadline
-            is_overdue = args.save_strategy != "no" and now - self.state_saved_at > 60 * self.recipe.save_minutes
-            wishes = distributed.gather(lambda: (must_stop, is_overdue))  # clocks and signals differ between ranks
-            self.stopped, is_overdue = map(any, zip(*wishes, strict=True))
-            control.should_save |= self.stopped or is_overdue
+            # Clocks and signals differ between the ranks, so each request holds if any rank makes it.
+            is_overdue = any(distributed.gather(lambda: self._is_state_overdue(args, state)))
+            control.should_save |= is_overdue
+            self.stopped = any(distributed.gather(lambda: self._must_stop(args, state, control)))
+            control.should_save |= self.stopped
             control.should_training_stop |= self.stopped
-        every = self.recipe.save_state_steps
-        is_scheduled = not every or (state.global_step % every == 0 and state.global_step < state.max_steps)
-        args.save_only_model = not (is_scheduled or self.stopped or is_overdue)
+        args.save_only_model = not (self._is_state_scheduled(state) or self.stopped or is_overdue)
         control.should_evaluate |= self.recipe.validates_before_saving and control.should_save
+
+    def _is_state_scheduled(self, state: Any) -> bool:
+        every = self.recipe.save_state_steps
+        if every is None:
+            return True
+        return every > 0 and state.global_step % every == 0 and state.global_step < state.max_steps
+
+    def _is_state_overdue(self, args: Any, state: Any) -> bool:
+        """Whether the clock calls for a save. It does not where finishing the run would be quicker."""
+        save_seconds = self.timings.save_seconds
+        seconds_left = (state.max_steps - state.global_step) * self.timings.step_seconds
+        is_due = time.time() - self.state_saved_at > seconds_between_states(self.recipe, save_seconds)
+        return args.save_strategy != "no" and is_due and seconds_left > save_seconds
+
+    def _must_stop(self, args: Any, state: Any, control: Any) -> bool:
+        ends_epoch = float(state.epoch).is_integer()
+        needed = self.timings.seconds_to_stop_later(
+            may_save_now=control.should_save or control.should_evaluate or ends_epoch,
+            is_next_last=state.global_step + 1 == state.max_steps,
+            is_writing=self.writer.is_busy(),
+        )
+        return stopping.is_requested(Path(args.output_dir)) or time.time() + needed > self.deadline
 
     @override
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.timings.end_validation()
         self.validated_step = state.global_step
         control.should_training_stop |= self.is_out_of_patience(args, state)
         if args.save_only_model and args.load_best_model_at_end and _since_best(args, state):
@@ -68,6 +100,7 @@ class Schedule(TrainerCallback):
 
     @override
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.timings.end_save(with_state=not args.save_only_model)
         self.saved_step = state.global_step
         if not args.save_only_model:
             self.state_saved_at = time.time()

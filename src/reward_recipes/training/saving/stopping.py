@@ -20,9 +20,11 @@ def start_clock() -> None:
     started = time.time()
 
 
-def listen_for_sigusr1() -> None:
+def listen() -> None:
+    """Take SIGUSR1 as a request to stop, and let SIGTERM through, which backends/launcher.py has blocked."""
     if hasattr(signal, "SIGUSR1") and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGUSR1, lambda *_: _signalled.set())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 @contextmanager

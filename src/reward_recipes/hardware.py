@@ -7,27 +7,39 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from reward_recipes.errors import UserError
 
 GIB = 2**30
-CARDS = {  # the GiB that a program gets, and the maker's TFLOP/s in dense bf16
-    "b200": (178, 2250),
-    "h200": (139, 989),
-    "h100": (79, 989),
-    "h100-pcie": (79, 756),
-    "a100": (79, 312),
-    "a100-40": (39, 312),
-    "l40s": (44, 362),
-    "a6000": (47, 155),
-    "rtx5090": (31, 209),
-    "rtx4090": (23.5, 165),
-    "rtx3090": (23.5, 71),
-    "l4": (22, 121),
-    "a10g": (22, 70),
+ORDINARY_HOST = 2e12
+"""The most memory that a rented host is supposed to have, unless the user says how much it has."""
+
+
+class Card(NamedTuple):
+    gib: float  # that a program gets
+    teraflops: float  # the maker's figure for dense bf16
+    has_nvlink: bool = False
+
+
+CARDS = {
+    "b200": Card(178, 2250, has_nvlink=True),
+    "h200": Card(139, 989, has_nvlink=True),
+    "h100": Card(79, 989, has_nvlink=True),
+    "h100-pcie": Card(79, 756),
+    "a100": Card(79, 312, has_nvlink=True),
+    "a100-40": Card(39, 312, has_nvlink=True),
+    "l40s": Card(44, 362),
+    "a6000": Card(47, 155),
+    "rtx5090": Card(31, 209),
+    "rtx4090": Card(23.5, 165),
+    "rtx3090": Card(23.5, 71),
+    "l4": Card(22, 121),
+    "a10g": Card(22, 70),
 }
 OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 
@@ -40,6 +52,11 @@ class Hardware:
     host_memory: float | None  # Bytes on each host. None when a plan was not told.
     bf16: bool = True
     flops: float | None = None  # each GPU's peak rate, where its name is known
+    has_nvlink: bool = False
+
+    @property
+    def host_limit(self) -> float:
+        return self.host_memory or ORDINARY_HOST
 
     def __str__(self) -> str:
         if self.gpu_memory is None:
@@ -53,7 +70,7 @@ def wants_cpu(use_cpu: bool) -> bool:
 
 
 def gpu_problems() -> Iterator[str]:
-    """Yield why torch cannot use a GPU that is here. Otherwise the run would go to the CPU, or crash once loaded."""
+    """Yield why torch cannot use a GPU that is here. The work would then go to the CPU, or crash once loaded."""
     build = f"torch {torch.__version__}"
     if torch.cuda.is_available():
         built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
@@ -66,7 +83,7 @@ def gpu_problems() -> Iterator[str]:
         cause = f"needs driver {needed} or later" if major < needed else "cannot use it"
         fitting = [cuda for cuda, oldest in OLDEST_DRIVER.items() if oldest <= major]
         fix = f"Install torch's {'cu130' if 13 in fitting else 'cu126'} build" if fitting else "Upgrade the driver"
-        yield f"There is a GPU here, with driver {driver}, and {build} {cause}. {fix}, or set `use_cpu: true`."
+        yield f"There is a GPU here, with driver {driver}, and {build} {cause}. {fix}."
 
 
 def _driver_version() -> str | None:
@@ -90,20 +107,25 @@ def supposed_hardware(
     gpus: int | None, gpus_per_host: int, card_name: str | None, gpu_memory: float | None, host: float | None
 ) -> Hardware:
     """Return hardware with these sizes, in bytes. The rest is this machine's, except a rented host's memory."""
-    here, flops = this_hardware(), None
+    here = this_hardware()
+    card = None
     if card_name:
-        cards = {_plain_name(name): card for name, card in CARDS.items()}
-        if _plain_name(card_name) not in cards:
+        card = {_plain_name(name): each for name, each in CARDS.items()}.get(_plain_name(card_name))
+        if card is None:
             raise UserError(f"--gpu {card_name} is not one of {', '.join(CARDS)}. For another card, give --gpu-memory.")
-        card_gib, teraflops = cards[_plain_name(card_name)]
-        gpu_memory, flops = gpu_memory or card_gib * GIB, teraflops * 1e12
+        gpu_memory = gpu_memory or card.gib * GIB
     if gpus and not (gpu_memory or here.gpu_memory):
         raise UserError("There is no GPU here to measure. Add --gpu, such as --gpu h100, or --gpu-memory.")
     is_rented = bool(gpus or gpu_memory)
     ranks = gpus or max(torch.cuda.device_count(), 1)
-    host = host or (None if is_rented else here.host_memory)
     return Hardware(
-        ranks, min(ranks, gpus_per_host), gpu_memory or here.gpu_memory, host, bool(gpu_memory) or here.bf16, flops
+        ranks=ranks,
+        ranks_per_host=min(ranks, gpus_per_host),
+        gpu_memory=gpu_memory or here.gpu_memory,
+        host_memory=host if is_rented else host or here.host_memory,
+        bf16=bool(gpu_memory) or here.bf16,
+        flops=card.teraflops * 1e12 if card else None,
+        has_nvlink=bool(card and card.has_nvlink),
     )
 
 
@@ -112,14 +134,15 @@ def _plain_name(card: str) -> str:
     return re.sub(r"(?<=00)(sxm\d?)?(80)?$", "", re.sub(r"[\W_]|rtx|nvidia|gi?b$", "", card.lower()))
 
 
-def parse_size(text: str, flag: str, units: dict[str, float]) -> float:
-    """Return the bytes of a size such as `1.5TB`. `units` adds units, and `""` is that of a bare number."""
-    known = {"mb": 1e6, "gb": 1e9, "tb": 1e12, "mib": 2**20, "gib": GIB, "tib": 2**40} | units
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([a-z]*)", text.strip().lower())
-    unit = match and (f"{match[2]}b" if match[2] in ("m", "g", "t") else match[2])
-    if not match or unit not in known or not float(match[1]):
-        raise UserError(f"{flag} is `{text}`, which is not a size. Give one such as 512GiB or 1.5TB.")
-    return float(match[1]) * known[unit or ""]
+def parse_size(text: str, flag: str, bare_unit: str) -> int:
+    """Return the bytes of a size such as `1.5TB`. A bare number is in `bare_unit`."""
+    spelled = re.sub(r"(?i)(?<=[mgt])$", "B", text.strip())  # as in 512G
+    if spelled[-1:].isdigit():
+        spelled += bare_unit
+    with suppress(ValidationError):
+        if size := TypeAdapter(ByteSize).validate_python(spelled):
+            return size
+    raise UserError(f"{flag} is `{text}`, which is not a size. Give one such as 512GiB or 1.5TB.")
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -1,0 +1,55 @@
+"""Every use of a private name of another library. After an upgrade, look here first.
+
+The trainers' overrides of private hooks are the one exception, and tests/test_architecture.py lists those.
+Each function imports its own library, so importing this module is free.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def set_cuda_allocator(settings: str) -> None:
+    """Apply settings in the form of `PYTORCH_ALLOC_CONF`. That variable is read only once, as torch starts."""
+    import torch
+
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def compile_graph(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Compile a traced graph as `torch.compile` does by default, for a back end that wraps the result."""
+    from torch._inductor import compile
+
+    return compile(graph, list(inputs), options)
+
+
+def mark_dynamic(tensor: Any, dimension: int) -> None:
+    """Tell the compiler that this one dimension will vary. `dynamic=True` would make the widths vary too."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dimension)
+
+
+def run_uncompiled_on_errors(enabled: bool) -> None:
+    from torch._dynamo import config
+
+    config.suppress_errors = enabled
+
+
+def is_checkpointing_enabled(layer: Any) -> bool:
+    """Whether Transformers has given the layer a checkpointing function. Its public flag only switches that on."""
+    return hasattr(layer, "_gradient_checkpointing_func")
+
+
+def reset_accelerate() -> None:
+    """Forget Accelerate's state, which it otherwise keeps for the life of the process."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def extension_folder(name: str) -> Path:
+    """Return the folder in which torch builds a C++ extension."""
+    from torch.utils.cpp_extension import _get_build_directory
+
+    return Path(_get_build_directory(name, verbose=False))
