@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -122,11 +121,10 @@ def hash_of_samples(path: Path) -> bytes:
 
 def apply_umask(folder: Path) -> None:
     """Give the weights in `folder` the mode of any other new file. safetensors lets only their owner read them."""
-    umask = os.umask(0o077)
-    os.umask(umask)
+    mode = folder.stat().st_mode & 0o666  # reading the umask itself would change it for a moment, in every thread
     for path in folder.glob("*.safetensors"):
         with suppress(OSError):  # some file systems have no modes
-            path.chmod(0o666 & ~umask)
+            path.chmod(mode)
 
 
 @cache
