@@ -58,8 +58,8 @@ test-quick: $(READY) ## run those that are not marked slow
 	$(BIN)/pytest -n 2 -m "not slow and not exhaustive" $(ARGS)
 
 keys: $(READY) ## write docs/keys.md from the recipes' fields
-	$(BIN)/python -c "from reward_recipes.methods import METHODS; from reward_recipes.recipe.reference import keys_page; \
-		print(keys_page(METHODS), end='')" > docs/keys.md
+	$(BIN)/python -c "from reward_recipes.methods import RECIPES; from reward_recipes.recipe.reference import keys_page; \
+		print(keys_page(RECIPES), end='')" > docs/keys.md
 
 lint: $(READY) ## ruff on all code, mypy on the source
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from transformers.utils import chat_template_utils
 
 from reward_recipes import RewardModel, UserError
 from reward_recipes.data.prepared import load_split
-from reward_recipes.methods import read_recipe
+from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.models.source import find_model
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens.encoding import encode
@@ -52,7 +52,7 @@ def test_someone_elses_model_is_read_where_transformers_reads_it(tmp_path, pad_i
 
 
 def test_training_and_scoring_use_the_same_ids_with_one_bos(recipe, reward_model, prepared):
-    inputs = tokenize(read_recipe(recipe()), find_model(reward_model), DataRules())
+    inputs = tokenize(method_for(read_recipe(recipe())), find_model(reward_model), DataRules())
     row = load_split(prepared / "pairs", "train")[0]
     scorer, seen = RewardModel.load(reward_model), []
     scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0][0].tolist()))

@@ -13,6 +13,7 @@ from statistics import fmean, pstdev
 import httpx2
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from runs import CONVERSATIONS, read_lines, write_rows
 from servers import in_process, in_thread, wait_until
 from tiny import TEMPLATE, chat, plain_rewards, tiny_model
@@ -54,10 +55,8 @@ def hold(service):
 
 @pytest.mark.slow
 def test_32_clients_get_scores_rewards_with_none_lost_or_swapped(tmp_path, cli, serve, reward_model):
-    chance, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(reward_model)
-    rows = [
-        {"prompt": f"Question {n % 20}", "response": f"{n} {'is not ' * chance.randint(0, 30)}"} for n in range(384)
-    ]
+    rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(reward_model)
+    rows = [{"prompt": f"Question {n % 20}", "response": f"{n} {'is not ' * rng.randint(0, 30)}"} for n in range(384)]
     cli("score", reward_model, write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "scores.jsonl")
     expected = [row["reward"] for row in read_lines(tmp_path / "scores.jsonl")]
     client, service = serve()
@@ -76,8 +75,8 @@ def test_32_clients_get_scores_rewards_with_none_lost_or_swapped(tmp_path, cli, 
         return client.post("/get_reward", json=body).json()["rewards"]
 
     with ThreadPoolExecutor(32) as pool:
-        found = [reward for rewards in pool.map(ask, range(0, 384, 2)) for reward in rewards]
-    assert found == pytest.approx(expected, abs=1e-4) and pstdev(expected) > 0.05
+        rewards = [reward for reply in pool.map(ask, range(0, 384, 2)) for reward in reply]
+    assert rewards == pytest.approx(expected, abs=1e-4) and pstdev(expected) > 0.05
     assert service.batcher.rounds < 192 == service.counts["scored"] / 2
 
 
@@ -98,7 +97,11 @@ def test_a_malformed_request_is_told_its_field(tmp_path, serve):
         ("/score", {"conversations": [good, good[:1]]}, "`conversations[1]`"),
         ("/score", {"conversations": [good, [{"role": "system", "content": "x"}, *good]]}, "`conversations[1]`"),
         ("/score", {"conversations": [good], "tools": [None, None]}, "`tools`"),
-        ("/score", {"conversations": [good], "principles": ["accuracy"]}, "principle"),
+        ("/score", {"conversations": [good], "principles": ["accuracy"]}, "`principles`"),
+        ("/score", {"conversations": [good], "rubrics": [[{"criterion": "Kind"}]]}, "`rubrics`"),
+        ("/score", {"conversations": [good], "rubrics": [[{"criterion": " "}]]}, "`rubrics[0][0].criterion`"),
+        ("/score", {"conversations": [good], "rubrics": [[{"criterion": "a", "weight": "2"}]]}, "[0].weight`"),
+        ("/score", {"conversations": [good], "rubrics": [[{"criterion": "a"}] * 65]}, "`rubrics[0]`"),
         *(
             ("/score", {"conversations": [good, [good[0], good[1] | part]]}, "`conversations[1]`")
             for part in (
@@ -133,8 +136,8 @@ def test_a_request_that_breaks_the_model_fails_alone(serve, reward_model):
         wait_until(lambda: service.batcher.jobs.qsize() == 3)
         go.set()
     assert [each.result().status_code for each in (first, *later)] == [200, 200, 500, 200]
-    found = [each.result().json()["rewards"][0] for each in later[::2]]
-    assert found == pytest.approx(plain_rewards(reward_model, [chat("Hello", text) for text in "ab"]), abs=1e-4)
+    rewards = [each.result().json()["rewards"][0] for each in later[::2]]
+    assert rewards == pytest.approx(plain_rewards(reward_model, [chat("Hello", text) for text in "ab"]), abs=1e-4)
 
 
 def test_the_limits_are_stated_and_kept(serve):
@@ -157,14 +160,14 @@ def test_who_is_answered(serve, monkeypatch, reward_model):
     for headers in ({"Origin": "http://other.example"}, {"Sec-Fetch-Site": "cross-site"}, {"Host": "other.example"}):
         assert client.post("/score", json=GOOD, headers=headers).status_code == 403
     client, _ = serve(token=TOKEN)
-    assert [client.get(path).status_code for path in ("/health", "/info")] == [200, 401]
+    assert [client.get(path).status_code for path in ("/health", "/info", "/metrics")] == [200, 401, 401]
     assert client.post("/score", json=GOOD, headers={"Authorization": f"Bearer {TOKEN}x"}).status_code == 401
     assert client.post("/score", json=GOOD, auth=("x", TOKEN)).status_code == 200
     with pytest.raises(UserError, match="REWARD_RECIPES_TOKEN is not set"):
         RemoteScorer(str(client.base_url))
     monkeypatch.setenv("REWARD_RECIPES_TOKEN", TOKEN)
-    found = [score.reward for score in RemoteScorer(str(client.base_url)).score_in_detail(CONVERSATIONS)]
-    assert found == pytest.approx(plain_rewards(reward_model, CONVERSATIONS), abs=1e-4)
+    rewards = [score.reward for score in RemoteScorer(str(client.base_url)).score_in_detail(CONVERSATIONS)]
+    assert rewards == pytest.approx(plain_rewards(reward_model, CONVERSATIONS), abs=1e-4)
 
 
 def test_a_client_notices_that_the_rewards_have_changed(serve):
@@ -175,6 +178,29 @@ def test_a_client_notices_that_the_rewards_have_changed(serve):
         scorer.score_in_detail(CONVERSATIONS)
 
 
+def test_one_fingerprint_is_served_and_a_client_knows_the_model_as_a_local_scorer_does(serve):
+    client, service = serve()
+    assert (
+        client.get("/info").json()["rewards"]["fingerprint"] == client.post("/score", json=GOOD).json()["fingerprint"]
+    )
+    assert RemoteScorer(str(client.base_url)).describe()["fingerprint"] == service.model.describe()["fingerprint"]
+
+
+def test_metrics_count_the_tokens_that_the_prefix_cache_spares(serve, reward_model):
+    client, _ = serve()
+    conversations = [chat("What is the answer to this question? " * 40, f"It is {n}") for n in range(16)]
+    replies = [client.post("/score", json={"conversations": [each]}).json() for each in conversations]
+    rewards = [reply["rewards"][0] for reply in replies]
+    assert rewards == pytest.approx(plain_rewards(reward_model, conversations), abs=1e-4)
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    metrics = {sample.name: sample.value for family in families for sample in family.samples}
+    tokens = [reply["tokens"][0] for reply in replies]
+    assert metrics["reward_conversations_total"] == metrics["reward_request_seconds_count"] == 16
+    assert metrics["reward_tokens_total"] == sum(tokens)
+    assert metrics["reward_computed_tokens_total"] + metrics["reward_cache_hit_tokens_total"] == sum(tokens)
+    assert metrics["reward_computed_tokens_total"] < 2 * tokens[0]
+
+
 def test_mistakes_are_found_before_the_model_loads(cli):
     assert "--no-token" in cli("serve", "./absent", "--host", "0.0.0.0", status=2)
     assert "above 0" in cli("serve", "./absent", "--deviation", 0, status=2)
@@ -182,11 +208,11 @@ def test_mistakes_are_found_before_the_model_loads(cli):
         assert "another --port" in cli("serve", "./absent", "--port", taken.getsockname()[1], status=2)
 
 
-@pytest.mark.parametrize("flags", ["--normalise DATA", "--normalise", "--normalize --port 0", "--mean 3 --deviation 2"])
+@pytest.mark.parametrize("flags", ["--normalise DATA", "--normalise", "--normalize --max-queue 99", "--mean 3 --deviation 2"])
 def test_the_command_normalises(tmp_path, cli, reward_model, prepared, monkeypatch, flags):
     rows = load_split(prepared / "pairs", "validation")
     conversations = [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]
-    raw, found = plain_rewards(reward_model, conversations), []
+    raw, rewards = plain_rewards(reward_model, conversations), []
     mean, deviation = (fmean(raw), pstdev(raw)) if "DATA" in flags else (3, 2)
     model = shutil.copytree(reward_model, tmp_path / "model")
     if flags == "--normalise":
@@ -196,11 +222,11 @@ def test_the_command_normalises(tmp_path, cli, reward_model, prepared, monkeypat
 
     def ask_once(app, *_):
         with in_thread(app) as url:
-            found.extend(score.reward for score in RemoteScorer(url).score_in_detail(conversations))
+            rewards.extend(score.reward for score in RemoteScorer(url).score_in_detail(conversations))
 
     monkeypatch.setattr("reward_recipes.serving.web.run", ask_once)
     cli("serve", model, "--port", 0, *(prepared / "pairs" if word == "DATA" else word for word in flags.split()))
-    assert found == pytest.approx([(each - mean) / deviation for each in raw], abs=1e-4)
+    assert rewards == pytest.approx([(each - mean) / deviation for each in raw], abs=1e-4)
 
 
 def test_of_a_huge_conversation_only_the_end_is_tokenised(serve, reward_model):

@@ -7,6 +7,7 @@ from typer.core import TyperCommand
 
 from reward_recipes.cli import options
 from reward_recipes.cli.options import Model
+from reward_recipes.scoring.options import LoadOptions
 
 
 class ServeCommand(TyperCommand):
@@ -20,7 +21,7 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-@options.with_loading_options
+@options.loads_a_model()
 def serve(
     model: Model,
     host: options.Host = "127.0.0.1",
@@ -35,16 +36,36 @@ def serve(
             "--normalise",
             "--normalize",
             metavar="[DATA]",
-            help="Give rewards mean 0 and deviation 1 on the run's own validation data, or on DATA's.",
+            help="Give rewards mean 0 and standard deviation 1 on the run's own validation data, or on DATA's.",
         ),
     ] = None,
     mean: Annotated[float | None, typer.Option(help="Subtract this from each reward.")] = None,
     deviation: Annotated[float | None, typer.Option(help="Then divide it by this.")] = None,
     max_body_mib: Annotated[float, typer.Option(min=0.001, max=1024, help="A larger request gets 413.")] = 8,
     max_queue: Annotated[int, typer.Option(min=1, help="With this many conversations waiting, others get 429.")] = 4096,
-    **loading: Any,
+    cache_gib: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=4096, help="For prefixes kept between requests. Default: a quarter of free GPU memory, or 1."
+        ),
+    ] = None,
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Score over HTTP: /score takes conversations, and /get_reward speaks OpenRLHF's protocol."""
-    from reward_recipes.serving.run import serve
+    from reward_recipes.serving.app import Limits
+    from reward_recipes.serving.startup import serve
 
-    serve(model, host, port, no_token, policy_template, normalise, mean, deviation, max_body_mib, max_queue, **loading)
+    cache_bytes = None if cache_gib is None else round(cache_gib * 2**30)
+    serve(
+        model,
+        loading,
+        Limits(round(max_body_mib * 2**20), max_queue, cache_bytes),
+        host=host,
+        port=port,
+        no_token=no_token,
+        policy_template=policy_template,
+        normalise=normalise,
+        mean=mean,
+        std=deviation,
+    )

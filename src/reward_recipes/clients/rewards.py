@@ -15,50 +15,65 @@ from reward_recipes.errors import UserError
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
-from reward_recipes.scoring.protocols import Principles, Score, Scorer
+from reward_recipes.scoring.protocols import Principles, Rubrics, Score, Scorer, one_for_each
+from reward_recipes.scoring.rubrics import parse_rubrics
 
 if TYPE_CHECKING:
     from reward_recipes.scoring.reward_model import RewardModel
 
-CONVERSATIONS_PER_REQUEST, BYTES_PER_REQUEST = 64, 2**20
+CONVERSATIONS_PER_REQUEST = 64
+BYTES_PER_REQUEST = 2**20
 
 
 class RemoteScorer:
     def __init__(self, url: str) -> None:
         self.client = Client(url, server_token, timeout=600, retries=2)
-        self.info = self.client.request(
-            "/info", None, lambda info: info | {key: info[key] for key in ("rewards", "limits")}
-        )
+        self.client.request("/info", None, self._read_info)
         self.client.api.max_retries = 22  # once it has been found, it is worth waiting out a restart of 2 minutes
 
+    def _read_info(self, info: Any) -> None:
+        self.name: str = info["model"]
+        self.limits: dict[str, int] = info["limits"]
+        self.turn_markers: list[str] = info["turn_markers"]
+        self.low_reward: float = info["low_reward"]
+        self.fingerprint: str = info["rewards"]["fingerprint"]
+        # Stored results know a model by the fingerprint of its weights, as they do a local one.
+        self.description = dict(info["rewards"])
+        self.description["fingerprint"] = self.description.pop("weights")
+
     def describe(self) -> dict[str, Any]:
-        return dict(self.info["rewards"])
+        return dict(self.description)
 
     def score_in_detail(
         self,
         conversations: Sequence[Conversation],
         tools: ToolsList = None,
         principles: Principles = None,
+        rubrics: Rubrics = None,
         row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
-        columns: dict[str, Sequence[Any]] = {"conversations": conversations}
-        if tools:
-            columns["tools"] = tools
-        if principles:
-            columns["principles"] = principles
+        parsed_rubrics = parse_rubrics(one_for_each(conversations, rubrics, "rubrics"))
+        columns = {
+            "conversations": conversations,
+            "tools": one_for_each(conversations, tools, "tools"),
+            "principles": one_for_each(conversations, principles, "principles"),
+            "rubrics": [[criterion.model_dump() for criterion in rubric or ()] for rubric in parsed_rubrics],
+        }
         rows = zip(*columns.values(), strict=True)
-        max_bytes = min(BYTES_PER_REQUEST, self.info["limits"]["body_bytes"] // 2)
-        max_rows = min(CONVERSATIONS_PER_REQUEST, self.info["limits"]["queue"])
+        max_bytes = min(BYTES_PER_REQUEST, self.limits["body_bytes"] // 2)
+        most_criteria = max([1, *map(len, columns["rubrics"])])  # each takes a place in the server's queue
+        max_rows = min(CONVERSATIONS_PER_REQUEST, max(self.limits["queue"] // most_criteria, 1))
         scores: list[Score] = []
         for batch in fill_batches(rows, lambda row: len(json.dumps(row)), max_bytes, max_rows):
             body = {name: [row[place] for row in batch] for place, name in enumerate(columns)}
-            scores += self.client.request("/score", body, self._read)
+            scores += self.client.request("/score", body, self._read_scores)
         return scores
 
-    def _read(self, reply: Any) -> list[Score]:
-        if reply["fingerprint"] != cache_key(self.info["rewards"]):
+    def _read_scores(self, reply: Any) -> list[Score]:
+        if reply["fingerprint"] != self.fingerprint:
             raise UserError(f"{self.client.url} gives other rewards than when this run began. Serve the same model.")
-        rows = zip(*(reply[key] for key in ("rewards", "tokens", "truncated", "attributes", "losses")), strict=True)
+        names = ("rewards", "tokens", "truncated", "attributes", "losses", "criteria")
+        rows = zip(*(reply[name] for name in names), strict=True)
         return [Score(float(reward), *details) for reward, *details in rows]
 
 
@@ -89,15 +104,6 @@ class Rewards:
         self.source = find_reward_model(name, options.trust_remote_code, options.reward_logit, options.principle)
         changes = replace(options, device="auto", trust_remote_code=False).changed()
         self.identity = cache_key(self.source.fingerprint(), changes)
-
-    def turn_markers(self) -> list[str]:
-        """Return the text with which a response could fake a turn for this model."""
-        if self.remote:
-            return list(self.remote.info["turn_markers"])
-        from reward_recipes.tokens.encoding import load_tokenizer
-        from reward_recipes.tokens.omissions import turn_markers
-
-        return turn_markers(load_tokenizer(self.source, self.options.chat_template))
 
     def load(self) -> Scorer:
         return self.remote or load_reward_model(self.name, self.options)

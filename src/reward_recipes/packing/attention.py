@@ -70,6 +70,8 @@ def packed_attention(
     local = attention_mask if attention_mask and attention_mask.size < max(layout.key_lengths) else None
     # Under autocast, RoPE leaves queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    if layout.with_cached:
+        key, value = layout.with_cached(key, value)
     key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
     keys, values = key.split(layout.key_lengths), value.split(layout.key_lengths)
     segments = zip(query.split(layout.query_lengths), keys, values, strict=True)

@@ -1,6 +1,6 @@
-"""Cut a sequence into batches that stay within a budget."""
+"""Cut a sequence into batches that stay within a budget. Training and scoring both batch with these."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -29,3 +29,33 @@ def fill_batches(
         batch.append(item)
     if batch:
         yield batch
+
+
+def padded_batches(
+    items: Iterable[Item], width: Callable[[Item], int], rows: Callable[[Item], int], budget: float
+) -> list[list[Item]]:
+    """Batch neighbours in width together, the widest first. A batch costs its rows times its first item's width."""
+    return list(fill_batches(sorted(items, key=width, reverse=True), width, budget, rows=rows))
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Return the items of each key, in the order in which the keys first occur."""
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def halves(items: list[Item]) -> tuple[list[Item], list[Item]]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def split_to_fit(
+    items: list[Item],
+    fits: Callable[[list[Item]], bool],
+    halve: Callable[[list[Item]], tuple[list[Item], list[Item]]] = halves,
+) -> list[list[Item]]:
+    """Halve a group that shares a prompt until each part fits, or is a single item."""
+    if len(items) == 1 or fits(items):
+        return [items]
+    return [part for half in halve(items) for part in split_to_fit(half, fits, halve)]

@@ -1,6 +1,6 @@
 """Token sequences to model inputs: one packed row in which common prefixes stand once, or a padded rectangle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -28,6 +28,21 @@ class PackedLayout:
     key_offsets: torch.Tensor
     keys: torch.Tensor  # the places of every segment's keys, one segment after another
     ends: torch.Tensor  # the place of each sequence's last token, in the caller's order
+    with_cached: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None
+    """Appends a prefix cache's keys and values to the row's, so that `keys` may point past the row's end."""
+
+    @classmethod
+    def of(cls, query_lengths: Sequence[int], keys: Sequence[NDArray[np.int64]], ends: Sequence[int]) -> "PackedLayout":
+        """Build it from each segment's number of tokens and the places of its keys."""
+        key_lengths = tuple(map(len, keys))
+        return cls(
+            tuple(query_lengths),
+            key_lengths,
+            query_offsets=torch.tensor(np.cumsum([0, *query_lengths]), dtype=torch.int32),
+            key_offsets=torch.tensor(np.cumsum([0, *key_lengths]), dtype=torch.int32),
+            keys=torch.from_numpy(np.concatenate(keys)),
+            ends=torch.tensor(ends),
+        )
 
     @cached_property
     def unpacked(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,21 +80,32 @@ def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any]
             keys.append(path)
         previous, used = ids, used + new
 
-    query_lengths, key_lengths = tuple(map(len, tokens)), tuple(map(len, keys))
-    layout = PackedLayout(
-        query_lengths,
-        key_lengths,
-        query_offsets=torch.tensor(np.cumsum([0, *query_lengths]), dtype=torch.int32),
-        key_offsets=torch.tensor(np.cumsum([0, *key_lengths]), dtype=torch.int32),
-        keys=torch.from_numpy(np.concatenate(keys)),
-        ends=torch.tensor([path[-1] for path in places]),
-    )
+    layout = PackedLayout.of(list(map(len, tokens)), keys, [path[-1] for path in places])
     inputs: dict[str, Any] = {
         "input_ids": torch.from_numpy(np.concatenate(tokens, dtype=np.int64))[None],
         "position_ids": torch.from_numpy(np.concatenate(positions))[None],
         "layout": layout,
     }
-    return _send(inputs, device), places
+    return send(inputs, device), places
+
+
+def without_places(inputs: dict[str, Any], is_cached: NDArray[np.bool_]) -> tuple[dict[str, Any], NDArray[np.int64]]:
+    """Take the cached tokens, which are prefixes of the sequences, out of a row that is still on the CPU.
+
+    Also return each old place's index among the keys, which are the new row's followed by the cached ones.
+    """
+    layout = inputs["layout"]
+    key_indices = np.argsort(np.argsort(is_cached, kind="stable"))
+    query_lengths = []
+    keys = []
+    for path, tokens in zip(layout.keys.split(layout.key_lengths), layout.query_lengths, strict=True):
+        if computed := int((~is_cached[path.numpy()[-tokens:]]).sum()):
+            query_lengths.append(computed)
+            keys.append(key_indices[path.numpy()])
+    is_kept = torch.from_numpy(~is_cached)
+    shortened = {name: inputs[name][:, is_kept] for name in ("input_ids", "position_ids")}
+    shortened["layout"] = PackedLayout.of(query_lengths, keys, key_indices[layout.ends.numpy()].tolist())
+    return shortened, key_indices
 
 
 def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device) -> dict[str, Any]:
@@ -88,7 +114,7 @@ def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device) -> dict[str
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     input_ids = torch.full(mask.shape, pad_id)
     input_ids[mask] = torch.from_numpy(np.concatenate(sequences, dtype=np.int64))
-    return _send({"input_ids": input_ids, "attention_mask": mask.long()}, device)
+    return send({"input_ids": input_ids, "attention_mask": mask.long()}, device)
 
 
 def head_outputs(
@@ -96,7 +122,7 @@ def head_outputs(
 ) -> torch.Tensor:
     """Return the fp32 head outputs, (sequences, outputs): the one way from ids to rewards. `model` may be wrapped."""
     if packed:
-        inputs, _ = pack([_up_to_last_read(ids, pad_id) for ids in sequences], device)
+        inputs, _ = pack([up_to_last_read(ids, pad_id) for ids in sequences], device)
         # models/head.py pools at the layout's `ends`, and packing/attention.py reads the rest of it.
         return model(**inputs).logits.float()
     kept, copies = distinct(sequences)
@@ -111,10 +137,10 @@ def distinct(sequences: Sequence[Ids], starts: Sequence[int] | None = None) -> t
     return list(last_index.values()), [places[key] for key in keys]
 
 
-def _up_to_last_read(ids: Ids, pad_id: int) -> Ids:
+def up_to_last_read(ids: Ids, pad_id: int) -> Ids:
     """Cut after the last token that is not the pad id, which is the one that Transformers reads."""
     return ids if ids[-1] != pad_id else ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1]
 
 
-def _send(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
+def send(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
     return {name: value.to(device, non_blocking=device.type == "cuda") for name, value in inputs.items()}

@@ -1,80 +1,190 @@
 """A reward model as a function for TRL's GRPOTrainer and RLOOTrainer."""
 
+import gc
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-import torch
-
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, fakes_a_turn
-from reward_recipes.clients.rewards import Rewards
+from reward_recipes import distributed
+from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, fakes_a_turn
+from reward_recipes.chat.reasoning import UNREAD_TEXT
+from reward_recipes.clients.http import is_address
+from reward_recipes.clients.rewards import RemoteScorer, load_reward_model
 from reward_recipes.errors import UserError, shown, warn
 from reward_recipes.models.loading import without_zero3
+from reward_recipes.rl.monitor import Monitor, Rollout
 from reward_recipes.scoring.invalid import penalize_invalid
-from reward_recipes.scoring.protocols import Score
-from reward_recipes.tokens.omissions import describe_losses
+from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import Score, Scorer, one_for_each
+from reward_recipes.scoring.rubrics import Rubric, parse_rubrics
+from reward_recipes.tokens.omissions import describe_dropped_parts
+
+if TYPE_CHECKING:
+    from reward_recipes.scoring.reward_model import RewardModel
 
 Text = str | Conversation
+INVALID_BECAUSE = {
+    TURN_MARKERS: "A completion spells out the template's turn markers.",
+    UNREAD_TEXT: "The reward model's template leaves out a part of a completion that is not its reasoning.",
+    "truncated": "A conversation is longer than the reward model reads.",
+}
+_FUNCTIONS: "WeakSet[RewardFunction]" = WeakSet()
+
+
+def reward_function(
+    path_or_url: str | Path,
+    name: str | None = None,
+    *,
+    referee: str | Path | Scorer | None = None,
+    rollouts: str | Path | None = None,
+    **loading: Any,
+) -> "RewardFunction":
+    """Return a function for TRL's `reward_funcs`, which gives the rewards that `RewardModel.score` gives.
+
+    A plain prompt is scored as the user's message, and its completion as the assistant's. A completion that the model
+    cannot read completely, or that fakes a turn, ranks below its prompt's other completions.
+
+    Args:
+        path_or_url: A run, an adapter, an export, a hub id, or the address of `reward-recipes serve`.
+        name: What TRL logs it under. By default, the name of the model's folder.
+        referee: A second reward model, loaded or named. Its mean reward on a sample of each step is logged.
+        rollouts: A JSON Lines file, which is kept filled with a sample of the latest prompts and responses.
+        loading: The options of `RewardModel.load`.
+    """
+    options = LoadOptions.from_keywords(**loading)
+    is_first_rank = os.environ.get("RANK", "0") == "0"  # the trainer may not have joined the ranks yet
+    with without_zero3():  # each rank scores alone, with a full copy
+        scorer = load_reward_model(path_or_url, options)
+        if is_first_rank and isinstance(referee, str | Path):
+            placement = {} if is_address(str(referee)) else {"dtype": options.dtype, "device": options.device}
+            referee = load_reward_model(referee, LoadOptions.from_keywords(**placement))
+    name = name or _default_name(scorer)
+    monitor = None
+    if is_first_rank:
+        assert not isinstance(referee, str | Path)
+        monitor = Monitor(name, referee, Path(rollouts).expanduser() if rollouts else None)
+    return RewardFunction(scorer, name, monitor)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    prompt: Conversation
+    response: Conversation
+    tools: Tools
+    principle: str | None
+    rubric: Rubric | None
+
+    @property
+    def group(self) -> str:
+        return json.dumps([self.prompt, self.tools, self.principle, self.rubric], default=str)
 
 
 class RewardFunction:
-    def __init__(self, rewards: Rewards, name: str) -> None:
+    def __init__(self, scorer: "RewardModel | RemoteScorer", name: str, monitor: Monitor | None) -> None:
         self.__name__ = name  # TRL logs the rewards under it
-        with without_zero3():  # each rank scores alone, with a full copy
-            self.scorer = rewards.load()
-        self.markers = rewards.turn_markers()
-        self.takes_principles = "principle" in self.scorer.describe()
+        self.scorer = scorer
+        self.monitor = monitor
+        self.takes_principles = "principle" in scorer.describe()
+        self.calls = 0
         self.warned: set[str] = set()
+        _FUNCTIONS.add(self)
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
-        """Return what each completion is paid. Of the data set's other columns, `tools` and `principle` are read."""
+        """Return each completion's reward. Of the data set's columns, `tools`, `principle` and `rubric` are read."""
+
+        def score_own_share() -> list[tuple[_Sample, Score]]:
+            return self._score(self._samples(prompts, completions, columns))
+
+        # A trainer calls every rank at once, and may have spread a prompt's samples over them.
+        state = columns.get("trainer_state")
+        shares = [score_own_share()] if state is None else distributed.gather(score_own_share)
+        rank = 0 if state is None else distributed.rank()
+        scored = list(chain(*shares))
+        if not scored:
+            return []
+        samples, scores = zip(*scored, strict=True)
+        groups = [sample.group for sample in samples]
+        rewards = [score.reward for score in scores]
+        if not all(score.is_valid for score in scores):
+            rewards = penalize_invalid(scores, self.scorer.low_reward, [sample.rubric for sample in samples], groups)
+
+        self.calls += 1
+        if self.monitor:
+            rollouts = [
+                Rollout(sample.prompt, sample.response, sample.tools, group, reward, score.is_valid)
+                for (sample, score), group, reward in zip(scored, groups, rewards, strict=True)
+            ]
+            metrics = self._check_scores(scores)
+            metrics |= self.monitor.observe(rollouts, getattr(state, "global_step", self.calls))
+            if log_metric := columns.get("log_metric"):
+                for name, value in metrics.items():
+                    log_metric(f"{self.__name__}/{name}", value)
+        start = sum(map(len, shares[:rank]))
+        return rewards[start : start + len(prompts)]
+
+    def _samples(self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any]) -> list[_Sample]:
         if len(prompts) != len(completions):
             raise UserError(f"There are {len(prompts)} prompts and {len(completions)} completions. Give one of each.")
-        if any(isinstance(text, str) and fakes_a_turn(_messages(text, "assistant"), self.markers) for text in prompts):
-            raise UserError(
-                "A prompt already holds a chat template's tokens, and would get the template twice. Give the trainer "
-                "its prompts as messages, or as plain text."
-            )
-        pairs = zip(prompts, completions, strict=True)
-        conversations = [_messages(prompt, "user") + _messages(completion, "assistant") for prompt, completion in pairs]
-        principles = columns.get("principle") if self.takes_principles else None
-        scores = self.scorer.score_in_detail(conversations, columns.get("tools"), principles)
-        self._warn_once(scores)
-        if log_metric := columns.get("log_metric"):
-            for score in scores:
-                log_metric(f"{self.__name__}/truncated", float(score.truncated))
-                log_metric(f"{self.__name__}/turn_markers", float(TURN_MARKERS in score.losses))
-        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-            return penalize_invalid(scores)  # TRL may have given a prompt's other samples to another rank
-        return penalize_invalid(scores, groups=[json.dumps(prompt, default=str) for prompt in prompts])
-
-    def _warn_once(self, scores: list[Score]) -> None:
-        dropped = Counter(kind for score in scores for kind in score.losses if kind != TURN_MARKERS)
-        lines = {kind: next(describe_losses({kind: count}, "completions")) for kind, count in dropped.items()}
-        if any(TURN_MARKERS in score.losses for score in scores):
-            lines[TURN_MARKERS] = "A completion spells out the template's turn markers. Such completions rank last."
-        if any(score.truncated for score in scores):
-            lines["truncated"] = "A conversation is longer than the reward model reads. Such completions rank last."
-        for kind in lines.keys() - self.warned:
-            self.warned.add(kind)
-            warn(lines[kind])
-
-
-def reward_function(path_or_url: str | Path, name: str = "reward_model", **loading: Any) -> RewardFunction:
-    """Return a function for `reward_funcs`, which gives the rewards that `score` gives.
-
-    It takes a run, an adapter, an export, a hub id, or the address of `reward-recipes serve`. `loading` goes to
-    `RewardModel.load`. A plain prompt is scored as the user's message, and its completion as the assistant's.
-    A completion that fakes a turn, or is too long to be read whole, ranks below its prompt's other completions.
-    """
-    rewards = Rewards(str(path_or_url), loading)
-    if rewards.remote and loading:
-        raise UserError(
-            f"A server has loaded its model already, so `{min(loading)}` has no effect. Give it to `serve`."
+        for prompt in prompts:
+            if isinstance(prompt, str) and fakes_a_turn(_messages(prompt, "assistant"), self.scorer.turn_markers):
+                raise UserError(
+                    "A prompt already holds a chat template's tokens, and would get the template twice. Give the "
+                    "trainer its prompts as messages, or as plain text."
+                )
+        tools, principles, rubrics = (
+            one_for_each(prompts, columns.get(name), name) for name in ("tools", "principle", "rubric")
         )
-    return RewardFunction(rewards, name)
+        if not self.takes_principles and (any(principles) or any(rubrics)):
+            # Another of the trainer's reward functions may read them.
+            self._warn_once(
+                "columns", f"`{self.__name__}` follows no `principle` or `rubric`, and ignores that column."
+            )
+            principles = rubrics = [None] * len(prompts)
+        rows = zip(prompts, completions, tools, principles, parse_rubrics(rubrics), strict=True)
+        return [
+            _Sample(_messages(prompt, "user"), _messages(completion, "assistant"), *others)
+            for prompt, completion, *others in rows
+        ]
+
+    def _score(self, samples: list[_Sample]) -> list[tuple[_Sample, Score]]:
+        scores = self.scorer.score_in_detail(
+            [[*sample.prompt, *sample.response] for sample in samples],
+            tools=[sample.tools for sample in samples],
+            principles=[sample.principle for sample in samples],
+            rubrics=[sample.rubric for sample in samples],
+        )
+        return list(zip(samples, scores, strict=True))
+
+    def _check_scores(self, scores: Sequence[Score]) -> dict[str, float]:
+        """Warn of each kind of text that the model did not read, and return the share of each invalid kind."""
+        counts = Counter(kind for score in scores for kind in score.losses)
+        counts.update("truncated" for score in scores if score.truncated)
+        for kind, number in counts.items():
+            if kind in INVALID_BECAUSE:
+                self._warn_once(kind, f"{INVALID_BECAUSE[kind]} Such completions rank last.")
+            else:
+                self._warn_once(kind, next(describe_dropped_parts({kind: number}, "completions")))
+        return {kind.replace(" ", "_"): counts[kind] / len(scores) for kind in INVALID_BECAUSE}
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
+            warn(message)
+
+
+def _default_name(scorer: "RewardModel | RemoteScorer") -> str:
+    """Return the name of the model's folder, with a number if a function with other rewards has that name already."""
+    gc.collect()  # a function that is no longer used does not hold its name
+    taken = {function.__name__ for function in _FUNCTIONS if function.scorer.describe() != scorer.describe()}
+    folder = Path(os.path.abspath(scorer.name)).name  # noqa: PTH100  (`resolve` would follow a link to another name)
+    names = chain([folder], (f"{folder}_{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def _messages(text: Text | None, role: str) -> list[dict[str, Any]]:

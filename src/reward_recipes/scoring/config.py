@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from reward_recipes.chat.messages import Conversation, has_content
 from reward_recipes.errors import UserError
 from reward_recipes.models.loading import dtype_name, parse_dtype
 from reward_recipes.models.source import ModelSource, is_decoder
-from reward_recipes.packing.budget import fill_batches
+from reward_recipes.packing.budget import fill_batches, group_by, padded_batches, split_to_fit
 from reward_recipes.packing.check import Run, depends_on_length, try_enable_packing
 from reward_recipes.scoring.devices import DeviceMap, choose_device_map, is_cpu
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
@@ -34,7 +34,8 @@ UNSTATED_CONTEXT = 131072
 """The longest conversation for a model whose config states no limit."""
 USUAL_LENGTH = 4096
 """Where RoPE changes with the length of a batch, longer conversations than this are scored alone."""
-CPU_TOKENS, GPU_TOKENS = 1024, 16384
+CPU_TOKENS = 1024
+GPU_TOKENS = 16384
 LONGEST_ROW = 16384
 """Responses to one prompt share a row up to this many tokens, even where the budget is smaller."""
 MAX_RESPONSES = 64
@@ -100,8 +101,13 @@ class ScorerConfig:
         """Return indices into `sequences`, batch by batch."""
         alone = [[index] for index, ids in enumerate(sequences) if len(ids) > self.batched_length]
         others = [index for index, ids in enumerate(sequences) if len(ids) <= self.batched_length]
-        chosen = [sequences[index] for index in others], [prompts[index] for index in others]
-        together = batches(*chosen, self.token_budget(device), packed, unpacks)
+        together = _batches(
+            [sequences[index] for index in others],
+            [prompts[index] for index in others],
+            self.token_budget(device),
+            packed,
+            unpacks,
+        )
         return alone + [[others[place] for place in batch] for batch in together]
 
     def try_packing(self, model: Any, run: Run) -> bool:
@@ -117,10 +123,12 @@ class ScorerConfig:
         return {"model": source.name, "fingerprint": source.fingerprint(), "settings": source.settings_hash()}
 
     def describe(self, model: Any) -> dict[str, Any]:
-        bits = self.quantization and ("4bit" if self.quantization.get("load_in_4bit") else "8bit")
+        bits = None
+        if self.quantization:
+            bits = "4bit" if self.quantization.get("load_in_4bit") else "8bit"
         return self._identity | {
             "dtype": dtype_name(self.dtype),
-            "quantization": bits or None,
+            "quantization": bits,
             "attention": model.config._attn_implementation,
             "max_length": self.max_length,
             "chat_template": f"sha256:{template_hash(self.tokenizer)}",
@@ -201,12 +209,12 @@ def check_conversations(conversations: Sequence[Conversation]) -> None:
                 raise UserError(f"A message of conversation {index} has no text in `content`.")
 
 
-def prompt_keys(conversations: Sequence[Conversation]) -> list[str]:
-    return [json.dumps(list(conversation[:-1]), sort_keys=True, default=str) for conversation in conversations]
+def prompt_key(conversation: Conversation) -> str:
+    return json.dumps(list(conversation[:-1]), sort_keys=True, default=str)
 
 
-def batches(
-    sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool, unpacks: bool = False
+def _batches(
+    sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool, unpacks: bool
 ) -> list[list[int]]:
     """Return indices into `sequences`, batch by batch. Packed rows keep a prompt's responses together.
 
@@ -219,23 +227,15 @@ def batches(
     def tokens(group: list[int]) -> int:
         return len(group) * width(group) if unpacks else packed_length([sequences[index] for index in group])
 
-    groups = list(_groups(prompts, tokens)) if packed else [[index] for index in range(len(sequences))]
+    def fits(group: list[int]) -> bool:
+        return len(group) <= MAX_RESPONSES and tokens(group) <= LONGEST_ROW
+
+    groups = [[index] for index in range(len(sequences))]
+    if packed:
+        by_prompt = group_by(sorted(range(len(sequences)), key=prompts.__getitem__), prompts.__getitem__)
+        groups = [part for group in by_prompt for part in split_to_fit(group, fits)]
     if packed and not unpacks:
-        rows = fill_batches(groups, tokens, budget)
+        rows = list(fill_batches(groups, tokens, budget))
     else:
-        rows = fill_batches(sorted(groups, key=width, reverse=True), width, budget, rows=len)
+        rows = padded_batches(groups, width, len, budget)
     return [[index for group in row for index in group] for row in rows]
-
-
-def _groups(prompts: Sequence[str], tokens: Callable[[list[int]], int]) -> Iterator[list[int]]:
-    by_prompt: dict[str, list[int]] = {}
-    for index, prompt in enumerate(prompts):
-        by_prompt.setdefault(prompt, []).append(index)
-    pending = [by_prompt[prompt] for prompt in sorted(by_prompt, reverse=True)]
-    while pending:
-        group = pending.pop()
-        too_large = len(group) > MAX_RESPONSES or tokens(group) > LONGEST_ROW
-        if too_large and len(group) > 1:
-            pending += [group[len(group) // 2 :], group[: len(group) // 2]]
-        else:
-            yield group

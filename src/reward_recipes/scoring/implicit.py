@@ -18,10 +18,10 @@ from reward_recipes.models.loading import load_policy
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
 from reward_recipes.packing.mixers import unpacked_mixers
-from reward_recipes.scoring.config import ScorerConfig, check_conversations, prompt_keys
+from reward_recipes.scoring.config import ScorerConfig, check_conversations, prompt_key
 from reward_recipes.scoring.devices import choose_device_map
 from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Principles, Score
+from reward_recipes.scoring.protocols import Principles, Rubrics, Score
 from reward_recipes.tokens.encoding import encode, load_tokenizer, response_start
 from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.tokens.prefixes import Ids
@@ -91,6 +91,7 @@ class ImplicitReward:
         conversations: Sequence[Conversation],
         tools: ToolsList = None,
         principles: Principles = None,
+        rubrics: Rubrics = None,
         row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
         bounds = list(pairwise([0, *accumulate(row_sizes or [1] * len(conversations))]))
@@ -112,7 +113,7 @@ class ImplicitReward:
             starts += [max(start - max(len(ids) - setup.max_length, 0), 1) for ids in encoded]
             lost += [dropped_parts(setup.tokenizer, conversation, schemas, setup.markers) for conversation in row]
         sequences = [setup.cut(ids) for ids in uncut]
-        keys = prompt_keys(conversations)
+        keys = list(map(prompt_key, conversations))
         rewards = self.policy.logprobs(sequences, starts, keys)
         if self.reference:
             with nullcontext() if self.reference_policy else self.policy.model.disable_adapter():

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, ToolsList
+from reward_recipes.chat.messages import Conversation, ToolsList
+from reward_recipes.chat.reasoning import INVALID_FLAGS
+from reward_recipes.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -13,15 +15,26 @@ class Score:
     tokens: int  # length of the whole conversation, before any cut
     truncated: bool  # whether it was cut from the left to fit the length limit
     attributes: dict[str, float] = field(default_factory=dict)  # a regression model's ratings, each on its own scale
-    losses: list[str] = field(default_factory=list)  # parts that the template left out, and `turn markers` if faked
+    losses: list[str] = field(default_factory=list)  # parts that the template left out, and any `INVALID_FLAGS`
+    criteria: list[float] = field(default_factory=list)  # the probability that it meets each criterion of its rubric
 
     @property
     def is_valid(self) -> bool:
-        """Whether the model read all of the text, and read the response as one response. Only then does RL pay."""
-        return not self.truncated and TURN_MARKERS not in self.losses
+        """Whether the model read all of the text, and read the response as one response. RL rewards no other."""
+        return not self.truncated and not any(flag in self.losses for flag in INVALID_FLAGS)
 
 
 Principles = Sequence[str | None] | None  # an entry for each conversation; None asks about the model's default
+Rubrics = Sequence[Sequence[Any] | None] | None  # likewise; each is a list of {"criterion": TEXT, "weight": NUMBER}
+
+
+def one_for_each(conversations: Sequence[Any], values: Sequence[Any] | None, name: str) -> Sequence[Any]:
+    """Return an optional argument that has an entry for each conversation, or else a None for each."""
+    if not values:
+        return [None] * len(conversations)
+    if isinstance(values, str | dict) or len(values) != len(conversations):
+        raise UserError(f"`{name}` should be a list with an entry for each of the {len(conversations)} conversations.")
+    return values
 
 
 class Scorer(Protocol):
@@ -30,12 +43,14 @@ class Scorer(Protocol):
         conversations: Sequence[Conversation],
         tools: ToolsList = None,
         principles: Principles = None,
+        rubrics: Rubrics = None,
         row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
         """Return one score per conversation, in order. Shared prefixes are found and computed once.
 
         Args:
             principles: Only for a scorer whose description has a `principle`.
+            rubrics: Likewise.
             row_sizes: How many consecutive conversations answer each prompt of a data set. An implicit reward starts
                 where they part, as DPO's training does. Other rewards do not depend on it.
         """

@@ -4,12 +4,15 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
+from statistics import fmean, pstdev
 from typing import Any
 
 import torch
+from scipy.special import expit
 
 from reward_recipes.chat.messages import Conversation, Tools, ToolsList
 from reward_recipes.errors import UserError
@@ -17,18 +20,36 @@ from reward_recipes.models.foreign import SCORED, find_reward_model, random_head
 from reward_recipes.models.loading import attach_trained_head, load_classifier
 from reward_recipes.packing.check import last_token_states
 from reward_recipes.packing.mixers import unpacked_mixers
-from reward_recipes.packing.row import head_outputs, pad
-from reward_recipes.scoring.config import ScorerConfig, check_conversations, pad_id, prompt_keys
+from reward_recipes.packing.prefix_cache import PrefixCache
+from reward_recipes.packing.row import head_outputs, pad, up_to_last_read
+from reward_recipes.scoring.config import ScorerConfig, check_conversations, pad_id, prompt_key
 from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Principles, Score
-from reward_recipes.scoring.scale import Scale, choose_scale
-from reward_recipes.tokens import omissions
-from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, TemplateRefusal, describe_input
+from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
+from reward_recipes.scoring.rubrics import Rubric, parse_rubrics, weighted_reward
+from reward_recipes.scoring.scale import LOW_STDS, SCALE_SAMPLES, Scale, choose_scale, stored_scale
+from reward_recipes.tokens.encoding import (
+    ENCODE_AT_ONCE,
+    SAMPLE_CONVERSATION,
+    TemplateRefusal,
+    describe_input,
+    encode_rendered,
+)
+from reward_recipes.tokens.omissions import describe_dropped_parts, dropped_parts
 from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.tokens.principles import encode_for_reward, render_for_reward
+from reward_recipes.tokens.principles import render_for_reward
 from reward_recipes.tokens.segments import mark_second_segment
 
 NOT_FOR_HEADS = ("dpo", "reference", "fast")
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """One conversation as the model reads it."""
+
+    texts: list[str]  # one, or one for each criterion of `rubric`
+    prompt: str  # equal for conversations that should share a row
+    dropped: list[str]  # its `Score.losses`
+    rubric: Rubric | None
 
 
 class RewardModel:
@@ -38,6 +59,8 @@ class RewardModel:
         self.model = model.eval()
         self.setup = setup
         self.scale = scale
+        self.name = setup.source.name
+        self.prefix_cache: PrefixCache | None = None  # the server sets one
         self.tokenizer = setup.tokenizer
         self.principle = setup.source.metadata.principle
         self.device = model.get_input_embeddings().weight.device
@@ -71,7 +94,7 @@ class RewardModel:
             max_length: Longer conversations are cut from the left, and flagged. By default, the model's context.
             reward_logit: For a language model, the token whose logit after the conversation is the reward.
             principle: What responses are judged by, for a model that is asked whether they meet a principle.
-            normalise: Subtract the mean of the model's validation rewards, and divide by their deviation.
+            normalise: Subtract the mean of the model's validation rewards, and divide by their standard deviation.
         """
         options = LoadOptions(
             dtype=dtype,
@@ -101,14 +124,25 @@ class RewardModel:
         return scorer
 
     def score(
-        self, conversations: Sequence[Conversation], tools: ToolsList = None, principles: Principles = None
+        self,
+        conversations: Sequence[Conversation],
+        tools: ToolsList = None,
+        principles: Principles = None,
+        rubrics: Rubrics = None,
     ) -> list[float]:
-        """Return the reward of each conversation: a list of messages that ends with the response to be judged."""
-        scores = self.score_in_detail(conversations, tools, principles)
+        """Return the reward of each conversation: a list of messages that ends with the response to be judged.
+
+        Args:
+            tools: The tool schemas of each conversation.
+            principles: What each response is judged by, in place of the model's default principle.
+            rubrics: For each conversation, a list of `{"criterion": TEXT, "weight": NUMBER}`. Its reward is then the
+                weighted share of the criteria that it meets, which `normalise` leaves as it is.
+        """
+        scores = self.score_in_detail(conversations, tools, principles, rubrics=rubrics)
         if cut := sum(score.truncated for score in scores):
             print(f"{cut} of {len(scores)} conversations were cut to {self.setup.max_length} tokens.", file=sys.stderr)
-        lost = Counter(kind for score in scores for kind in score.losses)
-        for line in omissions.describe_dropped_parts(lost, "conversations"):
+        dropped = Counter(kind for score in scores for kind in score.losses)
+        for line in describe_dropped_parts(dropped, "conversations"):
             print(line, file=sys.stderr)
         return [score.reward for score in scores]
 
@@ -117,32 +151,60 @@ class RewardModel:
         conversations: Sequence[Conversation],
         tools: ToolsList = None,
         principles: Principles = None,
+        rubrics: Rubrics = None,
         row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
-        """Return each reward with its conversation's length, whether it was cut, and any predicted ratings."""
+        """Return what `score` does, each as a `Score`: with the length, the flags, and any ratings or criteria."""
         check_conversations(conversations)
-        tools = _one_for_each(conversations, tools, "tools")
-        principles = _one_for_each(conversations, principles, "principles")
-        principles = list(map(self._principle, principles))
-        try:
-            encoded = encode_for_reward(self.tokenizer, conversations, tools, self.principle, principles)
-        except TemplateRefusal as refusal:
-            if len(conversations) <= 2:  # its opening words name it well enough
-                raise
-            raise UserError(f"Conversation {refusal.index}: {refusal}") from None
-        scores = self.score_ids(encoded, prompt_keys(conversations))
-        losses = map(self.losses, conversations, tools, principles)
-        return [replace(score, losses=lost) for score, lost in zip(scores, losses, strict=True)]
+        tools = one_for_each(conversations, tools, "tools")
+        principles = one_for_each(conversations, principles, "principles")
+        parsed_rubrics = parse_rubrics(one_for_each(conversations, rubrics, "rubrics"))
+        inputs = []
+        for index, row in enumerate(zip(conversations, tools, principles, parsed_rubrics, strict=True)):
+            try:
+                inputs.append(self.prepare(*row))
+            except TemplateRefusal as refusal:
+                if len(conversations) <= 2:  # its opening words name it well enough
+                    raise
+                raise UserError(f"Conversation {index}: {refusal}") from None
+        texts = [text for each in inputs for text in each.texts]
+        sequences: list[Ids] = []
+        for start in range(0, len(texts), ENCODE_AT_ONCE):
+            sequences += encode_rendered(self.tokenizer, texts[start : start + ENCODE_AT_ONCE])
+        prompts = [each.prompt for each in inputs for _ in each.texts]
+        return self.combine(inputs, self.score_ids(sequences, prompts))
+
+    def prepare(
+        self, conversation: Conversation, tools: Tools, principle: str | None, rubric: Rubric | None
+    ) -> ModelInput:
+        """Render a conversation once, or for a rubric once with each criterion as its principle."""
+        if (principle or rubric) and not self.principle:
+            raise UserError(
+                f"{self.name} was not trained to follow a principle or a rubric. Leave it out, or take a "
+                "`method: binary` model or an instruct model."
+            )
+        principles = [entry.criterion for entry in rubric] if rubric else [principle or self.principle]
+        texts = [render_for_reward(self.tokenizer, conversation, tools, each) for each in principles]
+        dropped = dropped_parts(self.tokenizer, conversation, tools, self.setup.markers, principles[0])
+        return ModelInput(texts, prompt_key(conversation), dropped, rubric)
+
+    def combine(self, inputs: Sequence[ModelInput], scores: Sequence[Score]) -> list[Score]:
+        """Turn a score for each of the inputs' texts into one score for each input."""
+        remaining = iter(scores)
+        combined = []
+        for each in inputs:
+            parts = list(islice(remaining, len(each.texts)))
+            score = replace(max(parts, key=lambda part: part.tokens), losses=each.dropped)
+            if each.rubric:
+                logits = [self.scale.undo(part.reward) if self.scale else part.reward for part in parts]
+                probabilities = expit(logits).tolist()
+                score = replace(score, reward=weighted_reward(each.rubric, probabilities), criteria=probabilities)
+            combined.append(score)
+        return combined
 
     def render(self, conversation: Conversation, tools: Tools = None, principle: str | None = None) -> str:
         """Return the text that the model reads."""
-        return render_for_reward(self.tokenizer, conversation, tools, self._principle(principle))
-
-    def losses(self, conversation: Conversation, tools: Tools = None, principle: str | None = None) -> list[str]:
-        """Return the kinds of part that the model does not see, and `TURN_MARKERS` if the response fakes a turn."""
-        return omissions.dropped_parts(
-            self.tokenizer, conversation, tools, self.setup.markers, self._principle(principle)
-        )
+        return self.prepare(conversation, tools, principle, None).texts[0]
 
     def describe(self) -> dict[str, Any]:
         """Return everything that the rewards depend on."""
@@ -150,43 +212,56 @@ class RewardModel:
         if self.principle:
             description["principle"] = self.principle
         if self.scale:
-            description |= asdict(self.scale)
+            description |= {"mean": self.scale.mean, "deviation": self.scale.std}
         return description
 
+    @property
+    def turn_markers(self) -> list[str]:
+        """The text with which a response could fake a turn."""
+        return self.setup.markers
+
+    @cached_property
+    def low_reward(self) -> float:
+        """A reward below those that this model gives to real responses and to junk, but on the same scale."""
+        rewards = [score.reward for score in self.score_in_detail(SCALE_SAMPLES)]
+        spread = pstdev(rewards) or 1.0
+        low = fmean(rewards) - LOW_STDS * spread
+        if measured := stored_scale(self.setup.source) or self.scale:
+            low = measured.undo(-LOW_STDS)
+            low = self.scale.apply(low) if self.scale else low
+        return min(low, min(rewards) - spread)
+
     @torch.no_grad()
-    def score_ids(self, whole: Sequence[Ids], prompts: Sequence[str]) -> list[Score]:
-        """Score encoded, uncut conversations. Those with equal `prompts` share a row, which only saves time."""
-        if not whole:
+    def score_ids(self, uncut: Sequence[Ids], prompts: Sequence[str]) -> list[Score]:
+        """Score encoded conversations. Those with equal `prompts` share a row, which only saves time."""
+        if not uncut:
             return []
-        sequences = [self.setup.cut(ids) for ids in whole]
+        sequences = [self.setup.cut(ids) for ids in uncut]
         metadata = self.setup.source.metadata
         outputs = torch.empty(len(sequences), len(metadata.weights) or 1)
         batches = self.setup.batches(sequences, prompts, self.device, self.packed, self.unpacks)
         parts = [self._outputs([sequences[index] for index in batch]) for batch in batches]
         outputs[[index for batch in batches for index in batch]] = torch.cat(parts).cpu() + self.bias
         if not outputs.isfinite().all():
-            raise UserError(f"{self.setup.source.name} gave a reward that is not a number. Try --dtype float32.")
+            raise UserError(f"{self.name} gave a reward that is not a number. Try --dtype float32.")
         rewards = (outputs @ torch.tensor(metadata.weights or [1.0])).tolist()
         if self.scale:
             rewards = list(map(self.scale.apply, rewards))
         ratings = (outputs + torch.tensor(metadata.offsets or [0.0])).tolist()
         return [
             Score(reward, len(ids), len(ids) > self.setup.max_length, dict(zip(metadata.attributes, row, strict=False)))
-            for reward, ids, row in zip(rewards, whole, ratings, strict=True)
+            for reward, ids, row in zip(rewards, uncut, ratings, strict=True)
         ]
 
-    def _principle(self, requested: str | None) -> str | None:
-        """Return the principle to ask about, which is None for a model that is asked no question."""
-        if requested and not self.principle:
-            raise UserError(f"{self.setup.source.name} was not trained to follow a principle. Leave it out.")
-        return requested or self.principle
-
     def _outputs(self, sequences: list[Ids]) -> torch.Tensor:
+        # A longer sequence may have another RoPE, and so other keys for the same prefix.
+        if self.prefix_cache and max(map(len, sequences)) <= self.setup.batched_length:
+            return self.prefix_cache.head_outputs([up_to_last_read(ids, self.pad_id) for ids in sequences])
         if not self.setup.runs_own_forward:
             return head_outputs(self.model, sequences, packed=self.packed, pad_id=self.pad_id, device=self.device)
         logits = getattr(self.model(**pad(sequences, self.pad_id, self.device)), "logits", None)
         if logits is None or logits.numel() != len(sequences):
-            raise UserError(f"The code of {self.setup.source.name} does not give one reward as `logits`. {SCORED}")
+            raise UserError(f"The code of {self.name} does not give one reward as `logits`. {SCORED}")
         return logits.float().view(-1, 1)
 
 
@@ -203,11 +278,3 @@ def _load_model(setup: ScorerConfig) -> Any:
     if source.adapter and setup.dtype == torch.float32 and not setup.quantization:
         return model.merge_and_unload()  # quicker, and only in fp32 does merging round nothing away
     return model
-
-
-def _one_for_each(conversations: Sequence[Conversation], values: Sequence[Any] | None, name: str) -> Sequence[Any]:
-    if not values:
-        return [None] * len(conversations)
-    if isinstance(values, str) or len(values) != len(conversations):
-        raise UserError(f"`{name}` should be a list with an entry for each of the {len(conversations)} conversations.")
-    return values

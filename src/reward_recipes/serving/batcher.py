@@ -24,7 +24,8 @@ class _Job:
 
 class Batcher:
     def __init__(self, model: RewardModel) -> None:
-        self.model, self.rounds = model, 0
+        self.model = model
+        self.rounds = 0
         self.jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request
 from pydantic import BaseModel, ValidationError
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
 
 from reward_recipes.clients.keys import TOKEN_VARIABLE, is_loopback
@@ -40,18 +41,21 @@ def guarded_app(host: str, token: str | None, public: Collection[str], max_body_
         if request.url.path in public:
             return
         headers = request.headers
-        own, site = headers.get("host", ""), headers.get("sec-fetch-site")
-        origin = headers.get("origin", own).rpartition("://")[2]
-        if site not in ("same-origin", "none") and (site or origin != own):
+        asked_host = headers.get("host", "")
+        site = headers.get("sec-fetch-site")
+        origin = headers.get("origin", asked_host).rpartition("://")[2]
+        if site not in ("same-origin", "none") and (site or origin != asked_host):
             raise HTTPException(403, "Requests from another site's page are refused.")
         if token and not hmac.compare_digest(_offered(headers.get("authorization", "")), token.encode()):
             raise HTTPException(401, "Send the token as `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
         # Another site can point a name of its own at 127.0.0.1, and its pages then count as ours.
-        if not token and is_loopback(host) and not _names_loopback(own):
+        if not token and is_loopback(host) and not _names_loopback(asked_host):
             raise HTTPException(403, f"Ask for localhost or 127.0.0.1. Behind a proxy, set {TOKEN_VARIABLE}.")
 
     # FastAPI's documentation pages are off, since they load scripts from the network.
-    return FastAPI(dependencies=[Depends(admit)], openapi_url=None, max_body_size=max_body_size)
+    app = FastAPI(dependencies=[Depends(admit)], openapi_url=None)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body_size)
+    return app
 
 
 async def read_body(request: Request, shape: type[Body]) -> Body:

@@ -1,4 +1,4 @@
-"""The recipes, configs, prep scripts and manual that ship with the package."""
+"""The recipes, configs, prep scripts, reward client and manual that ship with the package."""
 
 import shutil
 from filecmp import cmp
@@ -8,6 +8,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.storage.file_manifest import move_aside
 
 FOLDERS = ("recipes", "accelerate_configs", "collect_configs", "data_prep")
+CLIENT = Path(__file__).parents[1] / "rl" / "reward_client.py"
 
 
 def starter_folder() -> Path:
@@ -21,13 +22,14 @@ def write_starter_files(target: Path, overwrite: bool) -> list[Path]:
     root = starter_folder()
     originals = [path for folder in FOLDERS for path in sorted((root / folder).iterdir()) if path.is_file()]
     copies = {target / path.relative_to(root): path for path in originals}
+    copies[target / CLIENT.name] = CLIENT
     pending = {copy: path for copy, path in copies.items() if not (copy.is_file() and cmp(copy, path, shallow=False))}
     edited = [copy for copy in pending if copy.exists()]
     if edited and not overwrite:
         names = ", ".join(map(str, edited))
         raise UserError(f"These differ from the shipped files: {names}. Move them, or pass --overwrite.")
     try:
-        for folder in (target / name for name in FOLDERS):
+        for folder in dict.fromkeys(copy.parent for copy in edited):
             move_aside(folder, [copy for copy in edited if copy.parent == folder])
         for copy, path in pending.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
