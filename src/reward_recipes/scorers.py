@@ -31,5 +31,5 @@ def load_scorer(model: AnyModel, options: LoadOptions = DEFAULT_OPTIONS) -> Scor
     if options.dpo or options.reference or metadata.reference:
         return ImplicitReward.from_options(model, options)
     if metadata.judge:
-        return Justifier(model, **options.changed())
+        return Justifier.from_options(model, options)
     return load_reward_model(model, options)

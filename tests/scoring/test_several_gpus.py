@@ -10,10 +10,10 @@ from tiny import chat, tiny_model
 from reward_recipes import RewardModel
 from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.local import LocalModel
-from reward_recipes.methods import load_scorer
 from reward_recipes.models.source import find_model
+from reward_recipes.scorers import load_scorer
 from reward_recipes.scoring.devices import choose_device_map
-from reward_recipes.scoring.implicit import ImplicitReward
+from reward_recipes.scoring.options import LoadOptions
 
 
 def on_one_and_on_two(work):
@@ -44,7 +44,9 @@ def test_an_implicit_reward(tmp_path, packing, is_tied):
     def rewards():
         return [
             score.reward
-            for score in ImplicitReward.load(policy, reference, packing=packing).score_in_detail(CONVERSATIONS)
+            for score in load_scorer(
+                policy, LoadOptions(dpo=True, reference=reference, packing=packing)
+            ).score_in_detail(CONVERSATIONS)
         ]
 
     expected, found = on_one_and_on_two(rewards)
@@ -55,7 +57,7 @@ def test_an_implicit_reward(tmp_path, packing, is_tied):
 def test_a_justifier(train, language_model, fast):
     run = train(**ADAM, method="justifier", model_name_or_path=language_model, max_steps=1, eval_strategy="no")
     pair = chat("Is it far?", "Ten miles."), chat("Is it far?", "No.")
-    (expected,), (found,) = on_one_and_on_two(lambda: load_scorer(run, fast=fast).judge([pair]))
+    (expected,), (found,) = on_one_and_on_two(lambda: load_scorer(run, LoadOptions(fast=fast)).judge([pair]))
     assert found.explanations == expected.explanations
     assert found.leads == pytest.approx(expected.leads, abs=1e-4)
 

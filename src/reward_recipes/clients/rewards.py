@@ -91,8 +91,7 @@ def load_reward_model(name: str | Path, options: LoadOptions = DEFAULT_OPTIONS) 
 class Rewards:
     """A reward model that is checked at once, and loaded only if a reward is not stored. A server ignores `options`."""
 
-    def __init__(self, name: str, options: LoadOptions | dict[str, Any] = DEFAULT_OPTIONS) -> None:
-        options = LoadOptions(**options) if isinstance(options, dict) else options
+    def __init__(self, name: str, options: LoadOptions = DEFAULT_OPTIONS) -> None:
         self.name = name
         self.options = options
         self.remote = RemoteScorer(name) if is_address(name) else None

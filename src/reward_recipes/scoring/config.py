@@ -58,7 +58,7 @@ class ScorerConfig:
         if not source.has_head:
             reason = f"is for a reward model, and {source.name} is not read as one here. Leave it out."
             options.refuse(reason, "reward_logit", "principle", "normalise")
-        packing = parse_packing(options.packing)
+        packing = _parse_packing(options.packing)
         tokenizer = load_tokenizer(source, options.chat_template)
         max_length = _choose_max_length(source, tokenizer, options.max_length)
         quantization = _choose_quantization(source, options.load_in_4bit, options.load_in_8bit)
@@ -135,10 +135,6 @@ class ScorerConfig:
         }
 
 
-def set_up(source: ModelSource, **options: Any) -> ScorerConfig:
-    return ScorerConfig.from_options(source, LoadOptions(**options))
-
-
 def _choose_max_length(source: ModelSource, tokenizer: Any, max_length: int | None) -> int:
     context = position_limit(source.config, tokenizer)
     if max_length is None:
@@ -192,7 +188,7 @@ def skips_last_token(source: ModelSource, tokenizer: Any) -> bool:
     return pad_id(source, tokenizer) == encode(tokenizer, [SAMPLE_CONVERSATION])[0][-1]
 
 
-def parse_packing(packing: bool | str) -> bool | str:
+def _parse_packing(packing: bool | str) -> bool | str:
     choices: dict[str, bool | str] = {"auto": "auto", "true": True, "false": False}
     if str(packing).lower() not in choices:
         raise UserError(f"`packing` is {packing!r}. Use auto, true or false.")

@@ -30,8 +30,7 @@ from reward_recipes.tokens.prefixes import Ids
 class Policy:
     """A language model that gives the log-probability of responses."""
 
-    def __init__(self, setup: ScorerConfig, packing: bool | str | None = None) -> None:
-        setup = setup if packing is None else replace(setup, packing=packing)
+    def __init__(self, setup: ScorerConfig) -> None:
         source = setup.source
         if source.has_head or not is_decoder(source.config):
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")
@@ -65,10 +64,6 @@ class ImplicitReward:
             setup = policy.setup
             device_map = choose_device_map(device, reference, setup.dtype, setup.quantization)
             self.reference_policy = Policy(replace(setup, source=reference, device_map=device_map))
-
-    @classmethod
-    def load(cls, path: str | Path, reference: str | Path | None = None, **options: Any) -> "ImplicitReward":
-        return cls.from_options(path, LoadOptions(reference=reference, **options))
 
     @classmethod
     def from_options(cls, path: str | Path, options: LoadOptions) -> "ImplicitReward":

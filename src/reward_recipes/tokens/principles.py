@@ -78,12 +78,6 @@ def encode_for_reward(
     return encode(tokenizer, inputs, tools, generation_prompt=True)
 
 
-def encode_with_principles(
-    tokenizer: Any, conversations: Sequence[Conversation], principles: Sequence[str], tools: ToolsList = None
-) -> list[Ids]:
-    return encode_for_reward(tokenizer, conversations, tools, DEFAULT_PRINCIPLE, principles)
-
-
 def template_with_principle(template: str, principle: str) -> str:
     """Return a template that does `reward_input`'s work, so that other programs can use the model as a classifier."""
     question = json.dumps([_question(principle)], ensure_ascii=False)
