@@ -8,8 +8,8 @@ from typing import Any
 
 from reward_recipes.data.files.columns import standardised, with_nested_columns
 from reward_recipes.data.files.rows import Row, display_name, is_blank, parsed
+from reward_recipes.data.layouts.labels import BALLOTS, SINGLE_LABELS
 from reward_recipes.data.layouts.options import Options, Suggestion
-from reward_recipes.data.layouts.pairs import has_preference
 from reward_recipes.errors import shown
 
 MAX_FIELDS = 40
@@ -30,6 +30,7 @@ class Template:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+_LABELS = (*SINGLE_LABELS, *BALLOTS, "scores", "ranks", "score_1", "rank_1", "vote_1", "votes_1")
 _TWO = ("response_1", "response_2")
 _WINNERS = {"labels": ["FIRST_WINS", "SECOND_WINS"]}
 TEMPLATES = [
@@ -80,19 +81,22 @@ def _walk(path: FieldPath, cell: Any) -> Iterator[tuple[FieldPath, Any]]:
             yield from _walk((*path, "*"), item)
 
 
-def _describe(values: list[Any]) -> str:
-    values = [value for value in values if not is_blank(value)]
+def _describe(cells: list[Any]) -> str:
+    values = [cell for cell in cells if not is_blank(cell)]
     if not values:
         return "(empty)"
-    if isinstance(values[0], dict):
-        return ""
-    if isinstance(values[0], list):
-        return f"a list of {len(values[0])}"
     distinct = list(dict.fromkeys(map(shown, values)))
-    if len(distinct) == 1 < len(values):
-        return f"always {distinct[0]}"
-    listed = ", ".join(distinct)
-    return listed if len(distinct) <= MAX_VALUES and len(listed) < 120 else f"{distinct[0]}, ..."
+    if isinstance(values[0], dict):
+        text = ""
+    elif isinstance(values[0], list):
+        text = f"a list of {len(values[0])}"
+    elif len(distinct) == 1 < len(values):
+        text = f"always {distinct[0]}"
+    elif len(distinct) <= MAX_VALUES and len(", ".join(distinct)) < 120:
+        text = ", ".join(distinct)
+    else:
+        text = f"{distinct[0]}, ..."
+    return text if len(values) == len(cells) else f"{text} (empty in {len(cells) - len(values)} of {len(cells)})"
 
 
 def missing_columns(row: Row, options: Options) -> tuple[list[str], list[Suggestion]]:
@@ -116,7 +120,8 @@ def missing_columns(row: Row, options: Options) -> tuple[list[str], list[Suggest
 
     ours = {"prompt", *(name for template in complete for name in (*template.responses, *template.labels))}
     recognised = [f"{shown(row.headers[name])} as {name}" for name in row.values if name in ours & present]
-    has_part = {"the prompt": "prompt" in present, "the responses": complete, "the label": has_preference(row)}
+    has_label = present >= {"chosen", "rejected"} or not present.isdisjoint(_LABELS)
+    has_part = {"the prompt": "prompt" in present, "the responses": complete, "the label": has_label}
     missing = [part for part, is_present in has_part.items() if not is_present]
     lines = [f"Recognised: {', '.join(recognised) or 'none'}."]
     if missing:

@@ -40,12 +40,12 @@ def label_readings(error: UnknownLabelError, values: Sequence[str]) -> list[Sugg
     sides = list(values)
     if error.responses == 2:
         sides = [value for value in values if _known_sign(value) not in (0, NEITHER)]
-    if sides == ["1"]:
-        return [Suggestion("", {"labels": labels}) for labels in (["1", "2"], ["0", "1"])]
     if len(sides) == 1 and normalize_label(sides[0]) in _OPPOSITES:  # as at the top of a sorted file
         sides.append(_OPPOSITES[normalize_label(sides[0])])
-    if len(sides) == 2:
-        return [Suggestion("", {"labels": labels}) for labels in permutations(sides)]
+    if len(sides) == 2 or sides == ["1"]:
+        orders = list(permutations(sides)) if len(sides) == 2 else [("1", "2"), ("0", "1")]
+        meaning = "marks a good response" if error.responses == 1 else "means that the first response wins"
+        return [Suggestion(f"{shown(labels[0])} {meaning}", {"labels": labels}) for labels in orders]
     if error.responses == 1 or not all(map(_is_number, sides)):
         return []
     if any(value.startswith("-") for value in sides):
@@ -53,8 +53,11 @@ def label_readings(error: UnknownLabelError, values: Sequence[str]) -> list[Sugg
     if all(0 <= float(value) <= 1 for value in sides) and not error.are_votes:
         share = {"columns": {"probability": error.header}}
         return [Suggestion("", suggestion.changes | share) for suggestion in EITHER_SIGN]
-    orders = permutations(sides) if len(sides) == 3 else ()
-    return [Suggestion(f"{shown(labels[2])} is a tie", {"labels": labels}) for labels in orders]
+    orders = list(permutations(sides)) if len(sides) == 3 else []
+    return [
+        Suggestion(f"{order[0]} means that the first response wins, and {order[2]} is a tie", {"labels": order})
+        for order in orders
+    ]
 
 
 def label_table(error: UnknownLabelError, values: dict[str, Row]) -> tuple[list[str], Suggestion] | None:

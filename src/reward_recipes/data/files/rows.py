@@ -100,7 +100,8 @@ class Row:
 @lru_cache(maxsize=4096)
 def display_name(name: str) -> str:
     """Return a name on one line, with control characters spelt out. Typed so, it still names its column."""
-    return printable(" ".join(name.replace("\ufeff", "").replace("\u200b", "").split()))
+    name = " ".join(name.replace("\ufeff", "").replace("\u200b", "").split())
+    return name if name.isprintable() else printable(name)
 
 
 @lru_cache(maxsize=4096)

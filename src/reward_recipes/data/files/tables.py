@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -23,6 +24,7 @@ from reward_recipes.errors import UserError
 
 MAX_EXPANSION = 250  # Text packs to a third or a tenth of its size; a bomb to a thousandth.
 _HEADER_WITHIN = 30  # rows
+_NAMES_LOOKED_AT = 500
 
 Cells = list[Any]
 
@@ -33,7 +35,11 @@ def check_expansion(unpacked: int, packed: int, path: Path) -> None:
 
 
 def known_names(cells: Iterable[Any], expected: Collection[str] = ()) -> int:
-    names = {normalize_column_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+    names = {
+        normalize_column_name(cell)
+        for cell in islice(cells, _NAMES_LOOKED_AT)
+        if isinstance(cell, str) and len(cell) < 200
+    }
     return sum(name in expected or standard_name(name) is not None for name in names)
 
 
@@ -108,7 +114,7 @@ def table_rows(
     header = ["" if is_blank(cell) else str(cell) for cell in top[index][1]]
     width = max(position for position, name in enumerate(header, 1) if name)
     names = [normalize_column_name(name) for name in header if name]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(f"{place}, row {top[index][0]}: two columns are named `{repeated[0]}`. Rename one.")
     full = max(len(names), 2)
     if above := [number for number, row in top[:index] if sum(not is_blank(cell) for cell in row) >= full]:

@@ -102,8 +102,8 @@ class RowReader:
     def _check_can_be_left_out(self, row: Row, name: str, used: Collection[str], decides_winner: bool) -> None:
         value = row.values[name]
         plain = normalize_column_name(row.header(name))
-        if self.options.columns.get(standard_name(plain) or "") == "":
-            return
+        if plain in self.options.columns or self.options.columns.get(standard_name(plain) or "") == "":
+            return  # The user has put another column in its place, or none.
         if _MEDIA.fullmatch(plain) and value != "[]":
             raise UserError(f"{row.at(name)}: the row has media. {TEXT_ONLY} Remove such rows.")
         nothing_else_decides = all(column.startswith("response") or column == "weight" for column in used)
