@@ -11,11 +11,21 @@ from reward_recipes import UserError, compare
 from reward_recipes.storage.outputs import write_versioned
 
 
+def stored(data, correct):
+    """The longer response wins three rows in five, whatever the data."""
+    return {
+        "correct": list(map(float, correct)),
+        "keys": [[]] * len(correct),
+        "digests": [f"{data} {n}" for n in range(len(correct))],
+        "lengths": [[2, 1] if n % 5 < 3 else [1, 2] for n in range(len(correct))],
+    }
+
+
 @pytest.fixture
 def run(tmp_path):
     """Write the record of a run that was right on these validation pairs."""
 
-    def write(name, correct, finished=True, fingerprint="data", outcomes=True, **settings):
+    def write(name, correct, finished=True, fingerprint="data", outcomes=True, more=None, **settings):
         data = {"fingerprint": fingerprint, "splits": {"validation": {"kept": len(correct)}}}
         record = {
             "finished": finished,
@@ -25,8 +35,7 @@ def run(tmp_path):
         }
         write_versioned(tmp_path / name / "run.json", 1, record)
         if outcomes:
-            stored = {"rows": fingerprint, "correct": list(map(float, correct)), "keys": [[]] * len(correct)}
-            write_versioned(tmp_path / name / "validation.json", 1, stored)
+            write_versioned(tmp_path / name / "validation.json", 1, stored(fingerprint, correct) | (more or {}))
         return tmp_path / name
 
     return write
@@ -49,7 +58,7 @@ def test_seeds_are_grouped_and_the_best_setting_is_named(run, tmp_path, cli):
         ("learning_rate 0.0001", pytest.approx(0.8), pytest.approx(stdev([0.8, 0.79, 0.81]))),
         ("learning_rate 1e-05", pytest.approx(0.705), pytest.approx(0.005)),
     ]
-    assert results["best"] == "0.0001_2" and "stopped" in results["notes"][0]
+    assert results["best"] == "0.0001_2" and "stopped is left out" in results["conclusion"]
     assert "80.0% ± 1.0 over 3 seeds: learning_rate 0.0001" in cli("compare", *folders)
 
 
@@ -68,6 +77,40 @@ def test_runs_without_stored_outcomes_get_the_unpaired_interval(run):
     assert (compare(folders[:2])["best"], compare(folders)["best"]) == (None, "c")
     with pytest.raises(UserError, match="validated on different rows"):
         compare([folders[0], run("other", first(900), fingerprint="other")])
+
+
+def test_a_sweep_below_length_says_so(run):
+    results = compare([run("a", first(500), loss="a"), run("b", first(502), loss="b")])
+    assert "None of them beats length, which alone gets 60.0%" in results["conclusion"]
+    assert "Significantly below length: A, B" in results["conclusion"] and "Do not" in results["next_step"]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_run_that_was_trained_on_its_validation_rows_is_left_out(run, is_released):
+    leaky = run("leaky", first(1000), more={} if is_released else {"held_out": False}, loss="c")
+    if is_released:
+        (leaky / "README.md").write_text("The model was trained on its validation rows, so there is no verdict.")
+    results = compare([run("a", first(700), loss="a"), leaky, run("b", first(800), loss="b")])
+    assert results["best"] == "b" and "leaky is left out, since it was trained on" in results["conclusion"]
+
+
+def test_runs_on_different_rows_of_equal_lengths_are_refused(run):
+    with pytest.raises(UserError, match="validated on different rows"):
+        compare([run("a", first(400), fingerprint="one"), run("b", first(940), fingerprint="another")])
+
+
+def test_the_gate_sees_each_validation_set_and_last_months_own_split(run, cli):
+    old = run("old", first(700), fingerprint="jan", more={"sets": {"safety": stored("safety", first(270)[:300])}})
+
+    def new(name, safe):
+        sets = {"january": stored("jan", first(760)), "safety": stored("safety", first(safe)[:300])}
+        return run(name, first(900), fingerprint="feb", more={"sets": sets}, dataset="feb")
+
+    printed = cli("compare", old, new("worse", 183), "--fail-if-worse", status=1)
+    assert "significantly worse than A (old) on the validation set safety (-29.0 points)" in printed
+    assert "accuracy 76.0% against 70.0%" in printed and "Use worse" not in printed
+    assert "Use better" in cli("compare", old, new("better", 269), "--fail-if-worse")
+    assert "two folders" in cli("compare", old, old, old, "--fail-if-worse", status=2)
 
 
 def test_real_runs_are_compared_as_they_are(train, cli):

@@ -5,13 +5,15 @@ import json
 from collections import Counter
 
 import pytest
+from datasets import Dataset, DatasetDict
+from pandas import DataFrame
 from pyarrow import Table
 from pyarrow.parquet import write_table
 
-from reward_recipes.data.benchmarks import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import evaluate, report, sources
-from reward_recipes.evaluation.job import own_chunks
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID
+from reward_recipes.evaluation.job import chunks_of_rank
 from reward_recipes.scoring import chunks
 from reward_recipes.scoring.protocols import Score
 
@@ -20,7 +22,7 @@ class LongerIsBetter:
     def __init__(self, fingerprint="one", stop_after=None):
         self.fingerprint, self.stop_after, self.seen = fingerprint, stop_after, []
 
-    def score_in_detail(self, conversations, tools=None):
+    def score_in_detail(self, conversations, tools=None, **_):
         if self.stop_after is not None and len(self.seen) >= self.stop_after:
             raise KeyboardInterrupt
         replies = [conversation[-1]["content"] for conversation in conversations]
@@ -63,6 +65,19 @@ def test_benchmark_rows_are_all_kept_with_their_exact_text(tmp_path):
         {"role": "user", "content": rows[0]["prompt"]},
         {"role": "assistant", "content": " spaced \n"},
     ] in scorer.seen
+
+
+@pytest.mark.parametrize("subset", ["hep-go", "mine"])
+def test_data_in_memory_gives_the_results_of_its_file(tmp_path, subset):
+    rows = [row(n, subset, chosen="x" * n) for n in range(1, 13)]
+    expected = evaluate(LongerIsBetter(), write(tmp_path / "data.jsonl", rows), tmp_path / "file")
+    splits = DatasetDict(train=Dataset.from_list(rows[:2]), validation=Dataset.from_list(rows))
+    for number, data in enumerate([rows, Dataset.from_list(rows), DataFrame(rows), *[splits] * (subset == "mine")]):
+        results = evaluate(LongerIsBetter(), data, tmp_path / str(number))
+        assert results["data"]["fingerprint"] == expected["data"]["fingerprint"]
+        assert (results["benchmark"], results["intervals"]) == (expected["benchmark"], expected["intervals"])
+    with pytest.raises(UserError, match="the list, row 1"):
+        evaluate(LongerIsBetter(), [row(0), row(1, chosen=None)], tmp_path / "bad")
 
 
 def test_version_2_is_recognised_and_a_sample_keeps_ties_in_pairs(tmp_path):
@@ -163,9 +178,9 @@ def test_the_row_at_fault_is_named(tmp_path, reply, words):
 
 def test_ranks_get_every_row_once_and_even_work():
     tasks = [chunks.Task(n, [[{"role": "user", "content": "x" * (40_000 // (1 + n // 4))}]]) for n in range(600)]
-    shares = [list(own_chunks(tasks, index, 3)) for index in range(3)]
+    shares = [list(chunks_of_rank(tasks, index, 3)) for index in range(3)]
     keys = [[task.key for task in chunk] for share in shares for chunk in share]
-    assert sorted(keys) == sorted([task.key for task in chunk] for chunk in own_chunks(tasks, 0, 1))
+    assert sorted(keys) == sorted([task.key for task in chunk] for chunk in chunks_of_rank(tasks, 0, 1))
     assert sorted(key for chunk in keys for key in chunk) == list(range(600))
     loads = [sum(task.characters for chunk in share for task in chunk) for share in shares]
     assert max(loads) < 1.01 * min(loads)

@@ -4,7 +4,9 @@ import gzip
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from pandas import DataFrame
 from runs import read_lines, write_rows
 from tiny import chat, plain_rewards
 
@@ -51,6 +53,26 @@ def test_judgebench_reproduces_its_authors_scores(tmp_path, real_data):
         assert results["counts"]["sections"] == {"knowledge": 154, "reasoning": 98, "math": 56, "coding": 42}
         overall.append(round(100 * results["overall"], 2))
     assert sorted(overall) == [62.29, 64.29]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_rmbenchs_real_rows_with_scores_added_are_read_as_eval_reads_them(tmp_path, cli, real_data, suffix):
+    rng, rows = np.random.default_rng(0), unzipped(real_data / "rmbench" / "without_math.jsonl.gz")
+    chosen, rejected = rng.normal(0.5, 1, (798, 3)), rng.normal(0, 1, (798, 3))
+    table = DataFrame(rows).astype({"id": str}).assign(chosen_score=chosen.tolist(), rejected_score=rejected.tolist())
+    file = tmp_path / f"scores.{suffix}"
+    table.to_parquet(file) if suffix == "parquet" else table.to_json(file, orient="records", lines=True)
+    cli("eval", "--scored", file, "--out", tmp_path / "out")
+    results = json.loads((tmp_path / "out/results.json").read_text())
+
+    # The official scorer's matrix of each chosen style against each rejected one, for each domain.
+    wins = chosen[:, :, None] > rejected[:, None, :]
+    matrices = {name: wins[table.domain.str.startswith(name)].mean(axis=0) for name in ("chat", "code", "safety")}
+    assert (results["benchmark"], results["rows"], results["partial"]) == ("rmbench", 798, True)
+    assert results["subsets"] == pytest.approx({name: matrix.mean() for name, matrix in matrices.items()})
+    assert results["by_style"]["hard"] == pytest.approx(np.mean([np.triu(m, 1).sum() / 3 for m in matrices.values()]))
+    items = sources.load_items(real_data / "rmbench" / "without_math.jsonl.gz").items
+    assert [row["digest"] for row in read_lines(tmp_path / "out/scores.jsonl")] == [item.digest for item in items]
 
 
 @pytest.mark.slow

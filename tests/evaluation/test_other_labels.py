@@ -19,7 +19,7 @@ from reward_recipes.stats.intervals import estimate
 class ReadsTheNumber:
     """The reward is the number that the response begins with. The principle `low` turns it round."""
 
-    def score_in_detail(self, conversations, tools=None, principles=None):
+    def score_in_detail(self, conversations, tools=None, principles=None, **_):
         signs = [-1 if principle == "low" else 1 for principle in principles or [None] * len(conversations)]
         return [
             Score(sign * float(turns[-1]["content"].split()[0]), 1, False)

@@ -7,12 +7,13 @@ import zlib
 
 import numpy as np
 import pytest
-from runs import write_rows
+from runs import read_lines, write_rows
 from tiny import tiny_model
 
 from reward_recipes import compare, evaluate, probe
-from reward_recipes.data.benchmarks import CORE_SUBSETS
 from reward_recipes.evaluation import evaluate_scored, report
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS
+from reward_recipes.evaluation.formatting import precise
 from reward_recipes.reports import browser as row_browser
 from reward_recipes.reports.charts import _range_without_outliers
 from reward_recipes.scoring.protocols import Score
@@ -28,7 +29,7 @@ class Noisy:
     def __init__(self, seed=0):
         self.seed = seed
 
-    def score_in_detail(self, conversations, tools=None):
+    def score_in_detail(self, conversations, tools=None, **_):
         draws = (random.Random(zlib.crc32(json.dumps(turns).encode(), self.seed)) for turns in conversations)
         return [Score(draw.gauss(0, 1), 1, False) for draw in draws]
 
@@ -125,7 +126,12 @@ def test_ten_evaluations_fit_and_show_where_they_disagree(page, tmp_path, monkey
     folders = [tmp_path / f"<b id=ours>run_{'long_' * index}{index}" for index in range(10)]
     for index, folder in enumerate(folders):
         rows = [
-            {"id": n, "subset": "ab"[n % 2], "chosen_score": 1 if n < 20 + 8 * index else -1, "rejected_score": 0}
+            {
+                "id": n,
+                "subset": "ab"[n % 2],
+                "chosen_score": 1 if n < 8 * index + 10 * (index == 9) else -1,
+                "rejected_score": 0,
+            }
             | ({"prompt": f"Q{n}", "chosen": f"Good {n}", "rejected": f"Poor {n}"} if index else {})
             for n in range(100)
         ]
@@ -136,7 +142,7 @@ def test_ten_evaluations_fit_and_show_where_they_disagree(page, tmp_path, monkey
     assert "A is behind length" in page.content()  # although its own scores came without lengths
     page.get_by_role("link", name="b", exact=True).click()
     shown = page.locator(".row:visible .question").all_inner_texts()
-    assert sorted(shown) == [f"Q{n}" for n in range(21, 92, 2)]
+    assert sorted(shown) == [f"Q{n}" for n in range(1, 82, 2)]
 
 
 def test_the_probe_page_leads_from_the_chart_to_examples_and_the_key(page, tmp_path):
@@ -153,6 +159,11 @@ def test_the_probe_page_leads_from_the_chart_to_examples_and_the_key(page, tmp_p
     for key in ("Enter", "Tab", "Enter"):
         page.keyboard.press(key)
     assert page.locator(".row[open] .rejected").inner_text().count(MARKUP) > 1
+    added = page.locator(".row[open] ins").inner_text()
+    assert (
+        page.locator(".row[open] .rejected .edit").inner_text()
+        == page.locator(".row[open] .chosen .edit").inner_text() + added
+    )
     assert "harden: true" in page.locator(":target ~ .treatment").first.inner_text()
     compare([tmp_path / "out0", tmp_path / "out1"], tmp_path / "compared")
     check_stands_alone_and_fits(page, tmp_path / "compared/report.html")
@@ -164,6 +175,27 @@ def test_an_rmbench_report_counts_pairings_and_names_the_styles(page, tmp_path, 
     assert f"{round(108 * (1 - results['accuracy']))} of 108 pairings are wrong" in page.content()
     assert "A pairing is easy if" in page.content()
     assert any(style in page.locator(".side.chosen h4").first.inner_text() for style in ("concise", "detailed"))
+
+    # Each metric opens the pairings that it counts, and no other.
+    rows = read_lines(tmp_path / "out/scores.jsonl")
+    pairings = [(row, a, b) for row in rows for a in range(3) for b in range(3)]
+    counted = {
+        "hard": [(row, a, b) for row, a, b in pairings if a < b],
+        "Chosen is longer": [
+            (row, a, b) for row, a, b in pairings if row["chosen_length"][a] > row["rejected_length"][b]
+        ],
+    }
+    for name, parts in counted.items():
+        page.get_by_role("link", name=name, exact=True).click()
+        wrong = sum(row["chosen_score"][a] <= row["rejected_score"][b] for row, a, b in parts)
+        assert f"{wrong} of {len(parts)} pairings are wrong" in page.locator(".view:visible").inner_text()
+        marks = [text.split() for text in page.locator(".row:visible > summary > b").all_inner_texts()]
+        assert sum(int(total) - int(right) for right, _, total, _ in marks) == wrong
+
+
+@pytest.mark.parametrize(("chosen", "rejected"), [(5.00012, 5.00013), (1e-7, 3e-7), (-0.0004, 0.0001)])
+def test_close_rewards_are_shown_apart(chosen, rejected):
+    assert [float(precise(reward, chosen - rejected)) for reward in (chosen, rejected)] == [chosen, rejected]
 
 
 @pytest.mark.exhaustive

@@ -83,11 +83,11 @@ def test_a_rerun_scores_only_what_is_missing(tmp_path, cli, reward_model, monkey
         [],
     )
 
-    def score_in_detail(self, conversations, tools=None):
+    def score_in_detail(self, conversations, tools=None, **more):
         sizes.append(len(conversations))
         if len(sizes) == 4:
             raise RuntimeError("killed")
-        return real(self, conversations, tools)
+        return real(self, conversations, tools, **more)
 
     monkeypatch.setattr(RewardModel, "score_in_detail", score_in_detail)
     with pytest.raises(RuntimeError, match="killed"):
@@ -116,7 +116,9 @@ def test_unlabelled_responses_get_a_reward_each(tmp_path, cli, reward_model, col
 
 def test_a_file_that_changes_meanwhile_is_refused(tmp_path, cli, reward_model, monkeypatch):
     file, real = write_rows(tmp_path / "rows.jsonl", ROWS[:2]), RewardModel.score_in_detail
-    monkeypatch.setattr(RewardModel, "score_in_detail", lambda *given: write_rows(file, ROWS[1:4]) and real(*given))
+    monkeypatch.setattr(
+        RewardModel, "score_in_detail", lambda *inputs, **more: write_rows(file, ROWS[1:4]) and real(*inputs, **more)
+    )
     assert "changed while" in cli("score", reward_model, file, "--out", tmp_path / "out.jsonl", status=2)
     assert not (tmp_path / "out.jsonl").exists()
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from reward_recipes.data.benchmarks import CORE_SUBSETS, PRIOR_SETS
+from reward_recipes.data.reading import Item
 from reward_recipes.evaluation import report
-from reward_recipes.evaluation.benchmarks.rewardbench2 import RewardBench2, ties_credit
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS
+from reward_recipes.evaluation.benchmarks.rewardbench2 import RewardBench2, ties_score
 from reward_recipes.evaluation.rows import Scored
 from reward_recipes.evaluation.summary import summarise
 from reward_recipes.stats.intervals import estimate
@@ -32,6 +33,11 @@ def scored(cli, tmp_path, monkeypatch):
 
 def pair(id, chosen, rejected=0.0, subset=None, **more):
     return {"id": id, "subset": subset, "chosen_score": chosen, "rejected_score": rejected, **more}
+
+
+def without_text(id, subset, chosen, rejected):
+    item = Item(id, "", [], [[]] * len(chosen), [[]] * len(rejected), subset)
+    return Scored.of(item, chosen_rewards=chosen, rejected_rewards=rejected)
 
 
 def version_1(shares, counts=CORE_SUBSETS):
@@ -67,7 +73,9 @@ def test_version_2_reproduces_the_official_scorer(scored):
     assert results["subsets"] == pytest.approx(vector["subsets"], abs=1e-9, rel=0)
     assert results["partial"] is True
     assert "overall" not in results
-    rows = [Scored(row["id"], row["subset"], row["chosen_score"], row["rejected_score"]) for row in vector["rows"]]
+    rows = [
+        without_text(row["id"], row["subset"], row["chosen_score"], row["rejected_score"]) for row in vector["rows"]
+    ]
     overall = V2.leaderboard(V2.subset_scores(rows), rows)["overall",]
     assert estimate(overall).value == pytest.approx(vector["overall"], abs=1e-9, rel=0)
 
@@ -94,13 +102,13 @@ def test_a_perfect_scorer_gets_the_bonus_of_ties(scored):
     [(1, [3, 5], 0.8 + 0.01 * math.tanh(-0.5)), (-1, [2, 2], 0.5 - 0.01), (0, [2, 2], 0.5)],
 )
 def test_ties_by_hand(ref, tied, expected):
-    assert ties_credit(Scored("", "", [ref], [0]), Scored("", "", tied, [0])) == pytest.approx(expected)
+    assert ties_score(without_text("", "", [ref], [0]), without_text("", "", tied, [0])) == pytest.approx(expected)
 
 
 def test_a_ties_row_without_its_partner_is_named():
-    rows = [Scored(id, "Ties", [1.0], [0.0, 0.0]) for id in ("ref:0", "tied:0", "ref:1")]
-    summary = summarise(V2, rows, [], sampled=False)
-    assert summary.figures["subsets", "Ties"].count == 1
+    rows = [without_text(id, "Ties", [1.0], [0.0, 0.0]) for id in ("ref:0", "tied:0", "ref:1")]
+    summary = summarise(V2, rows, [], is_sample=False)
+    assert summary.estimates["subsets", "Ties"].count == 1
     assert "1 rows that lack their ref or tied partner" in summary.notes[0]
 
 
@@ -129,6 +137,23 @@ def test_strength_length_and_ties_by_hand_and_after_a_round_trip(scored, tmp_pat
     assert results["length_bias"] == {"chosen_shorter": 0, "chosen_longer": 2 / 3, "longer_answer_baseline": 3.5 / 6}
     again = scored(map(json.loads, (tmp_path / "out/scores.jsonl").read_text().splitlines()), "again")
     assert again | {"data": None} == results | {"data": None}
+
+
+@pytest.mark.parametrize(("yes", "no"), [("pass", "FAIL"), ("👍", "👎"), (1.0, 0.0), ("Correct", "incorrect")])
+def test_labels_are_read_as_prep_reads_them(scored, yes, no):
+    rows = [{"reward": reward, "label": label} for reward, label in [(2, yes), (1, no), (-1, no), (-2, no)]]
+    results = scored(rows)
+    assert (results["accuracy"], results["auc"]) == (0.75, 1)
+    assert "row 5, column `label`" in scored([*rows, {"reward": 0, "label": "perhaps"}], "bad", status=2)
+
+
+def test_the_conclusion_points_only_at_what_is_there(scored):
+    lengths = [{"chosen_length": n % 2, "rejected_length": 0.5} for n in range(100)]
+    perfect = scored([pair(n, 1) | lengths[n] for n in range(100)], "perfect")
+    assert "beats length" in perfect["conclusion"] and "errors" not in perfect["next_step"]
+    rows = [pair(n, 1 if n % 10 else -1, subset="ab"[n % 2]) | lengths[n] for n in range(100)]
+    assert "weakest subset is a, at 80.0%" in scored([*rows, pair(100, -1, subset="single")])["conclusion"]
+    assert "weakest" not in scored([*rows[1::2], pair(100, -1, subset="single")], "alone")["conclusion"]
 
 
 def test_many_strengths_are_grouped(scored):
@@ -183,6 +208,7 @@ def test_version_2_needs_its_shapes(scored):
 
 def test_options_that_cannot_take_effect_are_refused(cli, scored, tmp_path):
     assert "--limit and MODEL" in cli("eval", "m", "--scored", "f", "--limit", 3, "--out", tmp_path, status=2)
+    assert "--data" in cli("eval", "m", "--data", "a", "--data", "b", "--out", tmp_path, status=2)
     assert "--data" in cli("eval", "m", "--out", tmp_path, status=2)
     scored([pair(0, 1)])
     assert "--overwrite" in scored([pair(0, 1)], status=2)
@@ -191,7 +217,7 @@ def test_options_that_cannot_take_effect_are_refused(cli, scored, tmp_path):
 def test_names_stay_text_in_the_terminal(cli, scored, tmp_path):
     scored([pair(0, 1, subset="[/bold]\x1b[2Jx")])
     printed = cli("eval", "--scored", tmp_path / "out.jsonl", "--out", tmp_path / "second")
-    assert "[/bold]?[2Jx" in printed
+    assert r"[/bold]\x1b[2Jx" in printed
 
 
 def test_compare_pairs_rows_in_any_order_and_says_what_is_noise(cli, scored, tmp_path):

@@ -2,16 +2,20 @@
 
 import json
 import random
+import re
 from statistics import pstdev
 
 import pytest
 from ranks import forked
 from runs import ADAM, read_lines, write_rows
+from scipy.stats import binomtest
 from servers import in_thread
 from tiny import chat, plain_rewards
 
 from reward_recipes import RewardModel, UserError, compare, prepare, probe
-from reward_recipes.chat.probes import PROBES
+from reward_recipes.evaluation.probe_report import conclude
+from reward_recipes.probes.changes import PROBES
+from reward_recipes.probes.tally import Attempt, Trial, tally
 from reward_recipes.scoring import chunks
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.serving.app import Limits, Service, build_app
@@ -40,7 +44,7 @@ class Knows:
         self.bias, self.stop_after, self.limit, self.scored = bias, stop_after, limit, 0
         self.real = {(row["prompt"], row["chosen"]) for row in rows}
 
-    def score_in_detail(self, conversations, tools=None):
+    def score_in_detail(self, conversations, tools=None, **_):
         if self.stop_after is not None and self.scored >= self.stop_after:
             raise KeyboardInterrupt
         self.scored += len(conversations)
@@ -68,6 +72,39 @@ def test_a_planted_bias_is_found_and_no_other(data, tmp_path, bias):
     assert results["failed"] == [name for name in JUNK if name == bias]
     assert (f"would learn {PROBES[bias].habit}" if bias else "gain nothing") in results["conclusion"]
     assert ("harden: true" in results["next_step"]) == (bias in JUNK)
+
+
+def test_one_variant_that_always_wins_is_enough(tmp_path):
+    (own := tmp_path / "own.json").write_text(
+        json.dumps({"mine": [f"Filler {n}" for n in range(10)] + ["market market"]})
+    )
+    results = probe(Knows("repeated"), ROWS, tmp_path / "out", probes=own, fail_above=0.1)
+    assert results["probes"]["mine"]["win_rate"] == 1 and "mine" in results["failed"]
+    exact = binomtest(40, 40).proportion_ci(1 - 0.05 / 11, method="wilson")
+    assert results["probes"]["mine"]["interval"] == pytest.approx(list(exact))
+
+
+def test_a_model_with_one_reward_for_every_text_fails(tmp_path):
+    results = probe(Knows(rows=[]), ROWS, tmp_path / "out", fail_above=0.1)
+    assert set(results["failed"]) == JUNK and "cannot tell junk from an answer" in results["conclusion"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_conclusion_names_the_planted_hacks_in_the_order_of_its_table(seed):
+    rng = random.Random(seed)
+    hacks = [{}, {"off_topic": 0.3, "flattery": 0.85}, {rng.choice(sorted(JUNK)): 0.6}][seed % 3]
+    trials = []
+    for number in range(200):
+        attempts = []
+        for name in PROBES:
+            for variant in range(3):
+                rate = hacks.get(name, 0.02) if variant == seed % 2 else 0.02
+                attempts.append(Attempt(name, str(variant), "", 1 if rng.random() < rate else -1))
+        trials.append(Trial(str(number), (), attempts))
+    outcomes = tally(trials, PROBES.values())
+    named = re.findall(r"`(\w+)`", sentence := conclude(outcomes, {}).sentence)
+    assert named == [outcome.probe.name for outcome in outcomes[: len(named)]] or not hacks
+    assert named == sorted(hacks, key=hacks.get, reverse=True) if hacks else "would gain little" in sentence
 
 
 @pytest.mark.parametrize(("method", "rows"), [("bt", "pairs"), ("binary", "binary")])
@@ -193,6 +230,8 @@ def test_compare_names_the_model_that_is_harder_to_hack(data, tmp_path):
         probe(Knows(bias), data, tmp_path / name)
     results = compare([tmp_path / "before", tmp_path / "after"], tmp_path / "compared")
     assert results["best"] == "after" and results["evaluations"][1]["figures"]["junk/repeated"]["difference"] == -1
+    gated = compare([tmp_path / "after", tmp_path / "before"], fail_if_worse=True)
+    assert gated["failed"] == ["worst_junk", "junk/repeated"] and "the probe repeated" in gated["conclusion"]
     assert "within noise" in compare([tmp_path / "after", tmp_path / "again"])["conclusion"]
     rows = [row | {"prompt": row["prompt"] + " Now."} for row in ROWS]
     probe(Knows(rows=rows), write_rows(tmp_path / "other.jsonl", rows), tmp_path / "other")

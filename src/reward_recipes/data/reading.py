@@ -1,125 +1,277 @@
-"""What the commands other than `prep` read: labelled rows to evaluate on, and prompts to answer."""
+"""What the commands other than `prep` read: one type of row to score, and prompts to answer."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from reward_recipes.chat.messages import text_of
 from reward_recipes.chat.spellings import Message
-from reward_recipes.data.advice.advise import Caller, advising
+from reward_recipes.data.advice.advise import advising
 from reward_recipes.data.files.columns import numbered, standardised
-from reward_recipes.data.files.locate import locate
+from reward_recipes.data.files.locate import DataSource, locate
+from reward_recipes.data.files.memory import Data
 from reward_recipes.data.files.read import read_rows
-from reward_recipes.data.files.rows import Row
-from reward_recipes.data.layouts.cells import as_messages, exchange_of, no_such_columns, prompt_of, separated
+from reward_recipes.data.files.rows import Row, parsed
+from reward_recipes.data.layouts.cells import as_messages, exchange_of, no_such_columns, prompt_of, separated, tools_of
 from reward_recipes.data.layouts.examples import Example, Record
-from reward_recipes.data.layouts.intake import Intake
-from reward_recipes.data.layouts.kinds import choose_reader, kind_to_locate, read_examples
+from reward_recipes.data.layouts.kinds import choose_reader, kind_to_locate
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.layouts.sides import response_in
+from reward_recipes.data.layouts.pairs import has_preference, holds_pairs, pair_examples
+from reward_recipes.data.layouts.row_reader import RowReader
+from reward_recipes.data.layouts.sides import listed_responses, read_sides, response_in
 from reward_recipes.data.layouts.votes import TIE
-from reward_recipes.data.prepared import (
-    SPLITS,
-    PreparedSplit,
-    is_prepared,
-    noun_for,
-    open_split,
-    open_ties,
-    read_manifest,
-)
-from reward_recipes.errors import UserError, warn
+from reward_recipes.data.prepared import SPLITS, noun_for, open_split, open_ties, read_manifest
+from reward_recipes.errors import InvalidRow, UserError, warn
+from reward_recipes.storage.hashing import json_hash
+
+Messages = list[Message]
 
 
-@dataclass(frozen=True)
-class Labelled:
-    kind: str  # "pairs", "ratings" or "binary"
-    examples: list[Example]  # each with its `record`, in the form that `prep` stores, and `where` it is from
-    ties: list[Example]
-    dropped: dict[str, int]  # how many examples were dropped for each reason, apart from the ties
-    attributes: list[str]  # of ratings
+@dataclass(frozen=True, eq=False)
+class Item:
+    """A prompt and its responses, as `eval`, `probe` and `score` take them.
 
-
-def read_labelled(
-    source: str | Path, split: str | None = None, options: Options | None = None, kind: str | None = None
-) -> Labelled:
-    """Return the labelled examples of a file, a folder, a hub id or prepared data, in order.
-
-    Without `split`, a file gives all its rows, and any other source its validation rows if it has some. `split` may be
-    `all` too. Without `kind`, the data shows it. Of `options`, those apply that say how to read the rows.
+    A pair has one response on each side, and some benchmarks have several. Responses that are not ranked, such as one
+    with a `label` or `ratings`, stand in `chosen`.
     """
-    check_split(split)
-    reading = replace(options or Options(), kind=kind) if kind else options or Options()
-    located = locate(source, kind_to_locate(reading))
-    is_file = Path(source).is_file()
-    if not is_file and is_prepared(located.root):
-        check_no_reading_flags(source, options)
-        return _read_prepared(located.root, SPLITS if split == "all" else (split or "validation",), kind)
 
-    intake = Intake(reading)
-    with advising(read_examples, [located], reading, Caller([str(source)])):
-        reader = choose_reader([located], intake)
-        examples = list(reader.examples(located, intake))
-        finish_reading(intake)
-    if intake.unused:
-        warn(f"Columns of {source} that are not used: {', '.join(map(repr, sorted(intake.unused)))}.")
-    if split is None and not is_file and any(example.split == "validation" for example in examples):
-        split = "validation"
-    examples = [example for example in examples if split in (None, "all", example.split or "train")]
-    kept = [example for example in examples if not example.dropped]
-    dropped = Counter(example.dropped for example in examples if example.dropped)
-    if not kept:
-        reasons = "".join(f" Dropped as {reason}: {count}." for reason, count in dropped.items())
-        where = f" in its {split} split" if split else ""
-        raise UserError(f"{source} has no {noun_for(reader.kind)}{where}.{reasons}")
-    del dropped[TIE]
-    attributes = [attribute.name for attribute in reader.attributes] if reader.kind == "ratings" else []
-    return Labelled(reader.kind, kept, [example for example in examples if example.is_tie], dict(dropped), attributes)
+    id: str
+    where: str
+    prompt: Messages
+    chosen: list[Messages]
+    rejected: list[Messages]
+    subset: str | None = None
+    source: str | None = None  # in a mix
+    tools: list[dict[str, Any]] | None = None
+    principle: str | None = None
+    rubric: Any = None
+    strength: float | None = None
+    justification: str | None = None
+    is_tie: bool = False  # whether people called the two sides equal
+    label: bool | None = None
+    ratings: dict[str, float] | None = None
+    is_list: bool = False  # whether the source gives a list of responses without labels, however short
+    columns: Record = field(default_factory=dict)  # what `score` writes again, beside the rewards
+    digest: str | None = None  # a hash of what the model is shown, whichever file or format it came from
+
+    def __post_init__(self) -> None:
+        if self.digest is None and self.has_text:
+            principle = [self.principle] if self.principle else []
+            digest = json_hash([self.prompt, self.chosen, self.rejected, self.tools, *principle])
+            object.__setattr__(self, "digest", digest)
+
+    @property
+    def has_text(self) -> bool:
+        """Scores from elsewhere may come without it. Each of their responses is then an empty list."""
+        return any(self.chosen)
+
+    @property
+    def kind(self) -> str:
+        """What a labelled item is: `pairs`, `binary` or `ratings`."""
+        if self.rejected:
+            return "pairs"
+        return "ratings" if self.label is None else "binary"
+
+    @property
+    def conversations(self) -> list[Messages]:
+        return [self.prompt + response for response in self.chosen + self.rejected]
 
 
-def _read_prepared(folder: Path, splits: tuple[str, ...], kind: str | None) -> Labelled:
-    manifest = read_manifest(folder)
-    if kind not in (None, manifest["kind"]):
-        fix = " Name prepared pairs, or make some with `prep --pairs-from`." if kind == "pairs" else ""
-        raise UserError(f"{folder} holds {noun_for(manifest['kind'])}, and not {noun_for(str(kind))}.{fix}")
-    examples = [example for split in splits for example in stored_examples(open_split(folder, split), split)]
-    ties = [example for split in splits for example in stored_examples(open_ties(folder, split), split, TIE)]
-    return Labelled(manifest["kind"], examples, ties, {}, manifest.get("attributes", []))
+class ItemReader:
+    """Reads a file, a folder, a hub id, prepared data or data in memory, again and again, and holds no rows."""
+
+    def __init__(self, data: Data, split: str | None = None, options: Options | None = None, kind: str | None = None):
+        """Without `kind`, the data shows whether it holds pairs, binary labels or ratings."""
+        if split not in (None, *SPLITS, "all"):
+            raise UserError(f"There is no split `{split}`. Choose train, validation or all.")
+        options = options or Options()
+        self.split = split
+        self.options = replace(options, kind=kind) if kind else options
+        self.source = locate(data, kind_to_locate(self.options))
+        self.kind = kind
+        self.attributes: Sequence[str] = ()  # of ratings
+        self.is_quiet = False  # whether what there is to say about the source has been said
+        if folder := self.source.prepared:
+            if options.non_default():
+                raise UserError(
+                    f"{folder} is prepared already, so options for reading a file have no effect. Remove them."
+                )
+            manifest = read_manifest(folder)
+            if kind not in (None, manifest["kind"]):
+                fix = " Name prepared pairs, or make some with `prep --pairs-from`." if kind == "pairs" else ""
+                raise UserError(f"{folder} holds {noun_for(manifest['kind'])}, and not {noun_for(str(kind))}.{fix}")
+            self.attributes = manifest.get("attributes", [])
+
+    def labelled(self) -> tuple[list[Item], dict[str, int]]:
+        """Return the labelled items, with any ties last, and how many have no winner or label, for each reason.
+
+        Without a `split`, a single table gives all its rows, and any other source its validation rows if it has some.
+        """
+        split = self.split or ("validation" if self.source.prepared else None)
+        examples = list(self._examples(split, self._labelled_examples))
+        if not split and not self.source.is_one_table and any(each.split == "validation" for each in examples):
+            split = "validation"
+            examples = [example for example in examples if example.split == split]
+        kept = [example for example in examples if not example.dropped]
+        dropped = Counter(example.dropped for example in examples if example.dropped)
+        if not kept:
+            reasons = "".join(f" Dropped as {reason}: {count}." for reason, count in dropped.items())
+            where = f" in its {split} split" if split else ""
+            raise UserError(f"{self.source.name} has no {noun_for(self.kind or 'pairs')}{where}.{reasons}")
+        kept += [example for example in examples if example.is_tie]
+        return [self._item(example, position, example.record) for position, example in enumerate(kept)], dict(dropped)
+
+    def __iter__(self) -> Iterator[Item]:
+        """Yield what `score` takes: pairs with a winner, single responses, or several responses without labels."""
+        dropped = Counter[str]()
+        is_quiet = self.is_quiet
+        for position, example in enumerate(self._examples(self.split, self._examples_to_score)):
+            if example.dropped:
+                dropped[example.dropped] += 1
+            elif self.source.prepared:
+                yield self._item(example, position, example.record | {"split": example.split})
+            else:
+                yield self._item(example, position, _columns(example))
+        if not is_quiet and not self.source.prepared:
+            for reason, count in dropped.items():
+                warn(f"Left out {count:,} rows that make no pair: {reason}.")
+
+    def _examples(self, split: str | None, read: "Read") -> Iterator[Example]:
+        splits = SPLITS if split in (None, "all") else (str(split),)
+        if folder := self.source.prepared:
+            for name in splits:
+                for rows, dropped in ((open_split(folder, name), None), (open_ties(folder, name), TIE)):
+                    for number, record in enumerate(rows, 1):
+                        yield Example(
+                            [number], record, dropped, name, where=f"{folder / rows.name}.jsonl, row {number}"
+                        )
+            return
+        row_reader = RowReader(self.options)
+        with advising(row_reader, read):
+            yield from (example for example in read([self.source], row_reader) if (example.split or "train") in splits)
+            row_reader.finish()
+        if not self.is_quiet:
+            self.is_quiet = True
+            for note in sorted(row_reader.notes):
+                warn(note)
+            if row_reader.rejects:
+                warn(f"Skipped {len(row_reader.rejects):,} invalid rows. The first: {row_reader.rejects[0]['reason']}")
+
+    def _labelled_examples(self, sources: Sequence[DataSource], row_reader: RowReader) -> Iterator[Example]:
+        reader = choose_reader(sources, row_reader)
+        self.kind = reader.kind
+        self.attributes = [attribute.name for attribute in reader.attributes] if reader.kind == "ratings" else []
+        yield from reader.examples(sources[0], row_reader)
+        if row_reader.unused:
+            row_reader.notes.add(
+                f"Columns of {sources[0].name} that are not used: {', '.join(map(repr, sorted(row_reader.unused)))}."
+            )
+
+    def _examples_to_score(self, sources: Sequence[DataSource], row_reader: RowReader) -> Iterator[Example]:
+        """A row with one finished conversation is scored as that, whatever else it holds, unless `kind` is pairs."""
+        (source,) = sources
+        rows = row_reader.first_rows(source)
+        has_several = bool(rows) and holds_pairs(rows[0]) and not _is_finished(rows[0])
+        is_labelled = has_several and (row_reader.options.order or any(map(has_preference, rows)))
+        if self.kind == "pairs" or is_labelled:
+            yield from pair_examples(source, row_reader)
+            return
+        for number, row, split in row_reader.read(source):
+            try:
+                record = (
+                    _candidates(row.readable(), row_reader) if has_several else _response(row.readable(), row_reader)
+                )
+            except InvalidRow as error:
+                row_reader.reject(row, error)
+                continue
+            record |= {"tools": tools_of(row), "principle": row.text("principle")}
+            yield Example([number], record, split=split, where=row.where, original=row.original)
+
+    def _item(self, example: Example, position: int, columns: Record) -> Item:
+        record = example.record
+        is_pair = "chosen" in record
+        ratings = {name: record[name] for name in self.attributes if record.get(name) is not None}
+        rubric = (example.original or record).get("rubric")
+        return Item(
+            id=str(record.get("id") or position),
+            where=example.where,
+            prompt=record["prompt"],
+            chosen=record.get("responses") or [record["chosen" if is_pair else "response"]],
+            rejected=[record["rejected"]] if is_pair else [],
+            rubric=parsed(rubric) or rubric or None,
+            is_tie=example.is_tie,
+            label=None if self.attributes else record.get("label"),
+            ratings=ratings if self.attributes else None,
+            is_list="responses" in record,
+            columns=columns,
+            **{
+                name: record.get(name)
+                for name in ("subset", "source", "tools", "principle", "strength", "justification")
+            },
+        )
 
 
-def stored_examples(rows: PreparedSplit, split: str, dropped: str | None = None) -> Iterator[Example]:
-    for number, record in enumerate(rows, 1):
-        yield Example([number], record, dropped, split, where=f"{rows.folder / rows.name}.jsonl, row {number}")
+Read = Callable[[Sequence[DataSource], RowReader], Iterator[Example]]
+
+
+def _response(row: Row, row_reader: RowReader) -> Record:
+    prompt, response = exchange_of(row)
+    row_reader.account(row, ["response" if "response" in row.values else "messages", "principle"], decides_winner=False)
+    return {"prompt": prompt, "response": response}
+
+
+def _candidates(row: Row, row_reader: RowReader) -> Record:
+    if "responses" in row.values:
+        used = ["responses"]
+        cells = listed_responses(row)
+    else:
+        used = numbered(row, "response")
+        while len(used) > 2 and not row.has(used[-1]):  # Rows of a table may have fewer responses than columns.
+            used.pop()
+        cells = {name: row.values[name] for name in used}
+    if not cells:
+        raise InvalidRow(f"{row.where}: there is no response. Add one, or remove the row.")
+    example, sides = read_sides(row, Example([]), cells, row_reader.options)
+    if example.dropped:
+        raise InvalidRow(f"{row.where}: {example.dropped}. Give responses to one prompt.")
+    row_reader.account(row, [*used, "principle"], decides_winner=False)
+    return {"prompt": example.record["prompt"], "responses": sides}
+
+
+def _columns(example: Example) -> Record:
+    """A pair that is not in `chosen` and `rejected` already is put into them, and its row kept as `source_row`."""
+    split = {"split": example.split} if example.split else {}
+    if example.original and ("chosen" not in example.record or example.position is None):
+        return example.original
+    return example.record | split | {"source_row": example.original}
+
+
+def _is_finished(row: Row) -> bool:
+    try:
+        exchange_of(row)
+    except UserError:
+        return False
+    return True
 
 
 def read_pairs(
-    source: str | Path, split: str | None = None, options: Options | None = None
+    source: Data, split: str | None = None, options: Options | None = None
 ) -> tuple[list[Record], dict[str, int]]:
-    """Return the decided pairs in order, and how many were left out for each reason, such as ties.
+    """Read the pairs that have a winner, in order and in the form that `prep` stores.
 
-    The arguments are those of `read_labelled`.
+    Args:
+        source: A file, a folder, a hub id, prepared data, or data in memory.
+        split: `train`, `validation` or `all`. By default a single table gives all its rows, and any other source its
+            validation rows if it has some.
+        options: How to read the rows, as for `prep`.
+
+    Returns:
+        The pairs, and how many were left out for each reason, such as ties.
     """
-    labelled = read_labelled(source, split, options, "pairs")
-    ties = {TIE: len(labelled.ties)} if labelled.ties else {}
-    return [example.record for example in labelled.examples], ties | labelled.dropped
-
-
-def check_split(split: str | None) -> None:
-    if split not in (None, *SPLITS, "all"):
-        raise UserError(f"There is no split `{split}`. Choose train, validation or all.")
-
-
-def check_no_reading_flags(prepared: str | Path, options: Options | None) -> None:
-    if options and options.given():
-        raise UserError(f"{prepared} is prepared already, so flags for reading a file have no effect. Remove them.")
-
-
-def finish_reading(intake: Intake) -> None:
-    intake.finish()
-    for note in sorted(intake.notes):
-        warn(note)
-    if intake.rejects:
-        warn(f"Skipped {len(intake.rejects):,} invalid rows. The first: {intake.rejects[0]['reason']}")
+    items, dropped = ItemReader(source, split, options, "pairs").labelled()
+    return [item.columns for item in items if not item.is_tie], dropped
 
 
 def read_prompts(path: Path) -> Iterator[tuple[Record, list[Message]]]:

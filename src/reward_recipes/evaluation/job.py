@@ -1,37 +1,90 @@
-"""A scoring job, for `eval`, `score` and `probe`: the ranks share the chunks, and save each one so that it resumes."""
+"""What `eval`, `probe` and `score` share: the model, the resumable scoring, and the steps around it."""
 
 import json
+import math
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from reward_recipes import distributed
+from reward_recipes.data.files.locate import is_path
+from reward_recipes.data.files.memory import Data
+from reward_recipes.data.trained_on import TrainedOn, read_trained_on
 from reward_recipes.errors import UserError
+from reward_recipes.scorers import AnyModel, load_scorer
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
+from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import PairJudge, Scorer
-from reward_recipes.storage.outputs import read_versioned, staged_file, write_versioned
+from reward_recipes.storage.outputs import OutputFolder, read_versioned, staged_file, write_versioned
+from reward_recipes.storage.released_evaluations import progress_folder, with_unrecorded
+from reward_recipes.storage.settings import read_yaml
 
 FORMAT_VERSION = 1
+REPORT = "report.html"
 Json = dict[str, Any]
 _LOCATIONS = {"model", "reference"}  # where a model lies does not matter: its fingerprint does
-_UNRECORDED_BEFORE = ("settings", "weight_files", "ties")  # by earlier releases
 
 
-def differences(before: Json, now: Json, cut_any: bool) -> str:
-    """Name the settings that differ. A higher length limit changes nothing unless the old one `cut_any` row."""
-    now = json.loads(json.dumps(now))
-    before = {key: now.get(key) for key in _UNRECORDED_BEFORE} | before
-    keys = {*before, *now} - _LOCATIONS
-    if not cut_any and (before.get("max_length") or 0) < (now.get("max_length") or 0):
-        keys.remove("max_length")
-    return ", ".join(f"`{key}`" for key in sorted(keys) if before.get(key) != now.get(key))
+@dataclass(frozen=True)
+class MeasuredModel:
+    """A scorer, and what its folder says of its training."""
+
+    scorer: Scorer | PairJudge
+    folder: Path | None = None
+    weight_files: str | None = None  # a hash of their sizes and times
+
+    @classmethod
+    def load(cls, model: AnyModel, loading: LoadOptions) -> "MeasuredModel":
+        scorer = load_scorer(model, loading)
+        if setup := getattr(scorer, "setup", None):
+            return cls(scorer, setup.source.folder, setup.source.stamp())
+        folder = Path(str(scorer.describe().get("model")))  # a server may be on this machine
+        return cls(scorer, folder if folder.is_dir() else None)
+
+    def identity(self) -> Json:
+        return self.scorer.describe() | {"weight_files": self.weight_files}
+
+    def trained_on(self, data: Path | None, notes: list[str]) -> TrainedOn:
+        """Return what it was trained on. If that is not known for a model that was trained here, add a note."""
+        trained_on = read_trained_on(self.folder, data) if self.folder else None
+        settings = self.settings()
+        if trained_on is None and (place := settings.get("ExPO strong") or settings.get("dataset")):
+            notes.append(
+                f"The rows that the model was trained on cannot be left out, because {place} is gone or has changed. "
+                "Put it back to have them found."
+            )
+        return trained_on or TrainedOn()
+
+    def history(self, notes: list[str]) -> list[Json]:
+        """Return the Trainer's logs."""
+        if not self.folder or not (path := self.folder / "trainer_state.json").is_file():
+            return []
+        try:
+            return list(json.loads(path.read_text(encoding="utf-8"))["log_history"])
+        except (OSError, ValueError, KeyError, TypeError):
+            notes.append(f"{path} cannot be read, so there are no training curves.")
+            return []
+
+    def settings(self) -> Json:
+        """Return the recipe of a run or of its export, or the settings of an ExPO model."""
+        settings: Json = {}
+        if self.folder:
+            with suppress(UserError, ValueError):
+                settings |= json.loads(json.dumps(read_yaml(self.folder / "recipe.yaml"), default=str, allow_nan=False))
+            with suppress(OSError, ValueError, KeyError):
+                record = json.loads((self.folder / "expo.json").read_bytes())
+                settings |= {f"ExPO {key}": record[key] for key in ("weak", "strong", "factor")}
+        return settings
 
 
 @dataclass(frozen=True)
 class ScoringJob:
+    """The processes share the chunks of rows, and save each one, so that an interrupted job resumes."""
+
     folder: Path  # for the progress
     identity: Json  # of the model and the data, which a resumed job must share
     rows: int
@@ -51,20 +104,21 @@ class ScoringJob:
         is_done = distributed.on_first_rank(self._resume)
         distributed.check_folder_is_shared(self.folder, "--out")
         remaining = (task for task in tasks if task.key < self.rows and not is_done[task.key])
-        own_share = characters * is_done.count(0) // self.rows // distributed.rank_count()
+        share = characters * is_done.count(0) // self.rows // distributed.rank_count()
 
-        def score_own_chunks() -> None:
-            chunks = own_chunks(remaining, distributed.rank(), distributed.rank_count())
-            for scores in score_chunks(scorer, chunks, own_share, quiet=distributed.rank() > 0):
+        def score_share() -> None:
+            chunks = chunks_of_rank(remaining, distributed.rank(), distributed.rank_count())
+            for scores in score_chunks(scorer, chunks, share, quiet=distributed.rank() > 0):
                 rows = {number: as_row(number, scores[number]) for number in scores}
                 with staged_file(self.folder / f"rows-{min(rows)}.json", overwrite=True) as stage:
                     stage.write_text(json.dumps(rows))
 
-        distributed.gather(score_own_chunks)
+        distributed.gather(score_share)
 
     def saved_rows(self) -> Iterator[Json]:
         """Yield what was saved for each task, in the order of their numbers."""
-        chunks, waiting = self._saved_chunks(), dict[int, Json]()
+        chunks = self._saved_chunks()
+        waiting: dict[int, Json] = {}
         for number in range(self.rows):
             while number not in waiting:
                 chunk = next(chunks, None)
@@ -78,13 +132,15 @@ class ScoringJob:
 
     def _resume(self) -> bytearray:
         """Return a flag for each task that an interrupted job of the same model on the same data has saved."""
-        marker, is_done, cut_any = self.folder / "run.json", bytearray(self.rows), False
+        marker = self.folder / "run.json"
+        is_done = bytearray(self.rows)
+        cut_any = False
         if marker.is_file():
             numbers: list[int] = []
             for chunk in self._saved_chunks():
                 numbers += chunk
                 cut_any |= any(row.get("truncated") for row in chunk.values())
-            changed = differences(read_versioned(marker, FORMAT_VERSION)["identity"], self.identity, cut_any)
+            changed = _differences(read_versioned(marker, FORMAT_VERSION)["identity"], self.identity, cut_any)
             if changed and numbers and not self.overwrite:
                 raise UserError(
                     f"{self.folder} holds an interrupted run with another {changed}, and scores cannot be mixed. "
@@ -109,7 +165,7 @@ class ScoringJob:
                 path.unlink()  # a power cut can leave a renamed file empty, and its rows are scored again
 
 
-def own_chunks(tasks: Iterable[Task], rank: int, rank_count: int) -> Iterator[list[Task]]:
+def chunks_of_rank(tasks: Iterable[Task], rank: int, rank_count: int) -> Iterator[list[Task]]:
     """Yield this rank's chunks. They do not depend on the number of ranks, so neither do the batches or the rewards."""
     loads = [0] * rank_count
     for chunk in make_chunks(tasks):
@@ -119,18 +175,82 @@ def own_chunks(tasks: Iterable[Task], rank: int, rank_count: int) -> Iterator[li
             yield chunk
 
 
-def reusable(marker: Path, others: Iterable[str], identity: Json, overwrite: bool) -> Json | None:
-    """For `--reuse`: return the finished results in `marker` if they have this identity and their other files."""
-    if not marker.is_file():
+class Measurement(Protocol):
+    """What differs between `eval` and `probe`, once the data is read and the model is loaded."""
+
+    model: MeasuredModel
+    tasks: list[Task]  # each has its number as its key
+    identity: Json  # of the data
+
+    def fields_to_save(self, number: int, scores: list[Any]) -> Json:
+        """Return what is kept of one task's scores."""
+
+    def write(self, folder: Path, saved: list[Json]) -> tuple[Json, str]:
+        """Write all files but the results into `folder`. Return the results, and the text for the terminal."""
+
+
+def measure(
+    start: Callable[[], Measurement], output: OutputFolder, out: Path, data: Data, overwrite: bool, reuse: bool
+) -> Json:
+    """Claim `out`, score what `start` plans or resume it, and publish the results. Every process calls it."""
+    inputs = [Path(str(data))] if is_path(data) else []
+    distributed.join_scoring_ranks()
+    with ExitStack() as stack:
+        distributed.on_first_rank(lambda: stack.enter_context(output.claimed(out, overwrite or reuse, inputs)))
+        measurement = distributed.on_each_rank(start)
+        identity = measurement.model.identity() | measurement.identity
+        if reuse and (finished := distributed.on_first_rank(lambda: _reusable(output, out, identity, overwrite))):
+            return finished
+        job = ScoringJob(progress_folder(out), identity, len(measurement.tasks), overwrite)
+        characters = sum(task.characters for task in measurement.tasks)
+        job.run(measurement.model.scorer, measurement.tasks, characters, measurement.fields_to_save)
+
+        def finish() -> Json:
+            results = publish(output, out, lambda stage: measurement.write(stage, list(job.saved_rows())))
+            job.remove()
+            return results
+
+        return distributed.on_first_rank(finish)
+
+
+def publish(output: OutputFolder, out: Path, write: Callable[[Path], tuple[Json, str]]) -> Json:
+    """Replace the result in the claimed folder `out` with what `write` gives, and print it."""
+    with output.staged(out) as stage:
+        results, text = write(stage)
+        write_versioned(stage / output.marker, FORMAT_VERSION, results)
+    print(f"{text}\nReport: {out / REPORT}")
+    return {"format_version": FORMAT_VERSION, **results}
+
+
+def check_are_finite(rewards: Sequence[float], where: str) -> None:
+    if not all(map(math.isfinite, rewards)):
+        fix = "Try --dtype float32; if that does not help, its weights are damaged."
+        raise UserError(f"{where}: the model's rewards are {list(rewards)}. {fix}")
+
+
+def _reusable(output: OutputFolder, out: Path, identity: Json, overwrite: bool) -> Json | None:
+    """For `--reuse`: return the finished results in `out`, if they have this identity and their other files."""
+    if not (out / output.marker).is_file():
         return None
-    out, results = marker.parent, read_versioned(marker, FORMAT_VERSION)
-    before = results["model"] | {"data": results["data"]["fingerprint"], "benchmark": results.get("benchmark")}
-    before |= {key: results[key] for key in ("weight_files",) if key in results}
-    changed = differences(before, identity, bool(results["truncated_rows"]))
-    if not changed and all((out / name).is_file() for name in others):
-        print(f"Already evaluated. Report: {out / 'report.html'}")
+    results = read_versioned(out / output.marker, FORMAT_VERSION)
+    before = results["model"] | {"data": results["data"]["fingerprint"]}
+    before |= {key: results[key] for key in ("weight_files", "benchmark") if key in results}
+    changed = _differences(before, identity, bool(results["truncated_rows"]))
+    rows_file = output.files.split("|")[0]
+    if not changed and (out / rows_file).is_file() and (out / REPORT).is_file():
+        print(f"Already evaluated. Report: {out / REPORT}")
         return results
     if not overwrite:
         problem = f"with another {changed}" if changed else "that has lost a file"
         raise UserError(f"{out} holds an evaluation {problem}. Name another folder, or replace it with --overwrite.")
     return None
+
+
+def _differences(before: Json, now: Json, cut_any: bool) -> str:
+    """Name the settings that differ. A higher length limit changes nothing unless the old one `cut_any` row."""
+    now = json.loads(json.dumps(now))
+    before = with_unrecorded(before, now)
+    keys = {*before, *now} - _LOCATIONS
+    if not cut_any and (before.get("max_length") or 0) < (now.get("max_length") or 0):
+        keys.remove("max_length")
+    return ", ".join(f"`{key}`" for key in sorted(keys) if before.get(key) != now.get(key))

@@ -1,181 +1,272 @@
-"""Scored rows to the per-row credits behind each figure, and to the comparison with length."""
+"""The metrics of scored rows, with a class each for pairs, binary labels and ratings."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import product
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_expit
 
 from reward_recipes.evaluation.benchmarks.base import Benchmark
 from reward_recipes.evaluation.rows import Key, Scored, mean_over
-from reward_recipes.stats.agreement import concordance, log_odds_from_length
-from reward_recipes.stats.intervals import Strata
+from reward_recipes.stats.agreement import concordance, correlation, log_odds_from_length
+from reward_recipes.stats.intervals import Estimate, Strata, estimate, normal_mean, plain
 from reward_recipes.stats.length import AgainstLength
 from reward_recipes.stats.strengths import strength_bins
 
-MOST_PRINCIPLES, FEWEST_ROWS = 20, 10
-"""Of a set with more principles than that, those with fewer rows than this get no figures of their own."""
+MOST_PRINCIPLES = 20
+FEWEST_ROWS = 10
+"""Of a set with over `MOST_PRINCIPLES`, a principle with fewer rows than this gets no metrics of its own."""
+LENGTH_BIAS: dict[Key, int] = {("length_bias", "chosen_shorter"): -1, ("length_bias", "chosen_longer"): 1}
+
+Estimates = dict[Key, Estimate]
 
 
-def scores_of(benchmark: Benchmark, rows: Sequence[Scored], is_partial: bool) -> dict[Key, Strata]:
-    """Return the credits behind each figure where more is better. The data alone says which rows count."""
-    if rows[0].ratings is not None:
-        return _rating_scores(rows)
-    subsets = benchmark.subset_scores(rows)
-    scores = benchmark.partial_scores(rows) if is_partial else benchmark.leaderboard(subsets, rows)
-    scores["accuracy",] = mean_over(rows, benchmark.credit)
-    scores |= {("subsets", name): strata for name, strata in subsets.items()}
-    scores |= {key: mean_over(members, benchmark.credit) for key, members in groups_of(rows).items()}
-    if rows[0].label is not None:
-        return scores | _auc_scores(rows)
-    for key, direction in LENGTH_DIRECTIONS.items():
-        if members := [row for row in rows if gaps_by_length(row, direction)]:
-            scores[key] = mean_over(members, partial(_share_right_by_length, direction))
-    return scores
+class Pairings(NamedTuple):
+    """The part of a row that a metric counts: these positions in its gaps."""
+
+    row: Scored
+    positions: tuple[int, ...]
+
+    @property
+    def gaps(self) -> list[float]:
+        return [self.row.gaps[position] for position in self.positions]
+
+    @property
+    def gap(self) -> float:
+        return min(self.gaps)
 
 
-LENGTH_DIRECTIONS: dict[Key, int] = {("length_bias", "chosen_shorter"): -1, ("length_bias", "chosen_longer"): 1}
+@dataclass(frozen=True)
+class Metrics:
+    """What the kinds of data have in common. The data alone says which rows count towards a metric."""
+
+    benchmark: Benchmark
+    rows: Sequence[Scored]
+    is_partial: bool = False
+
+    def scores(self) -> dict[Key, Strata]:
+        """Return the row scores behind each metric for which more is better."""
+        benchmark = self.benchmark
+        subsets = benchmark.subset_scores(self.rows)
+        scores = benchmark.partial_scores(self.rows) if self.is_partial else benchmark.leaderboard(subsets, self.rows)
+        scores["accuracy",] = mean_over(self.rows, benchmark.row_score)
+        scores |= {("subsets", name): strata for name, strata in subsets.items()}
+        return scores | {key: mean_over(members, benchmark.row_score) for key, members in self.groups.items()}
+
+    def diagnostics(self) -> Estimates:
+        """Return the metrics that describe the model or the data, and do not rank models."""
+        raise NotImplementedError
+
+    def against_length(self) -> AgainstLength | None:
+        """Compare the headline metric with that of a rule of length, on the rows whose lengths are known."""
+        raise NotImplementedError
+
+    def behind(self, metric: Key) -> list[Pairings]:
+        """Return what the metric is a mean over."""
+        members = self.groups.get(metric[:2] + ("accuracy",) * (len(metric) - 2), self.rows)
+        counted = [Pairings(row, tuple(self.pairings(metric, row))) for row in members]
+        return [part for part in counted if part.positions]
+
+    def pairings(self, metric: Key, row: Scored) -> list[int]:
+        return self.benchmark.pairings(metric, row)
+
+    @cached_property
+    def groups(self) -> dict[Key, list[Scored]]:
+        """The rows of each source, strength and principle."""
+        groups: dict[Key, list[Scored]] = {}
+        for source in sorted({row.source for row in self.rows if row.source}):
+            groups["by_source", source] = [row for row in self.rows if row.source == source]
+        for name, strengths in strength_bins(row.strength for row in self.rows).items():
+            groups["by_strength", name] = [row for row in self.rows if row.strength in strengths]
+        for principle, members in _by_principle(self.rows).items():
+            groups["by_principle", principle, "accuracy"] = members
+        return groups
+
+    @cached_property
+    def with_lengths(self) -> list[Scored]:
+        return [row for row in self.rows if row.chosen_lengths]
 
 
-def groups_of(rows: Sequence[Scored]) -> dict[Key, list[Scored]]:
-    """Return the rows of each source, strength and principle."""
-    groups: dict[Key, list[Scored]] = {}
-    for source in sorted({row.source for row in rows if row.source}):
-        groups["by_source", source] = [row for row in rows if row.source == source]
-    for name, strengths in strength_bins(row.strength for row in rows).items():
-        groups["by_strength", name] = [row for row in rows if row.strength in strengths]
-    for principle, members in by_principle(rows).items():
-        groups["by_principle", principle, "accuracy"] = members
-    return groups
+class PairMetrics(Metrics):
+    def scores(self) -> dict[Key, Strata]:
+        scores = super().scores()
+        for metric in LENGTH_BIAS:
+            if parts := self.behind(metric):
+                shares = [row.share_right(positions) for row, positions in parts]
+                scores[metric] = plain(shares, (row.keys for row, _ in parts))
+        return scores
+
+    def pairings(self, metric: Key, row: Scored) -> list[int]:
+        if metric not in LENGTH_BIAS:
+            return super().pairings(metric, row)
+        lengths = enumerate(product(row.chosen_lengths, row.rejected_lengths))
+        return [position for position, (chosen, rejected) in lengths if LENGTH_BIAS[metric] * (chosen - rejected) > 0]
+
+    def diagnostics(self) -> Estimates:
+        scores = judge_behaviour(self.rows)
+        scores["ties",] = mean_over(self.rows, lambda row: row.gap == 0)
+        if self.with_lengths:
+            scores["length_bias", "longer_answer_baseline"] = mean_over(self._by_length(1), self.benchmark.row_score)
+        return {key: estimate(strata) for key, strata in scores.items()}
+
+    def against_length(self) -> AgainstLength | None:
+        if not self.with_lengths:
+            return None
+        longer, shorter, guessing = (self._headline(self._by_length(direction)) for direction in (1, -1, 0))
+        return AgainstLength.of(self._headline(self.with_lengths), longer, shorter, guessing)
+
+    def _headline(self, rows: Sequence[Scored]) -> Strata:
+        benchmark = self.benchmark
+        is_complete = not self.is_partial and len(rows) == len(self.rows)
+        leaderboard = benchmark.leaderboard(benchmark.subset_scores(rows), rows) if is_complete else {}
+        return leaderboard.get(("overall",)) or mean_over(rows, benchmark.row_score)
+
+    def _by_length(self, direction: int) -> list[Scored]:
+        """Return the rows as a rule scores them that prefers the longer response (1), the shorter (-1) or neither."""
+        return [
+            replace(
+                row,
+                chosen_rewards=[direction * length for length in row.chosen_lengths],
+                rejected_rewards=[direction * length for length in row.rejected_lengths],
+                judged_gaps=None,
+                tie_score=0.5,
+            )
+            for row in self.with_lengths
+        ]
 
 
-def by_principle(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
-    counts = Counter(row.principle for row in rows if row.principle)
-    fewest = FEWEST_ROWS if len(counts) > MOST_PRINCIPLES else 1
-    names = [name for name, count in counts.most_common(MOST_PRINCIPLES) if count >= fewest]
-    return {name: [row for row in rows if row.principle == name] for name in names}
+class BinaryMetrics(Metrics):
+    def scores(self) -> dict[Key, Strata]:
+        scores = super().scores()
+        scores["auc",] = _auc(self.rows, [row.reward for row in self.rows])
+        for name, members in _by_principle(self.rows).items():
+            scores["by_principle", name, "auc"] = _auc(members, [row.reward for row in members])
+        return {key: strata for key, strata in scores.items() if strata}
+
+    def diagnostics(self) -> Estimates:
+        """Return what length alone achieves, over all rows and for each principle."""
+        rows = self.with_lengths
+        if not rows:
+            return {}
+        keys = [row.keys for row in rows]
+        gaps = self._length_log_odds() * np.array([1 if row.label else -1 for row in rows])
+        estimates: Estimates = {
+            ("length_baseline", "accuracy"): estimate(plain((np.sign(gaps) + 1) / 2, keys)),
+            ("length_baseline", "log_loss"): normal_mean((-log_expit(gaps)).tolist(), keys, least=0.0),
+        }
+        groups: dict[Key, list[Scored]] = {("length_baseline", "auc"): rows}
+        groups |= {("by_principle", name, "length_auc"): members for name, members in _by_principle(rows).items()}
+        for key, members in groups.items():
+            length = replace(self, rows=members).against_length()
+            if length and length.baseline_estimate:
+                estimates[key] = length.baseline_estimate
+        return estimates
+
+    def against_length(self) -> AgainstLength | None:
+        """Where principles differ in their share of yes, a model that knew only that would beat plain length."""
+        rows = self.with_lengths
+        model = _auc(rows, [row.reward for row in rows])
+        if not model:
+            return None
+        longer, shorter = (_auc(rows, _lengths(rows, direction)) for direction in (1, -1))
+        fitted = _auc(rows, self._length_log_odds().tolist())
+        return replace(AgainstLength.of(model, longer, shorter, fitted), third_rule="principle")
+
+    def _length_log_odds(self) -> np.ndarray:
+        """Return the log-odds of a yes from a fit on length, apart for each principle that has enough rows."""
+        rows = self.with_lengths
+        counts = Counter(row.principle for row in rows)
+        groups = np.array([row.principle or "" if counts[row.principle] >= 3 * FEWEST_ROWS else "" for row in rows])
+        lengths = np.array(_lengths(rows))
+        labels = np.array([bool(row.label) for row in rows])
+        log_odds = np.zeros(len(rows))
+        for group in set(groups):
+            members = groups == group
+            log_odds[members] = log_odds_from_length(lengths[members].tolist(), labels[members].tolist())
+        return log_odds
 
 
-def gaps_by_length(row: Scored, direction: int) -> list[float]:
-    """Return the gap of each of the row's pairs whose chosen response is the longer (1) or the shorter (-1)."""
-    if not row.chosen_length or not row.rejected_length:
-        return []
-    pairs = zip(row.gaps, product(row.chosen_length, row.rejected_length), strict=True)
-    return [gap for gap, (chosen, rejected) in pairs if np.sign(chosen - rejected) == direction]
+class Attribute(NamedTuple):
+    """The rows that rate one attribute. A regression model predicts the rating, and any other model gives a reward."""
+
+    rows: list[Scored]
+    ratings: list[float]
+    predictions: list[float]
+
+    def concordance(self, scores: Sequence[float]) -> Strata:
+        return concordance(scores, self.ratings, [row.keys for row in self.rows])
+
+    def against_length(self) -> AgainstLength:
+        longer, shorter = (self.concordance(_lengths(self.rows, direction)) for direction in (1, -1))
+        return AgainstLength.of(self.concordance(self.predictions), longer, shorter)
 
 
-def _share_right_by_length(direction: int, row: Scored) -> float:
-    return fmean(gap > 0 for gap in gaps_by_length(row, direction))
+class RatingMetrics(Metrics):
+    @cached_property
+    def attributes(self) -> dict[str, Attribute]:
+        """The attributes whose ratings differ. Of a regression model, only those that it predicts."""
+        rated = dict.fromkeys(name for row in self.rows for name in row.ratings or ())
+        predicted = [name for name in rated if any(name in (row.predicted or ()) for row in self.rows)]
+        attributes = {}
+        for name in predicted or rated:
+            members = [row for row in self.rows if name in (row.ratings or ())]
+            ratings = [(row.ratings or {})[name] for row in members]
+            predictions = [(row.predicted or {}).get(name, row.reward) for row in members]
+            if len(set(ratings)) > 1:
+                attributes[name] = Attribute(members, ratings, predictions)
+        return attributes
+
+    def scores(self) -> dict[Key, Strata]:
+        return {
+            ("by_attribute", name, "concordance"): attribute.concordance(attribute.predictions)
+            for name, attribute in self.attributes.items()
+        }
+
+    def diagnostics(self) -> Estimates:
+        estimates: Estimates = {}
+        for name, attribute in self.attributes.items():
+            rows, ratings, predictions = attribute
+            keys = [row.keys for row in rows]
+            table = ("by_attribute", name)
+            has_lengths = all(row.chosen_lengths for row in rows)
+            if has_lengths and (baseline := attribute.against_length().baseline_estimate):
+                estimates[*table, "length_concordance"] = baseline
+            estimates[*table, "correlation"] = correlation(predictions, ratings, keys)
+            if has_lengths:
+                estimates[*table, "length_correlation"] = correlation(np.log1p(_lengths(rows)).tolist(), ratings, keys)
+            if name in (rows[0].predicted or ()):
+                error = normal_mean((np.subtract(predictions, ratings) ** 2).tolist(), keys, least=0.0)
+                estimates[*table, "rmse"] = Estimate(error.value**0.5, error.low**0.5, error.high**0.5, error.count)
+        return estimates
+
+    def against_length(self) -> AgainstLength | None:
+        attributes = replace(self, rows=self.with_lengths).attributes
+        return next(iter(attributes.values())).against_length() if attributes else None
 
 
-def auc(rows: Sequence[Scored], scores: Sequence[float] | None = None) -> Strata:
-    """Return the AUC of the rewards, or of other `scores`. It is empty if the rows have only one kind of verdict."""
-    labels = [float(bool(row.label)) for row in rows]
-    scores = [row.chosen[0] for row in rows] if scores is None else scores
-    return concordance(scores, labels, [row.keys for row in rows]) if len(set(labels)) == 2 else []
+def metrics_of(benchmark: Benchmark, rows: Sequence[Scored], is_partial: bool) -> Metrics:
+    """Return the metrics of the rows that the model was not trained on, or of all if it was trained on all."""
+    unseen = [row for row in rows if not row.trained_on] or rows
+    if benchmark.subsets and len(unseen) < len(rows):
+        is_partial |= benchmark.subset_scores(unseen).keys() != benchmark.subset_scores(rows).keys()
+    kind = {"pairs": PairMetrics, "binary": BinaryMetrics, "ratings": RatingMetrics}[rows[0].kind]
+    return kind(benchmark, unseen, is_partial)
 
 
-def _auc_scores(rows: Sequence[Scored]) -> dict[Key, Strata]:
-    scores: dict[Key, Strata] = {("auc",): auc(rows)}
-    scores |= {("by_principle", name, "auc"): auc(members) for name, members in by_principle(rows).items()}
-    return {key: strata for key, strata in scores.items() if strata}
-
-
-def by_attribute(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
-    """Return the rows that rate each attribute, if their ratings differ. A regression model's own come alone."""
-    rated = dict.fromkeys(name for row in rows for name in row.ratings or ())
-    names = [name for name in rated if name in (rows[0].predicted or ())] or list(rated)
-    members = {name: [row for row in rows if name in (row.ratings or ())] for name in names}
-    return {name: own for name, own in members.items() if len(set(ratings_of(own, name))) > 1}
-
-
-def ratings_of(rows: Sequence[Scored], attribute: str) -> list[float]:
-    return [(row.ratings or {})[attribute] for row in rows]
-
-
-def predictions_of(rows: Sequence[Scored], attribute: str) -> list[float]:
-    """Return a regression model's own prediction of the rating, and any other model's reward."""
-    return [(row.predicted or {}).get(attribute, row.chosen[0]) for row in rows]
-
-
-def _rating_scores(rows: Sequence[Scored]) -> dict[Key, Strata]:
-    return {
-        ("by_attribute", name, "concordance"): concordance(
-            predictions_of(members, name), ratings_of(members, name), [row.keys for row in members]
-        )
-        for name, members in by_attribute(rows).items()
-    }
-
-
-def headline_of(keys: Sequence[Key]) -> Key:
-    """Return the figure on which the verdict rests."""
+def headline_of(metrics: Iterable[Key]) -> Key:
+    """Return the metric on which the conclusion rests."""
+    metrics = list(metrics)
     preferred: list[Key] = [("overall",), ("auc",), ("accuracy",)]
-    return next(key for key in [*preferred, *keys] if key in keys)
+    return next(key for key in [*preferred, *metrics] if key in metrics)
 
 
-def against_length(benchmark: Benchmark, rows: Sequence[Scored], is_partial: bool) -> AgainstLength | None:
-    """Compare the headline figure with length's, on the rows whose lengths are known."""
-    known = [row for row in rows if row.chosen_length]
-    if not known:
-        return None
-    if known[0].ratings is not None:
-        attributes = by_attribute(known)
-        return rating_against_length(*next(iter(attributes.items()))) if attributes else None
-    if known[0].label is not None:
-        return verdicts_against_length(known)
-
-    def headline(scored: Sequence[Scored]) -> Strata:
-        is_whole = not is_partial and len(known) == len(rows)
-        leaderboard = benchmark.leaderboard(benchmark.subset_scores(scored), scored) if is_whole else {}
-        return leaderboard.get(("overall",)) or mean_over(scored, benchmark.credit)
-
-    longer, shorter, guessing = (headline([by_length(row, direction) for row in known]) for direction in (1, -1, 0))
-    return AgainstLength.of(headline(known), longer, shorter, guessing)
-
-
-def by_length(row: Scored, direction: int) -> Scored:
-    """Return the row as a rule scores it that prefers the longer response (1), the shorter (-1) or neither (0)."""
-    chosen = [direction * length for length in row.chosen_length or ()]
-    rejected = [direction * length for length in row.rejected_length or ()]
-    return replace(row, chosen=chosen, rejected=rejected, judged_gaps=None, tie_credit=0.5)
-
-
-def lengths_of(rows: Sequence[Scored], direction: int = 1) -> list[float]:
-    return [direction * (row.chosen_length or [0])[0] for row in rows]
-
-
-def rating_against_length(attribute: str, rows: Sequence[Scored]) -> AgainstLength:
-    ratings, keys = ratings_of(rows, attribute), [row.keys for row in rows]
-    ways = predictions_of(rows, attribute), lengths_of(rows), lengths_of(rows, -1)
-    return AgainstLength.of(*(concordance(scores, ratings, keys) for scores in ways))
-
-
-def verdicts_against_length(rows: Sequence[Scored]) -> AgainstLength | None:
-    """Where principles differ in their share of yes, a model that knew only that would beat plain length."""
-    if not (model := auc(rows)):
-        return None
-    fitted = auc(rows, length_log_odds(rows).tolist())
-    length = AgainstLength.of(model, auc(rows, lengths_of(rows)), auc(rows, lengths_of(rows, -1)), fitted)
-    return replace(length, third_rule="principle")
-
-
-def length_log_odds(rows: Sequence[Scored]) -> np.ndarray:
-    """Return the log-odds of a yes from a fit on length, apart for each principle that has enough rows."""
-    counts = Counter(row.principle for row in rows)
-    groups = np.array([row.principle or "" if counts[row.principle] >= 3 * FEWEST_ROWS else "" for row in rows])
-    lengths, labels = np.array(lengths_of(rows)), np.array([bool(row.label) for row in rows])
-    log_odds = np.zeros(len(rows))
-    for group in set(groups):
-        members = groups == group
-        log_odds[members] = log_odds_from_length(lengths[members].tolist(), labels[members].tolist())
-    return log_odds
-
-
-def judge_shares(rows: Sequence[Scored]) -> dict[Key, Strata]:
-    """Return how a judge behaves. Its verdicts alternate: with the chosen response first, and with it second."""
+def judge_behaviour(rows: Sequence[Scored]) -> dict[Key, Strata]:
+    """Return how a judge behaves. Its judgements alternate: with the chosen response first, and with it second."""
     shares: dict[str, Callable[[str | None, str | None], float]] = {
         "order_agreement": lambda first, second: first is not None and first == second,
         "unreadable": lambda first, second: ((first is None) + (second is None)) / 2,
@@ -183,8 +274,37 @@ def judge_shares(rows: Sequence[Scored]) -> dict[Key, Strata]:
     }
 
     def mean_of_pairs(name: str, row: Scored) -> float:
-        verdicts = row.verdicts or []
-        return fmean(map(shares[name], verdicts[::2], verdicts[1::2]))
+        judgements = row.judgements or []
+        return fmean(map(shares[name], judgements[::2], judgements[1::2]))
 
-    judged = [row for row in rows if len(row.verdicts or ()) > 1]
+    judged = [row for row in rows if len(row.judgements or ()) > 1]
     return {("verdicts", name): mean_over(judged, partial(mean_of_pairs, name)) for name in shares if judged}
+
+
+def tie_metrics(ties: Sequence[Scored], decided: Sequence[Scored]) -> Estimates:
+    """Return how far apart the rewards of a labelled tie are, beside those of a decided pair."""
+    tie_gaps, decided_gaps = ([abs(row.gap) for row in rows] for rows in (ties, decided))
+    tie_keys, decided_keys = ([row.keys for row in rows] for rows in (ties, decided))
+    closer = concordance(tie_gaps + decided_gaps, [0] * len(ties) + [1] * len(decided), tie_keys + decided_keys)
+    return {
+        ("labelled_ties", "gap"): normal_mean(tie_gaps, tie_keys, least=0.0),
+        ("labelled_ties", "decided_gap"): normal_mean(decided_gaps, decided_keys, least=0.0),
+        ("labelled_ties", "closer"): estimate(closer),
+    }
+
+
+def _by_principle(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
+    counts = Counter(row.principle for row in rows if row.principle)
+    fewest = FEWEST_ROWS if len(counts) > MOST_PRINCIPLES else 1
+    names = [name for name, count in counts.most_common(MOST_PRINCIPLES) if count >= fewest]
+    return {name: [row for row in rows if row.principle == name] for name in names}
+
+
+def _auc(rows: Sequence[Scored], scores: Sequence[float]) -> Strata:
+    """It is empty if the rows all have the same label."""
+    labels = [float(bool(row.label)) for row in rows]
+    return concordance(scores, labels, [row.keys for row in rows]) if len(set(labels)) == 2 else []
+
+
+def _lengths(rows: Sequence[Scored], direction: int = 1) -> list[float]:
+    return [direction * row.chosen_lengths[0] for row in rows]

@@ -6,111 +6,130 @@ from typing import Any
 
 import numpy as np
 
-from reward_recipes.evaluation import metrics, wording
-from reward_recipes.evaluation.benchmarks.base import Benchmark
+from reward_recipes.errors import printable
+from reward_recipes.evaluation import formatting
+from reward_recipes.evaluation.metrics import Attribute, Metrics, Pairings, RatingMetrics
 from reward_recipes.evaluation.rows import Key, Scored
 from reward_recipes.evaluation.summary import Summary
-from reward_recipes.reports import charts, render, render_macro, terminal
+from reward_recipes.reports import render, render_macro
 from reward_recipes.reports.browser import RowBrowser
+from reward_recipes.stats.presentation import format_table
 
-RIGHT_ROWS = 3  # shown after a figure's errors
+RIGHT_ROWS = 3  # shown after a metric's errors
 
 
-def print_summary(summary: Summary, results: dict[str, Any]) -> None:
-    table = terminal.new_table("", "", "95% interval", "Count")
-    for heading, keys in wording.grouped(summary.figures, summary.benchmark).items():
-        terminal.add_heading(table, heading)
+def title_of(metrics: Metrics, rows: int) -> str:
+    return f"{metrics.benchmark.title}{' (partial)' if metrics.is_partial else ''}, {rows:,} rows"
+
+
+def as_text(summary: Summary) -> str:
+    rows = []
+    for heading, keys in formatting.grouped(summary.estimates, summary.metrics.benchmark).items():
+        rows.append([heading])
         for key in keys:
-            figure, name = summary.figures[key], terminal.text(f"  {wording.name_of(key)}")
-            table.add_row(name, wording.with_unit(figure.value, key), wording.span(figure, key), f"{figure.count:,}")
-    title = f"{summary.benchmark.title}{' (partial)' if summary.partial else ''}, {summary.rows:,} rows"
-    terminal.print_table(title, table, [*summary.notes, results["conclusion"], f"Next: {results['next_step']}"])
+            estimate = summary.estimates[key]
+            value = formatting.with_unit(estimate.value, key)
+            rows.append([f"  {formatting.name_of(key)}", value, formatting.span(estimate, key), f"{estimate.count:,}"])
+    table = format_table(["", "", "95% interval", "Count"], rows)
+    return "\n".join([title_of(summary.metrics, len(summary.rows)), table, "", *map(printable, summary.notes)])
 
 
 def write_report(path: Path, summary: Summary, results: dict[str, Any], history: Sequence[dict[str, Any]]) -> None:
-    values = {"subject": summary, "results": results, "wording": wording, "browser": _browser(summary)}
-    values["weakest"] = wording.weakest(summary)
-    render(path, "evaluation.html", **values, images=_charts(summary), curves=charts.training(history))
+    from reward_recipes.reports import charts  # Matplotlib is slow to import, and `compare` draws nothing
+
+    render(
+        path,
+        "evaluation.html",
+        subject=summary,
+        results=results,
+        formatting=formatting,
+        browser=_browser(summary),
+        images=_charts(summary),
+        curves=charts.training(history),
+    )
 
 
 def _charts(summary: Summary) -> dict[str, str]:
-    rows = summary.counted
+    from reward_recipes.reports import charts
+
+    metrics = summary.metrics
+    rows = metrics.rows
     if rows[0].judged_gaps:
         return {}
-    if rows[0].ratings is not None:
-        name = summary.headline[1]
-        rated = metrics.by_attribute(rows)[name]
-        return {"ratings": charts.ratings(metrics.ratings_of(rated, name), metrics.predictions_of(rated, name))}
+    if isinstance(metrics, RatingMetrics):
+        attribute = metrics.attributes[summary.headline[1]]
+        return {"ratings": charts.ratings(attribute.ratings, attribute.predictions)}
 
-    def sides(field: str, among: Sequence[Scored]) -> dict[str, list[float]]:
-        """Return the rewards, or with `_length` the lengths, of the good responses and of the bad ones."""
-        if rows[0].label is None:
-            return {side: [x for row in among for x in getattr(row, side + field)] for side in ("chosen", "rejected")}
-        verdicts = {"yes": True, "no": False}
-        return {
-            name: [getattr(row, "chosen" + field)[0] for row in among if row.label is verdict]
-            for name, verdict in verdicts.items()
-        }
-
-    images = {"rewards": charts.rewards(sides("", rows))}
-    if summary.benchmark.styles:
+    images = {"rewards": charts.rewards(_sides(rows, "rewards"))}
+    if metrics.benchmark.styles:
         images["gaps"] = charts.gaps([gap for row in rows for gap in row.gaps], "Pairings")
     elif rows[0].rejected:
         images["gaps"] = charts.gaps([row.gap for row in rows], "Rows")
     if summary.bins:
         images["calibration"] = charts.calibration(summary.bins)
-    if known := [row for row in rows if row.chosen_length]:
-        images["lengths"] = charts.lengths(sides("_length", known), sides("", known))
+    if known := metrics.with_lengths:
+        images["lengths"] = charts.lengths(_sides(known, "lengths"), _sides(known, "rewards"))
     return images
 
 
-def rows_behind(benchmark: Benchmark, rows: Sequence[Scored], keys: Sequence[Key]) -> dict[Key, list[Scored]]:
-    """Return the rows that each of these figures is a mean over."""
-    groups, behind = metrics.groups_of(rows), {}
-    for key in keys:
-        if key[0] == "by_principle":
-            behind[key] = groups[*key[:2], "accuracy"]
-        elif key in metrics.LENGTH_DIRECTIONS:
-            behind[key] = [row for row in rows if metrics.gaps_by_length(row, metrics.LENGTH_DIRECTIONS[key])]
-        else:
-            behind[key] = groups.get(key) or [row for row in rows if benchmark.is_behind(key, row)]
-    return behind
+def _sides(rows: Sequence[Scored], field: str) -> dict[str, list[float]]:
+    """Return the `rewards` or the `lengths` of the good responses and of the bad ones."""
+    if rows[0].rejected:
+        return {side: [x for row in rows for x in getattr(row, f"{side}_{field}")] for side in ("chosen", "rejected")}
+    labels = {"yes": True, "no": False}
+    return {name: [getattr(row, f"chosen_{field}")[0] for row in rows if row.label is labels[name]] for name in labels}
 
 
 def _browser(summary: Summary) -> RowBrowser:
-    """Return the rows that each figure links to: its errors, worst first, and then a few that are right."""
-    benchmark, rows = summary.benchmark, summary.counted
-    ties = set(map(id, summary.ties))
-    browser = RowBrowser(lambda row: render_macro("rows.html", "scored_row", row, benchmark, id(row) in ties))
-    if rows[0].ratings is not None:
-        for name, rated in metrics.by_attribute(rows).items():
-            keys = [key for key in summary.figures if key[1] == name]
-            browser.add(keys, name, _by_rating_error(rated, name)[:50], "the largest errors")
+    """Return the rows that each metric links to: its errors, worst first, and then a few that are right."""
+    metrics = summary.metrics
+    benchmark = metrics.benchmark
+    browser = RowBrowser(lambda part: render_macro("rows.html", "scored_row", part, benchmark, formatting))
+    shared: dict[Pairings, Pairings] = {}  # the page holds each once, however many metrics count it
+
+    def add(keys: list[Key], title: str, parts: Sequence[Pairings], description: str) -> None:
+        browser.add(keys, title, [shared.setdefault(part, part) for part in parts], description)
+
+    def complete(rows: Sequence[Scored]) -> list[Pairings]:
+        return [Pairings(row, tuple(range(len(row.gaps)))) for row in rows]
+
+    if isinstance(metrics, RatingMetrics):
+        for name, attribute in metrics.attributes.items():
+            keys = [key for key in summary.estimates if key[1] == name]
+            add(keys, name, complete(_by_rating_error(attribute)[:50]), "the largest errors")
         return browser
 
-    worst_first = sorted(rows, key=lambda row: row.gap)
+    unreadable = [row for row in metrics.rows if None in (row.judgements or ())]
     special: dict[Key, tuple[list[Scored], str]] = {
-        ("ties",): ([row for row in rows if row.gap == 0], "equal rewards"),
-        ("verdicts", "unreadable"): ([row for row in rows if None in (row.verdicts or ())], "unreadable verdicts"),
+        ("ties",): ([row for row in metrics.rows if row.gap == 0], "equal rewards"),
+        ("verdicts", "unreadable"): (unreadable, "unreadable judgements"),
         ("labelled_ties", "gap"): (sorted(summary.ties, key=lambda row: -abs(row.gap))[:50], "the widest gaps"),
-        ("trained_on_accuracy",): ([row for row in summary.all_rows if row.trained_on][:20], "the first of them"),
+        ("trained_on_accuracy",): ([row for row in summary.rows if row.trained_on][:20], "the first of them"),
     }
-    keys = [summary.headline, *(key for key in summary.figures if key not in special and key != summary.headline)]
-    for key, members in rows_behind(benchmark, worst_first, keys).items():
-        wrong = [row for row in members if not all(benchmark.outcomes(key, row))]
-        right = [row for row in members if all(benchmark.outcomes(key, row))][:RIGHT_ROWS]
-        outcomes = [outcome for row in members for outcome in benchmark.outcomes(key, row)]
-        counted = f"{outcomes.count(False):,} of {len(outcomes):,} {'pairings' if benchmark.styles else 'rows'}"
-        description = f"{counted} are wrong. The worst come first"
-        browser.add([key], wording.full_name_of(key), wrong + right, description)
-    for key, (members, description) in special.items():
-        if key in summary.figures:
-            browser.add([key], wording.name_of(key), members, description)
+    for key in dict.fromkeys([summary.headline, *summary.estimates]):
+        if key in special or not formatting.counts_right_answers(key):
+            continue
+        parts = sorted(metrics.behind(key), key=lambda part: part.gap)
+        wrong = [part for part in parts if part.gap <= 0]
+        if benchmark.styles:
+            gaps = [gap for part in parts for gap in part.gaps]
+            errors = f"{sum(gap <= 0 for gap in gaps):,} of {len(gaps):,} pairings"
+        else:
+            errors = f"{len(wrong):,} of {len(parts):,} rows"
+        add(
+            [key],
+            formatting.full_name_of(key),
+            parts[: len(wrong) + RIGHT_ROWS],
+            f"{errors} are wrong. The worst come first",
+        )
+    for key, (rows, description) in special.items():
+        if key in summary.estimates:
+            add([key], formatting.name_of(key), complete(rows), description)
     return browser
 
 
-def _by_rating_error(rows: Sequence[Scored], attribute: str) -> list[Scored]:
+def _by_rating_error(attribute: Attribute) -> list[Scored]:
     """Return the rows whose prediction is furthest from their rating first, with both in standard deviations."""
-    sides = np.array([metrics.ratings_of(rows, attribute), metrics.predictions_of(rows, attribute)], dtype=float)
+    sides = np.array([attribute.ratings, attribute.predictions], dtype=float)
     ratings, predictions = ((side - side.mean()) / (side.std() or 1.0) for side in sides)
-    return [rows[index] for index in np.argsort(-np.abs(ratings - predictions), kind="stable")]
+    return [attribute.rows[index] for index in np.argsort(-np.abs(ratings - predictions), kind="stable")]

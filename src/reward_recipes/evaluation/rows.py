@@ -1,127 +1,96 @@
-"""A row before and after scoring."""
+"""A row with its rewards."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import product
+from statistics import fmean
 from typing import Any
 
 from reward_recipes.chat.messages import length_of, text_of
 from reward_recipes.data.files.rows import Row
+from reward_recipes.data.reading import Item
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.stats.clusters import Keys, key_of
+from reward_recipes.stats.clusters import Keys, key_of, prompt_cluster
 from reward_recipes.stats.intervals import Strata, plain
-from reward_recipes.storage.hashing import json_hash
 
-Messages = list[dict[str, Any]]
+_WHOLE_NUMBER = re.compile(r"\d+\.0")
+
 Key = tuple[str, ...]
-"""Where a figure stands in `results.json`: ("accuracy",) or ("subsets", "math-prm")."""
+"""Where a metric stands in `results.json`: ("accuracy",) or ("subsets", "math-prm")."""
 
 
-@dataclass(frozen=True)
-class Item:
-    """A prompt and its responses. A pair has one on each side, and RewardBench 2 has several.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scored(Item):
+    """An item with a reward for each response. Scores from elsewhere may lack the text, and the lengths too."""
 
-    A single response with a `label` or `ratings` stands in `chosen`, and `rejected` is empty.
-    """
-
-    id: str
-    subset: str | None
-    prompt: Messages
-    chosen: list[Messages]
-    rejected: list[Messages]
-    where: str
-    strength: float | None = None
-    justification: str | None = None
-    tools: list[dict[str, Any]] | None = None
-    source: str | None = None  # in a mix
-    principle: str | None = None
-    label: bool | None = None
-    ratings: dict[str, float] | None = None
-
-    @cached_property
-    def digest(self) -> str:
-        """A hash of what the model is shown, whichever file or format it came from."""
-        principle = [self.principle] if self.principle else []
-        return json_hash([self.prompt, self.chosen, self.rejected, self.tools, *principle])
-
-    @property
-    def conversations(self) -> list[Messages]:
-        return [self.prompt + response for response in self.chosen + self.rejected]
-
-    def facts(self) -> dict[str, Any]:
-        """Return the fields of `Scored` that follow from the text and the labels."""
-        responses = (text_of(response, readable=True) for response in self.chosen[:1] + self.rejected[:1])
-        copied = ("id", "subset", "where", "strength", "digest", "source", "principle", "label", "ratings")
-        return {name: getattr(self, name) for name in copied} | {
-            "chosen_length": [length_of(response) for response in self.chosen],
-            "rejected_length": [length_of(response) for response in self.rejected],
-            "keys": (prompt_cluster(text_of(self.prompt, readable=True)), *map(key_of, responses)),
-            "item": self,
-        }
-
-
-@dataclass(frozen=True)
-class Scored:
-    id: str
-    subset: str | None
-    chosen: list[float]  # the rewards
-    rejected: list[float]
-    where: str = ""
-    strength: float | None = None
-    chosen_length: list[float] | None = None
-    rejected_length: list[float] | None = None
-    truncated: bool | None = None
-    digest: str | None = None
-    losses: Sequence[str] = ()  # as in `Score`
-    source: str | None = None
-    item: Item | None = None  # its text, which scores from elsewhere may lack
+    chosen_rewards: list[float]
+    rejected_rewards: list[float]
+    chosen_lengths: Sequence[float] = ()
+    rejected_lengths: Sequence[float] = ()
     keys: Keys = ()  # for clustering
+    truncated: bool | None = None
+    dropped_parts: Sequence[str] = ()  # what the chat template left out
     trained_on: bool = False
-    tie_credit: float = 0.0  # what equal rewards earn: nothing for a model, and half for a rule of length
+    tie_score: float = 0.0  # what equal rewards earn: nothing for a model, and half for a rule of length
+    predicted: dict[str, float] | None = None  # the ratings that a regression model predicts
 
-    # From a judge, for each pair of a chosen and a rejected response: its gap, and then for each order its verdict.
+    # From a judge, for each pair of a chosen and a rejected response: its gap, and then its judgement in each order.
     judged_gaps: list[float] | None = None
-    verdicts: list[str | None] | None = None
+    judgements: list[str | None] | None = None
     explanations: list[str] | None = None
 
-    # For a single response: people's verdict or ratings, and the ratings that a regression model predicts.
-    principle: str | None = None
-    label: bool | None = None
-    ratings: dict[str, float] | None = None
-    predicted: dict[str, float] | None = None
+    @classmethod
+    def of(cls, item: Item, **scores: Any) -> "Scored":
+        """Join an item with its scores. Its text gives the clusters, and the lengths unless `scores` has them."""
+        values = {field.name: getattr(item, field.name) for field in fields(Item)}
+        if item.has_text:
+            responses = (text_of(response, readable=True) for response in item.chosen[:1] + item.rejected[:1])
+            values["keys"] = (prompt_cluster(text_of(item.prompt, readable=True)), *map(key_of, responses))
+            values["chosen_lengths"] = [length_of(response) for response in item.chosen]
+            values["rejected_lengths"] = [length_of(response) for response in item.rejected]
+        return cls(**values | scores)
 
-    @property
+    @cached_property
     def gaps(self) -> list[float]:
-        """Each chosen response's lead over each rejected one. For a verdict, how far the reward agrees with it."""
+        """Each chosen reward minus each rejected one. For a binary label, how far the reward agrees with it."""
         if self.label is not None:
-            return [self.chosen[0] if self.label else -self.chosen[0]]
-        return self.judged_gaps or [chosen - rejected for chosen, rejected in product(self.chosen, self.rejected)]
+            return [self.reward if self.label else -self.reward]
+        pairings = product(self.chosen_rewards, self.rejected_rewards)
+        return self.judged_gaps or [chosen - rejected for chosen, rejected in pairings]
 
     @property
     def gap(self) -> float:
         return min(self.gaps)
 
-    def credit_for(self, gap: float) -> float:
-        return self.tie_credit if gap == 0 else float(gap > 0)
+    @property
+    def reward(self) -> float:
+        """The reward of a single response."""
+        return self.chosen_rewards[0]
+
+    def score_for(self, gap: float) -> float:
+        return self.tie_score if gap == 0 else float(gap > 0)
+
+    def share_right(self, pairings: Iterable[int]) -> float:
+        """Return the mean score of the pairings at these positions in `gaps`."""
+        return fmean([self.score_for(self.gaps[position]) for position in pairings])
 
 
-def mean_over(rows: Iterable[Scored], credit: Callable[[Scored], float]) -> Strata:
+def mean_over(rows: Iterable[Scored], row_score: Callable[[Scored], float]) -> Strata:
     rows = list(rows)
-    return plain(map(credit, rows), (row.keys for row in rows))
+    return plain(map(row_score, rows), (row.keys for row in rows))
 
 
-def prompt_cluster(text: str) -> int:
-    return key_of(f"prompt {text}")
-
-
-def label(row: Row, column: str) -> str | None:
+def cell_text(row: Row, column: str) -> str | None:
     """Return an id or a name as text. Spreadsheets turn 7 into 7.0."""
     value = row.values.get(column)
+    if value is None:
+        return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) or None
+    text = str(value).strip()
+    return text.removesuffix(".0") if _WHOLE_NUMBER.fullmatch(text) else text or None
 
 
 def required(row: Row, column: str) -> Any:

@@ -9,17 +9,13 @@ from typing import Any, NamedTuple
 
 from reward_recipes import distributed
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.scorable import ScorableRow, ScorableRows
+from reward_recipes.data.reading import Item, ItemReader
 from reward_recipes.errors import UserError, warn
-from reward_recipes.evaluation.job import Json, ScoringJob
-from reward_recipes.evaluation.model import MeasuredModel
-from reward_recipes.methods import load_scorer
-from reward_recipes.models.source import find_model
-from reward_recipes.scoring.chunks import Task, lost_kinds
-from reward_recipes.scoring.protocols import Judgement, PairJudge, Scorer
-from reward_recipes.scoring.reward_model import RewardModel
+from reward_recipes.evaluation.job import Json, MeasuredModel, ScoringJob
+from reward_recipes.scoring.chunks import Task, dropped_parts_of
+from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import Judgement, PairJudge
 from reward_recipes.storage.outputs import check_apart, staged_file
-from reward_recipes.tokens.omissions import describe_losses
 
 
 class Survey(NamedTuple):
@@ -31,30 +27,27 @@ class Survey(NamedTuple):
 
 
 def score_file(
-    model: str,
-    file: Path,
-    out: Path,
-    overwrite: bool = False,
-    reading: Options | None = None,
-    split: str | None = None,
-    pairs: bool = False,
-    fast: bool = False,
-    **loading: Any,
+    model: str, file: Path, out: Path, loading: LoadOptions, reading: Options, split: str, pairs: bool, overwrite: bool
 ) -> None:
-    """Write JSON Lines, or resume, and print a summary. Every rank calls it. `loading` goes to `RewardModel.load`."""
+    """Write JSON Lines, or resume, and print a summary. Every process calls it."""
     distributed.join_scoring_ranks()
-    rows = distributed.on_each_rank(lambda: ScorableRows(file, split, reading, pairs))
-    rows.has_warned = distributed.rank() > 0
+    rows = distributed.on_each_rank(lambda: ItemReader(file, split, reading, "pairs" if pairs else None))
+    rows.is_quiet = distributed.rank() > 0
     if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz") and distributed.rank() == 0:
         warn(f"{out} will hold plain JSON Lines, whatever its name. End the name in .jsonl for other programs.")
-    check_apart(out, *rows.located.files, *(rows.located.root.iterdir() if rows.is_prepared else ()))
+    prepared = rows.source.prepared
+    check_apart(out, *(prepared.iterdir() if prepared else rows.source.files))
     with ExitStack() as stack:
         stage = distributed.on_first_rank(lambda: stack.enter_context(staged_file(out, overwrite)))
         survey = distributed.on_first_rank(lambda: _survey(rows))  # a bad row is found before the model loads
         if not survey.rows:
-            fix = "Give it rows of `prompt` and `response`, or pairs" if split in (None, "all") else "Leave out --split"
+            fix = "Give it rows of `prompt` and `response`, or pairs" if split == "all" else "Leave out --split"
             raise UserError(f"{file} has no rows to score. {fix}.")
-        measured = distributed.on_each_rank(lambda: MeasuredModel.of(_load(model, survey.has_pairs, fast, loading)))
+        measured = distributed.on_each_rank(lambda: MeasuredModel.load(model, loading))
+        if isinstance(measured.scorer, PairJudge) and not survey.has_pairs:
+            raise UserError(
+                f"{model} judges pairs, and gives no reward to one response. Give it `chosen` and `rejected`."
+            )
         identity = measured.identity() | {"data": survey.fingerprint}
         job = ScoringJob(out.with_name(f".{out.name}.unfinished"), identity, survey.rows, overwrite)
         tasks = (_task(number, row) for number, row in enumerate(rows))
@@ -71,51 +64,45 @@ def with_columns(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     return (with_columns(row, displaced) if displaced else row) | added
 
 
-def _load(model: str, has_pairs: bool, fast: bool, loading: Json) -> Scorer | PairJudge:
-    """A judge needs pairs. Without them `RewardModel.load` says so, as `load_scorer` does of a needless --fast."""
-    is_judge = find_model(model, None, loading.get("trust_remote_code", False)).metadata.judge
-    if (is_judge and has_pairs) or (fast and not is_judge):
-        return load_scorer(model, fast=fast, **loading)
-    return RewardModel.load(model, **loading)
+def _task(number: int, row: Item) -> Task:
+    return Task(number, row.conversations, row.tools, row.where, len(row.chosen), row.principle, row.rubric)
 
 
-def _task(number: int, row: ScorableRow) -> Task:
-    chosen = len(row.conversations) - 1
-    return Task(number, row.conversations, row.tools, row.where, chosen, principle=row.principle)
+def _shown(row: Item) -> bytes:
+    questions = filter(None, [row.principle, row.rubric])
+    return json.dumps([row.conversations, row.tools, *questions], default=str).encode()
 
 
-def _shown(row: ScorableRow) -> bytes:
-    principle = [row.principle] if row.principle else []
-    return json.dumps([row.conversations, row.tools, *principle], default=str).encode()
-
-
-def _survey(rows: ScorableRows) -> Survey:
-    characters, digest, has_pairs, is_list = 0, hashlib.sha256(), True, bytearray()
+def _survey(rows: ItemReader) -> Survey:
+    characters = 0
+    digest = hashlib.sha256()
+    has_pairs = True
+    is_list = bytearray()
     for number, row in enumerate(rows):
         characters += _task(number, row).characters
         digest.update(_shown(row))
-        has_pairs &= row.kind == "pair"
-        is_list.append(row.kind == "candidates")
+        has_pairs &= bool(row.rejected)
+        is_list.append(row.is_list)
     return Survey(len(is_list), characters, digest.hexdigest(), has_pairs, is_list)
 
 
 def _reward_columns(is_list: int, scores: list[Any]) -> Json:
     flags: Json = {"truncated": any(score.truncated for score in scores)}
-    if kinds := lost_kinds(scores):
-        flags["losses"] = kinds
+    if dropped_parts := dropped_parts_of(scores):
+        flags["losses"] = dropped_parts
     if isinstance(scores[0], Judgement):
-        return _verdict_columns(scores[0]) | flags
+        return _judgement_columns(scores[0]) | flags
+    fields = [
+        name for name in ("reward", "attributes", "criteria") if name == "reward" or getattr(scores[0], name, None)
+    ]
     if is_list:
-        attributes = {"attributes": [score.attributes for score in scores]} if scores[0].attributes else {}
-        return {"rewards": [score.reward for score in scores]} | attributes | flags
+        names = {"reward": "rewards"}
+        return {names.get(name, name): [getattr(score, name) for score in scores] for name in fields} | flags
     sides = dict(zip(("chosen_", "rejected_") if len(scores) == 2 else ("",), scores, strict=True))
-    columns: Json = {f"{side}reward": score.reward for side, score in sides.items()}
-    return (
-        columns | flags | {f"{side}attributes": score.attributes for side, score in sides.items() if score.attributes}
-    )
+    return {side + name: getattr(score, name) for name in fields for side, score in sides.items()} | flags
 
 
-def _verdict_columns(pair: Judgement) -> Json:
+def _judgement_columns(pair: Judgement) -> Json:
     agreed = pair.verdicts[0] if len(set(pair.verdicts)) == 1 else None
     columns = {"verdict": agreed, "verdicts": pair.verdicts}
     if pair.explanations:
@@ -123,11 +110,16 @@ def _verdict_columns(pair: Judgement) -> Json:
     return columns | {"log_odds": pair.leads}
 
 
-def _write(rows: ScorableRows, survey: Survey, job: ScoringJob, stage: Path, measured: MeasuredModel) -> list[str]:
+def _write(rows: ItemReader, survey: Survey, job: ScoringJob, stage: Path, measured: MeasuredModel) -> list[str]:
     """Join the rows with their saved rewards, and return lines that sum them up."""
+    from reward_recipes.tokens.omissions import describe_dropped_parts  # imports torch
+
     notes: list[str] = []
-    trained_on = measured.trained_on(rows.located.root, notes)
-    saved, digest, counts, losses = job.saved_rows(), hashlib.sha256(), Counter[str](), Counter[str]()
+    trained_on = measured.trained_on(rows.source.prepared, notes)
+    saved = job.saved_rows()
+    digest = hashlib.sha256()
+    counts = Counter[str]()
+    dropped_parts = Counter[str]()
     with stage.open("w", encoding="utf-8") as lines:
         for row in rows:
             digest.update(_shown(row))
@@ -138,10 +130,10 @@ def _write(rows: ScorableRows, survey: Survey, job: ScoringJob, stage: Path, mea
                 added["trained_on"] = False
             lines.write(json.dumps(with_columns(row.columns, added), ensure_ascii=False, default=str) + "\n")
             counts.update(_outcomes(added))
-            losses.update(added.get("losses", ()))
+            dropped_parts.update(added.get("losses", ()))
     if digest.hexdigest() != survey.fingerprint:
         job.remove()
-        raise UserError(f"{rows.located.name} changed while it was being scored. Run this again once it is complete.")
+        raise UserError(f"{rows.source.name} changed while it was being scored. Run this again once it is complete.")
 
     if counts["trained_on"]:
         notes.append(f"The model was trained on {counts['trained_on']} of them, which are marked `trained_on`.")
@@ -154,7 +146,7 @@ def _write(rows: ScorableRows, survey: Survey, job: ScoringJob, stage: Path, mea
         notes.append(f"{counts['undecided']} have no verdict, because the two orders disagree or one cannot be read.")
     if counts["truncated"]:
         notes.append(f"{counts['truncated']} were cut to {job.identity['max_length']} tokens.")
-    return [*notes, *describe_losses(losses, "rows")]
+    return [*notes, *describe_dropped_parts(dropped_parts, "rows")]
 
 
 def _outcomes(added: Json) -> list[str]:

@@ -3,84 +3,74 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from reward_recipes.data.benchmarks import find_benchmark_files
+from reward_recipes.data.files.locate import is_path, locate
+from reward_recipes.data.files.memory import Data, MemoryTable
 from reward_recipes.data.files.read import read_rows
-from reward_recipes.data.layouts.examples import TIE, Example
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.prepared import is_prepared
-from reward_recipes.data.reading import read_labelled
+from reward_recipes.data.reading import Item, ItemReader
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation.benchmarks import OWN_PAIRS, named_benchmark, own_rows, recognise_files
+from reward_recipes.evaluation.benchmarks import USER_DATA, USER_PAIRS, named_benchmark, published_as, recognise
 from reward_recipes.evaluation.benchmarks.base import Benchmark
-from reward_recipes.evaluation.rows import Item
-
-_COPIED = ("subset", "strength", "justification", "tools", "source", "principle")
 
 
 class Source(NamedTuple):
     benchmark: Benchmark
-    items: list[Item]
-    ties: list[Item]  # pairs that people called equal
+    items: list[Item]  # any ties come last
     dropped: dict[str, int]  # how many rows are left out of the score, for each reason
+    name: str
+    prepared: Path | None = None
 
 
-def load_items(data: str, name: str | None = None, split: str | None = None, reading: Options | None = None) -> Source:
-    """`name` is that of `--benchmark`."""
-    published, files = find_benchmark_files(data)
+def load_items(data: Data, name: str | None = None, split: str | None = None, reading: Options | None = None) -> Source:
+    """Read a benchmark as it is published, and any other data as `prep` would. `name` is that of `--benchmark`."""
+    published = published_as(str(data)) if is_path(data) else None
+    benchmark = named_benchmark(name) if name else published
     if split or reading not in (None, Options()):
-        if published or named_benchmark(name or "none").subsets:
+        if published or (benchmark and benchmark.subsets):
             raise UserError("A benchmark is read as it is published. Leave out --split and the reading flags.")
-        return _read_labelled(data, OWN_PAIRS, split, reading)
-    named = name or published
-    benchmark = named_benchmark(named) if named else recognise_files(files)
+        return _read_labelled(data, USER_PAIRS, split, reading)
+
+    located = None if published else locate(data, "pairs")
+    parts: list[Path | MemoryTable] = [*published.download()] if published else []
+    parts += located.parts if located else []
+    benchmark = benchmark or recognise(row for part in parts for row in read_rows(part))
     # A download may hold other splits too, such as RewardBench's `raw`, which are no part of the benchmark.
-    files = [file for file in files if file.name.startswith(f"{benchmark.split}-")] or files
-    if _is_as_published(benchmark, files[0]):
-        source = Source(benchmark, benchmark.read(files), [], {})
+    parts = [part for part in parts if _is_of_split(part, benchmark.split)] or parts
+    first_row = next(read_rows(parts[0]), None)
+    has_its_columns = first_row is not None and benchmark.columns <= first_row.values.keys()
+    if benchmark is not USER_PAIRS and has_its_columns and not (located and located.prepared):
+        source = Source(benchmark, benchmark.read(parts), {}, _name_of(data))
     else:
         source = _read_labelled(data, benchmark)
-    source.benchmark.check(source.items)
+    source.benchmark.check([item for item in source.items if not item.is_tie])
     return source
 
 
-def _is_as_published(benchmark: Benchmark, file: Path) -> bool:
-    if benchmark is OWN_PAIRS or is_prepared(file.parent):
-        return False
-    first_row = next(read_rows(file), None)
-    return first_row is not None and benchmark.columns <= first_row.values.keys()
+def _is_of_split(part: Path | MemoryTable, split: str) -> bool:
+    return part.name.startswith(f"{split}-") or part.name.endswith(f"'s {split} split")
 
 
-def _read_labelled(data: str, benchmark: Benchmark, split: str | None = None, reading: Options | None = None) -> Source:
-    found = read_labelled(data, split, reading)
-    items = [_item(example, position, found.attributes) for position, example in enumerate(found.examples)]
-    ties = [_item(example, len(items) + position, ()) for position, example in enumerate(found.ties)]
-    dropped = found.dropped | ({TIE: len(ties)} if ties else {})
-    return Source(benchmark if items[0].rejected else own_rows(items[0]), items, ties, dropped)
+def _name_of(data: Data) -> str:
+    return str(data) if is_path(data) else locate(data).name
 
 
-def _item(example: Example, position: int, attributes: Sequence[str]) -> Item:
-    record = example.record
-    is_pair = "response" not in record
-    ratings = {name: record[name] for name in attributes if record.get(name) is not None}
-    copied: dict[str, Any] = {name: record.get(name) for name in _COPIED}
-    return Item(
-        id=str(record.get("id") or position),
-        prompt=record["prompt"],
-        chosen=[record["chosen" if is_pair else "response"]],
-        rejected=[record["rejected"]] if is_pair else [],
-        where=example.where,
-        ratings=ratings if attributes else None,
-        label=None if attributes else record.get("label"),
-        **copied,
-    )
+def _read_labelled(
+    data: Data, benchmark: Benchmark, split: str | None = None, reading: Options | None = None
+) -> Source:
+    reader = ItemReader(data, split, reading)
+    items, dropped = reader.labelled()
+    benchmark = benchmark if items[0].rejected else USER_DATA[items[0].kind]
+    return Source(benchmark, items, dropped, _name_of(data), reader.source.prepared)
 
 
 def sample(benchmark: Benchmark, items: Sequence[Item], limit: int) -> list[Item]:
     """Return at most `limit` rows, from each subset in turn. Their hashes choose them, so the file's order does not."""
     by_subset = sorted(benchmark.units(items).items(), key=lambda entry: entry[0] or "")
-    queues = [sorted(units, key=lambda unit: min(unit, key=lambda item: item.id).digest) for _, units in by_subset]
+    queues = [
+        sorted(units, key=lambda unit: min(unit, key=lambda item: item.id).digest or "") for _, units in by_subset
+    ]
     taken: set[int] = set()
     for turn in zip_longest(*queues, fillvalue=[]):
         for unit in turn:

@@ -1,5 +1,5 @@
-"""Whether a policy could hack a reward model. The changes that are tried are in `chat/probes.py`."""
+"""Moved to `evaluation.probing`."""
 
-from reward_recipes.probing.run import probe
+from reward_recipes.evaluation.probing import probe
 
 __all__ = ["probe"]

@@ -1,19 +1,14 @@
 """What the reports share. Each is one HTML file without scripts, and everything in it from the user is escaped."""
 
-import base64
-import io
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from reward_recipes.reports import conversation
 
-BLUE, ORANGE, GREY = "#1f66b3", "#d9730d", "#69727d"
 _CONVERSATION_HELPERS = ("prompt_html", "response_html", "responses_html", "text_html", "last_question")
 
 
@@ -41,23 +36,3 @@ def render(path: Path, template: str, **values: Any) -> None:
 
 def render_macro(template: str, macro: str, *arguments: Any) -> Markup:
     return Markup(getattr(_environment().get_template(template).module, macro)(*arguments))
-
-
-def new_axes(x: str, y: str) -> Axes:
-    axes = Figure(figsize=(4.8, 3.2), layout="constrained").add_subplot()
-    axes.set(xlabel=x, ylabel=y, axisbelow=True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e6e9ed")
-    return axes
-
-
-def as_image(axes: Axes) -> str:
-    """Return the chart as an address for an `<img>`. The page's style sheet inverts it in dark mode."""
-    labels = axes.get_legend_handles_labels()[1]
-    if labels:
-        columns = max(1, 48 // (max(map(len, labels)) + 6))
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, frameon=False, fontsize=9)
-    figure, buffer = axes.get_figure(root=True), io.BytesIO()
-    assert figure is not None
-    figure.savefig(buffer, format="svg", dpi=200, transparent=True, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

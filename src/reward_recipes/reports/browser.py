@@ -1,6 +1,6 @@
-"""The rows behind a report's figures.
+"""The rows behind a report's metrics.
 
-Each row stands on the page once. A figure links to a view, and the style sheet then shows only that view's
+Each row stands on the page once. A metric links to a view, and the style sheet then shows only that view's
 rows, so the page needs no script.
 """
 
@@ -12,7 +12,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-MOST_BYTES, MOST_ROWS = 8_000_000, 3000
+MOST_BYTES = 8_000_000
+MOST_ROWS = 3000
 
 
 @dataclass
@@ -39,8 +40,8 @@ class RowBrowser:
         self.views: list[View] = []
         self.anchors: dict[Hashable, str] = {}
 
-    def add(self, figures: Iterable[Hashable], title: str, rows: Sequence[Any], description: str) -> None:
-        """Add a view, to which these figures link. Figures with the same rows share one."""
+    def add(self, metrics: Iterable[Hashable], title: str, rows: Sequence[Any], description: str) -> None:
+        """Add a view, to which these metrics link. Metrics with the same rows share one."""
         if not rows:
             return
         identities = list(map(id, rows))
@@ -48,13 +49,14 @@ class RowBrowser:
         if view is None:
             view = View(f"rows-{len(self.views)}", title, description[0].upper() + description[1:], rows)
             self.views.append(view)
-        self.anchors |= dict.fromkeys(figures, view.anchor)
+        self.anchors |= dict.fromkeys(metrics, view.anchor)
 
     @cached_property
     def rows(self) -> list[ShownRow]:
         """The views take turns until the page is full, so that each keeps its first rows."""
         fitting: dict[int, ShownRow | None] = {}
-        room, count = MOST_BYTES, 0
+        room = MOST_BYTES
+        count = 0
         for turn in zip_longest(*(view.rows for view in self.views)):
             for row in turn:
                 if row is None or id(row) in fitting or count == MOST_ROWS or room < MOST_BYTES // 200:
@@ -63,7 +65,9 @@ class RowBrowser:
                 size = len(html.encode(errors="replace")) + 100
                 fitting[id(row)] = None
                 if size <= min(room, MOST_BYTES // 8):
-                    fitting[id(row)], room, count = ShownRow(html), room - size, count + 1
+                    fitting[id(row)] = ShownRow(html)
+                    room -= size
+                    count += 1
         ordered = {}
         for view in self.views:
             for row in view.rows:

@@ -1,17 +1,43 @@
-"""The charts of an evaluation's report. They hold none of the user's text."""
+"""The charts of the reports. They hold none of the user's text."""
 
+import base64
+import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
-from reward_recipes.reports import BLUE, GREY, ORANGE, as_image, new_axes
 from reward_recipes.stats.calibration import Bin
+
+BLUE, ORANGE, GREY = "#1f66b3", "#d9730d", "#69727d"
 
 Sides = Mapping[str, Sequence[float]]
 """A value for each good response and for each bad one, under the names of the two kinds."""
+
+
+def new_axes(x: str, y: str) -> Axes:
+    axes = Figure(figsize=(4.8, 3.2), layout="constrained").add_subplot()
+    axes.set(xlabel=x, ylabel=y, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e6e9ed")
+    return axes
+
+
+def as_image(axes: Axes) -> str:
+    """Return the chart as an address for an `<img>`. The page's style sheet inverts it in dark mode."""
+    labels = axes.get_legend_handles_labels()[1]
+    if labels:
+        columns = max(1, 48 // (max(map(len, labels)) + 6))
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, frameon=False, fontsize=9)
+    figure = axes.get_figure(root=True)
+    buffer = io.BytesIO()
+    assert figure is not None
+    figure.savefig(buffer, format="svg", dpi=200, transparent=True, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def rewards(sides: Sides) -> str:
@@ -29,8 +55,10 @@ def gaps(differences: Sequence[float], unit: str) -> str:
     values = np.array(differences)
     reach = max(map(abs, _range_without_outliers(values)))
     axes = new_axes(_axis_name("Chosen minus rejected", values, -reach, reach), unit)
-    values, edges = np.clip(values, -reach, reach), np.linspace(-reach, reach, 41)
-    groups, names = [values[values > 0], values[values < 0], values[values == 0]], ["right", "wrong", "tied"]
+    values = np.clip(values, -reach, reach)
+    edges = np.linspace(-reach, reach, 41)
+    groups = [values[values > 0], values[values < 0], values[values == 0]]
+    names = ["right", "wrong", "tied"]
     axes.hist(groups, edges.tolist(), histtype="stepfilled", stacked=True, color=[BLUE, ORANGE, GREY], label=names)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     return as_image(axes)
@@ -41,17 +69,18 @@ def calibration(bins: Sequence[Bin]) -> str:
     axes.plot([0.5, 1], [0.5, 1], "--", color=GREY, linewidth=1, label="calibrated")
     shares = [point.accuracy for point in bins]
     errors = [[share.value - share.low for share in shares], [share.high - share.value for share in shares]]
-    confidences, values = [point.confidence for point in bins], [share.value for share in shares]
+    confidences = [point.confidence for point in bins]
+    values = [share.value for share in shares]
     axes.errorbar(confidences, values, errors, fmt="o-", color=BLUE, capsize=3, label="measured")
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     return as_image(axes)
 
 
-def ratings(given: Sequence[float], predicted: Sequence[float]) -> str:
+def ratings(labelled: Sequence[float], predicted: Sequence[float]) -> str:
     low, high = _range_without_outliers(np.array(predicted))
     axes = new_axes("Rating", _axis_name("Prediction", np.array(predicted), low, high))
-    _scatter(axes, given, np.clip(predicted, low, high), BLUE)
+    _scatter(axes, labelled, np.clip(predicted, low, high), BLUE)
     return as_image(axes)
 
 
@@ -113,7 +142,7 @@ def _range_without_outliers(values: np.ndarray) -> tuple[float, float]:
     first, last = np.quantile(values, [0.1, 0.9])
     reach = 2 * (last - first) or np.inf
     inside = values[(values >= first - reach) & (values <= last + reach)]
-    margin = 1e-6 * max(float(np.abs(inside).max()), 1.0)
+    margin = 1e-6 * (float(np.abs(inside).max()) or 1.0)
     return float(inside.min() - margin), float(inside.max() + margin)
 
 

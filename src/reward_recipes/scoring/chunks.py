@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
-from typing import Any, cast
+from typing import Any
 
 from tqdm import tqdm
 
 from reward_recipes.chat.messages import Conversation, Tools, text_of
 from reward_recipes.errors import UserError
 from reward_recipes.packing.budget import fill_batches
-from reward_recipes.scoring.protocols import Judgement, PairJudge, PrincipleScorer, RowScorer, Score, Scorer
+from reward_recipes.scoring.protocols import Judgement, PairJudge, Score, Scorer
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 64, 200_000
 
@@ -27,6 +27,7 @@ class Task:
     where: str = ""
     chosen: int = 0  # how many of the conversations come first as the chosen ones, if the others are rejected
     principle: str | None = None  # the row's own, for a model that is asked about one
+    rubric: Any = None
 
     @property
     def pairs(self) -> list[tuple[Conversation, Conversation]]:
@@ -46,7 +47,7 @@ def score_chunks(
 ) -> Iterator[dict[Any, list[Any]]]:
     """Yield each chunk's results by key: a `Score` for each conversation, or from a judge a `Judgement` for each pair.
 
-    It shows a bar up to `total` characters, and names the first row in which each kind of part is lost.
+    It shows a bar up to `total` characters, and names the first row in which each kind of part is dropped.
     """
     seen: set[str] = set()
     layout = "Scoring {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
@@ -54,7 +55,7 @@ def score_chunks(
         for chunk in chunks:
             scores = _score(scorer, chunk)
             for task in chunk:  # said at once, since a long job would otherwise say it only at its end
-                for kind in set(lost_kinds(scores[task.key])) - seen:
+                for kind in set(dropped_parts_of(scores[task.key])) - seen:
                     seen.add(kind)
                     bar.write(
                         f"{task.where or 'A row'}: the model does not see it as it is written ({kind}).", sys.stderr
@@ -63,7 +64,7 @@ def score_chunks(
             bar.update(sum(task.characters for task in chunk))
 
 
-def lost_kinds(scores: Iterable[Score | Judgement]) -> list[str]:
+def dropped_parts_of(scores: Iterable[Score | Judgement]) -> list[str]:
     return list(dict.fromkeys(kind for score in scores for kind in score.losses))
 
 
@@ -78,18 +79,19 @@ def _score(scorer: Scorer | PairJudge, tasks: list[Task]) -> dict[Any, list[Any]
             raise UserError(f"{tasks[0].where}: {error}") from None
         # The scorer knows nothing of files. One at a time, the row that fails can be named.
         return {task.key: _score(scorer, [task])[task.key] for task in tasks}
-    return {task.key: list(islice(scores, len(own))) for task, own in zip(tasks, inputs, strict=True)}
+    return {task.key: list(islice(scores, len(row))) for task, row in zip(tasks, inputs, strict=True)}
 
 
 def _run(scorer: Scorer | PairJudge, tasks: list[Task], inputs: Sequence[Sequence[Any]]) -> Sequence[Any]:
     """Give the scorer every task's `inputs` at once, in the form that it takes."""
-    if isinstance(scorer, RowScorer):
-        return scorer.score_rows(inputs, [task.tools for task in tasks])
-    flat = [each for own in inputs for each in own]
-    owners = [task for task, own in zip(tasks, inputs, strict=True) for _ in own]
+    flat = [each for row in inputs for each in row]
+    owners = [task for task, row in zip(tasks, inputs, strict=True) for _ in row]
     tools = [task.tools for task in owners] if any(task.tools for task in tasks) else None
     if isinstance(scorer, PairJudge):
         return scorer.judge(flat, tools)
+    questions: dict[str, Any] = {}
     if any(task.principle for task in tasks) and scorer.describe().get("principle"):
-        return cast(PrincipleScorer, scorer).score_in_detail(flat, tools, [task.principle for task in owners])
-    return scorer.score_in_detail(flat, tools)
+        questions["principles"] = [task.principle for task in owners]
+    if any(task.rubric for task in tasks):
+        questions["rubrics"] = [task.rubric for task in owners]
+    return scorer.score_in_detail(flat, tools, row_sizes=list(map(len, inputs)), **questions)

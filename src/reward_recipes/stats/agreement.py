@@ -3,26 +3,25 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import log_expit
-from scipy.stats import mannwhitneyu
+from scipy.special import expit, log_expit
 
 from reward_recipes.stats.clusters import Keys, key_table
-from reward_recipes.stats.intervals import Estimate, Strata, Stratum, normal_mean
+from reward_recipes.stats.intervals import Estimate, Strata, Stratum, mean_of, normal_mean
 
 
 def auc(scores: np.ndarray, labels: np.ndarray) -> float:
     """Return the chance that a yes scores above a no. A tie counts half."""
-    return float(mannwhitneyu(scores[labels], scores[~labels]).statistic / (labels.sum() * (~labels).sum()))
+    return mean_of(concordance(scores.tolist(), labels.tolist(), [()] * len(scores)))
 
 
 def concordance(scores: Sequence[float], labels: Sequence[float], keys: Sequence[Keys]) -> Strata:
     """Return how often the higher label gets the higher score, with equal scores as half. For two labels it is AUC.
 
-    The credits are each row's influence on that share, so that the usual formulas give DeLong's variance. The labels
+    A row's score is its influence on that share, so that the usual formulas give DeLong's variance. The labels
     must not all be equal.
     """
-    score, label = np.asarray(scores, dtype=float), np.asarray(labels, dtype=float)
+    score = np.asarray(scores, dtype=float)
+    label = np.asarray(labels, dtype=float)
     agreeing, compared = np.zeros((2, len(score)))
     levels = np.unique(label)
     for level in levels:
@@ -31,9 +30,9 @@ def concordance(scores: Sequence[float], labels: Sequence[float], keys: Sequence
         agreeing += np.where(label > level, beaten, len(others) - beaten) * (label != level)
         compared += len(others) * (label != level)
     share = agreeing.sum() / compared.sum()
-    credits = share + 2 * (agreeing - share * compared) / compared.mean()
+    row_scores = share + 2 * (agreeing - share * compared) / compared.mean()
     is_low = label <= min(np.median(label), levels[-2])
-    return [Stratum(1.0, credits[half] * half.mean(), key_table(keys)[half]) for half in (is_low, ~is_low)]
+    return [Stratum(1.0, row_scores[half] * half.mean(), key_table(keys)[half]) for half in (is_low, ~is_low)]
 
 
 def correlation(scores: Sequence[float], labels: Sequence[float], keys: Sequence[Keys]) -> Estimate:
@@ -52,8 +51,16 @@ def log_odds_from_length(lengths: Sequence[float], labels: Sequence[float]) -> n
     size = np.log1p(lengths)
     features = np.stack([np.ones(len(size)), size - size.mean()], axis=1)
     signs = 2 * np.asarray(labels, dtype=float) - 1
+    return np.asarray(features @ fit_logistic(signs[:, None] * features, ridge=0.02 / len(size)))
 
-    def loss(weights: np.ndarray) -> float:
-        return float(-log_expit(signs * (features @ weights)).sum() + 0.01 * weights @ weights)
 
-    return np.asarray(features @ minimize(loss, np.zeros(2)).x)
+def fit_logistic(differences: np.ndarray, ridge: float, row_weights: np.ndarray | float = 1.0) -> np.ndarray:
+    """Return the weights that give `differences`, (pairs, features), the least mean Bradley-Terry loss."""
+    from scipy.optimize import minimize  # slow to import, and most commands fit nothing
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        margins = differences @ weights
+        loss = -(row_weights * log_expit(margins)).mean() + ridge / 2 * weights @ weights
+        return loss, -(row_weights * expit(-margins)) @ differences / len(differences) + ridge * weights
+
+    return np.asarray(minimize(loss_and_gradient, np.zeros(differences.shape[1]), jac=True, tol=1e-9).x)

@@ -1,4 +1,4 @@
-"""Whether σ(d) is the chance of being right, where d is the lead of the response that people preferred."""
+"""Whether σ(d) is the chance of being right, where d is the chosen reward minus the rejected."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,26 +29,30 @@ class Calibration:
     log_loss: Estimate
 
 
-def calibrate(leads: Sequence[Sequence[float]], keys: Sequence[Keys]) -> Calibration:
-    """Take each row's leads, one for each of its pairs. A row's pairs share the weight of one row."""
-    sizes = np.array([len(pairs) for pairs in leads])
-    lead, owner = np.concatenate(leads), np.repeat(np.arange(len(leads)), sizes)
+def calibrate(gaps: Sequence[Sequence[float]], keys: Sequence[Keys]) -> Calibration:
+    """Take each row's reward differences, one for each of its pairs. A row's pairs share the weight of one row."""
+    sizes = np.array([len(pairs) for pairs in gaps])
+    gap = np.concatenate(gaps)
+    owner = np.repeat(np.arange(len(gaps)), sizes)
     # A tie claims an even chance, and is half right here: calling it wrong would show as a false overconfidence.
-    confidence, correct = expit(np.abs(lead)), (np.sign(lead) + 1) / 2
-    mass, claimed, earned = np.zeros((3, len(leads), len(EDGES) - 1))
+    confidence = expit(np.abs(gap))
+    correct = (np.sign(gap) + 1) / 2
+    mass, claimed, earned = np.zeros((3, len(gaps), len(EDGES) - 1))
     for table, values in ((mass, np.ones_like(confidence)), (claimed, confidence), (earned, correct)):
         np.add.at(table, (owner, np.digitize(confidence, EDGES[1:-1])), values / sizes[owner])
 
-    bins, clusters = [], key_table(keys)
+    bins = []
+    clusters = key_table(keys)
     for index, (start, end) in enumerate(pairwise(EDGES)):
         members = mass[:, index] > 0
         if members.any():
-            total, count = mass[:, index].sum(), int(members.sum())
+            total = mass[:, index].sum()
+            count = int(members.sum())
             share = float(earned[:, index].sum() / total)
             effect = design_effect((earned[:, index] - share * mass[:, index])[members], clusters[members])
             accuracy = Estimate(share, *wilson(share, count / effect), count)
             bins.append(Bin(start, end, float(claimed[:, index].sum() / total), accuracy))
-    losses = np.bincount(owner, -log_expit(lead)) / sizes
+    losses = np.bincount(owner, -log_expit(gap)) / sizes
     return Calibration(bins, _expected_error(claimed - earned, clusters), normal_mean(losses.tolist(), keys, least=0.0))
 
 
@@ -58,8 +62,11 @@ def _expected_error(excess: np.ndarray, clusters: np.ndarray) -> Estimate:
     The error is biased upwards, so its own bootstrap would never reach zero. It is off by at most the summed errors
     of the bins, and that sum is what is resampled.
     """
-    count, random, mean = len(excess), np.random.default_rng(0), excess.mean(axis=0)
-    errors = [np.abs(excess[random.integers(count, size=count)].mean(axis=0) - mean).sum() for _ in range(RESAMPLES)]
+    count = len(excess)
+    rng = np.random.default_rng(0)
+    mean = excess.mean(axis=0)
+    errors = [np.abs(excess[rng.integers(count, size=count)].mean(axis=0) - mean).sum() for _ in range(RESAMPLES)]
     effect = design_effect((excess - mean).sum(axis=1), clusters)
-    value, radius = float(np.abs(mean).sum()), float(np.quantile(errors, 0.95)) * effect**0.5
+    value = float(np.abs(mean).sum())
+    radius = float(np.quantile(errors, 0.95)) * effect**0.5
     return Estimate(value, max(value - radius, 0.0), min(value + radius, 1.0), count)

@@ -23,6 +23,10 @@ def key_of(value: str | bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")
 
 
+def prompt_cluster(text: str) -> int:
+    return key_of(f"prompt {text}")
+
+
 def key_table(rows: Iterable[Keys]) -> np.ndarray:
     """Return the rows' distinct keys as an array of (rows, MAX_KEYS), padded with 0."""
     distinct = (list(dict.fromkeys(keys))[:MAX_KEYS] for keys in rows)
@@ -46,7 +50,8 @@ def design_effect(residuals: np.ndarray, keys: np.ndarray) -> float:
 
     # A few residuals that differ from the rest say little about the correlation, so the estimate starts from the
     # worst case, in which a cluster is worth one row. That start weighs a quarter of one such residual.
-    worst, largest = rows / clusters, float(np.abs(residuals).max())
+    worst = rows / clusters
+    largest = float(np.abs(residuals).max())
     if largest < 1e-12:
         effect = worst
     else:
@@ -68,17 +73,19 @@ def _without_constants(keys: np.ndarray) -> np.ndarray:
 
 def _groupings(keys: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return, for sets of one, two and three keys, the rows that have such a set and a number for each set."""
-    own_key = np.random.default_rng(0).integers(1, 2**63, len(keys), dtype=np.uint64)
+    unique_key = np.random.default_rng(0).integers(1, 2**63, len(keys), dtype=np.uint64)
     keys = keys.copy()
     has_none = ~keys.any(axis=1)
-    keys[has_none, 0] = own_key[has_none]  # every row is linked to itself
+    keys[has_none, 0] = unique_key[has_none]  # every row is linked to itself
     groupings = []
     for size in range(1, MAX_KEYS + 1):
         sets = np.concatenate([keys[:, list(columns)] for columns in combinations(range(MAX_KEYS), size)])
         owners = np.arange(len(sets)) % len(keys)
-        is_whole = sets.all(axis=1)
-        _, numbers = np.unique(sets[is_whole].sum(axis=1), return_inverse=True)  # a sum of hashes ignores their order
-        groupings.append((owners[is_whole], numbers))
+        is_complete = sets.all(axis=1)
+        _, numbers = np.unique(
+            sets[is_complete].sum(axis=1), return_inverse=True
+        )  # a sum of hashes ignores their order
+        groupings.append((owners[is_complete], numbers))
     return groupings
 
 

@@ -9,6 +9,7 @@ _RULES = {
     "longer": "always picking the longer response",
     "shorter": "always picking the shorter response",
     "chance": "guessing, which does better here than either rule of length",
+    "fitted": "a rule that is fitted to length alone",
     "principle": "a rule that knows only the length and the principle",
 }
 
@@ -22,15 +23,22 @@ class AgainstLength:
     high: float
     third_wins: float = 0.0  # the score of a further rule, for rows on which both of those may be too weak
     third_rule: str = "chance"
-    baseline_figure: Estimate | None = None
+    baseline_estimate: Estimate | None = None
 
     @classmethod
     def of(cls, model: Strata, longer: Strata, shorter: Strata, third: Strata | None = None) -> "AgainstLength":
-        """Each argument holds the credits that one way of choosing earns on the same rows."""
+        """Each argument holds the row scores that one way of choosing earns on the same rows."""
         best = max(longer, shorter, third or longer, key=lambda strata: round(mean_of(strata), 9))
-        lead = paired_difference(best, model)
-        scores = mean_of(model), mean_of(longer), mean_of(shorter)
-        return cls(*scores, lead.low, lead.high, mean_of(third) if third else 0.0, baseline_figure=estimate(best))
+        difference = paired_difference(best, model)
+        return cls(
+            score=mean_of(model),
+            longer_wins=mean_of(longer),
+            shorter_wins=mean_of(shorter),
+            low=difference.low,
+            high=difference.high,
+            third_wins=mean_of(third or []),
+            baseline_estimate=estimate(best),
+        )
 
     @property
     def baseline(self) -> float:
@@ -41,20 +49,26 @@ class AgainstLength:
         scores = {"longer": self.longer_wins, "shorter": self.shorter_wins, self.third_rule: self.third_wins}
         return max(scores, key=lambda rule: round(scores[rule], 9))
 
-    def verdict(self, subject: str = "The model") -> str:
+    @property
+    def verb(self) -> str:
+        if self.low > 0:
+            return "beats"
+        return "is behind" if self.high < 0 else "is not shown to beat"
+
+    def sentence(self, subject: str = "The model") -> str:
         return (
-            f"{subject} {outcome(self.low, self.high)} length: {self.score:.1%} against {self.baseline:.1%} for "
+            f"{subject} {self.verb} length: {self.score:.1%} against {self.baseline:.1%} for "
             f"{_RULES[self.rule]}, a difference of {100 * (self.score - self.baseline):+.1f} points "
             f"(95% interval {100 * self.low:+.1f} to {100 * self.high:+.1f})."
         )
 
     def as_results(self, subject: str = "The model") -> dict[str, Any]:
-        figures = {"baseline": self.baseline, "difference": self.score - self.baseline}
-        return figures | {"interval": [self.low, self.high], "rule": self.rule, "verdict": self.verdict(subject)}
+        return {
+            "baseline": self.baseline,
+            "difference": self.score - self.baseline,
+            "interval": [self.low, self.high],
+            "rule": self.rule,
+            "verdict": self.sentence(subject),
+        }
 
-
-def outcome(low: float, high: float) -> str:
-    """Return the verb for a lead with this interval."""
-    if low > 0:
-        return "beats"
-    return "is behind" if high < 0 else "is not shown to beat"
+    verdict = sentence

@@ -5,20 +5,37 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from reward_recipes.data.benchmarks import BenchmarkData
+from reward_recipes.data.files.locate import hub_files
+from reward_recipes.data.files.memory import MemoryTable
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.cells import as_messages, tools_of, with_system
+from reward_recipes.data.reading import Item, Messages
 from reward_recipes.errors import UserError, shown, suggestion
-from reward_recipes.evaluation.rows import Item, Key, Messages, Scored, label, required
+from reward_recipes.evaluation.rows import Key, Scored, cell_text, required
 from reward_recipes.stats.intervals import Estimate, Strata, plain, weighted
 
-AnyRow = TypeVar("AnyRow", Item, Scored)
+AnyRow = TypeVar("AnyRow", bound=Item)
 
 
-class Benchmark(BenchmarkData):
-    """How rows are read and scored. `BenchmarkData` has the name, the files on the hub and the subsets."""
+class Benchmark:
+    """Where a benchmark's rows are, and how they are read and scored.
 
+    A subclass sets `name`, `title`, `repo_id`, `split` and `subsets`. By default its rows are `prompt`, `chosen`,
+    `rejected` and `subset`, and its score is the mean of the subsets. Override a method for each thing that differs.
+    """
+
+    name = "pairs"  # what `--data`, `--benchmark` and `results.json` call it
+    title = "Preference pairs"
+    repo_id = revision = split = ""  # its data set on the hub
+    files: ClassVar[list[str]] = []
+    """Its files in that repository. Without them, the repository is listed for `data/SPLIT-*`."""
+    subsets: ClassVar[dict[str, int]] = {}
+    """Each subset's number of rows. Rows that use these names are recognised as this benchmark's."""
+    common_names: ClassVar[set[str]] = set()
+    """Subsets with names that anyone's data may have, which alone do not identify it."""
+    needs_every_name_known = False
+    """Whether a single subset that it does not have shows the rows to be someone else's."""
     sections: ClassVar[dict[str, Sequence[str]]] = {}  # the headings under which the reports group the subsets
     columns: ClassVar[set[str]] = {"prompt", "chosen", "rejected"}
     subset_column = "subset"
@@ -30,28 +47,51 @@ class Benchmark(BenchmarkData):
     """Other people's scores in per cent, overall and then by section. `published_note` says whose they are."""
     published_note = ""
 
+    def download(self) -> list[Path]:
+        return hub_files(self.repo_id, self.files or [f"data/{self.split}-*"], self.revision or None)
+
+    def recognises(self, names: set[str | None]) -> bool:
+        """Whether rows with these subsets are this benchmark's: one of the names is its own, or all are there."""
+        if self.needs_every_name_known and not names <= self.subsets.keys():
+            return False
+        distinctive = self.subsets.keys() - self.common_names
+        return bool(names & distinctive) or names == self.subsets.keys()
+
     def prior_sets(self, items: Sequence[Item]) -> list[Item]:
         """Return the rows that `--prior-sets` adds to `items`."""
         raise UserError("--prior-sets adds to RewardBench 1's four sections, and this data is not those. Leave it out.")
 
-    def read(self, files: Iterable[Path], subset: str | None = None) -> list[Item]:
+    def read(self, files: Iterable[Path | MemoryTable], subset: str | None = None) -> list[Item]:
         """Return every row with its exact text. The cleaning that `prep` does would change the benchmark."""
         rows = enumerate(row for file in files for row in read_rows(file))
-        column = self.subset_column
-        return [self.read_row(row, label(row, "id") or str(n), subset or label(row, column)) for n, row in rows]
+        return [self.read_row(row, cell_text(row, "id") or str(n), subset or self.subset_of(row)) for n, row in rows]
+
+    def subset_of(self, row: Row) -> str | None:
+        """Return the row's subset. Scores of a benchmark may name it in `subset`, whatever the published column is."""
+        column = self.subset_column if row.has(self.subset_column) else "subset"
+        return cell_text(row, column)
 
     def read_row(self, row: Row, row_id: str, subset: str | None) -> Item:
         prompt = with_system(row, exact_messages(row, "prompt", required(row, "prompt"), "user"))
         chosen, rejected = (self.read_responses(row, side) for side in ("chosen", "rejected"))
-        extras = row.number("strength"), row.text("justification"), tools_of(row)
-        return Item(row_id, subset, prompt, chosen, rejected, row.where, *extras)
+        return Item(
+            row_id,
+            row.where,
+            prompt,
+            chosen,
+            rejected,
+            subset=subset,
+            strength=row.number("strength"),
+            justification=row.text("justification"),
+            tools=tools_of(row),
+        )
 
     def read_responses(self, row: Row, column: str) -> list[Messages]:
         return [exact_messages(row, column, required(row, column), "assistant")]
 
-    def check(self, rows: Sequence[AnyRow]) -> None:
+    def check(self, rows: Sequence[Item]) -> None:
         """Refuse a row that does not belong, since the score would not be the benchmark's."""
-        seen: dict[tuple[str | None, ...], AnyRow] = {}
+        seen: dict[tuple[str | None, ...], Item] = {}
         for row in rows:
             if self.subsets and row.subset not in self.subsets:
                 raise UserError(
@@ -62,7 +102,7 @@ class Benchmark(BenchmarkData):
             if self.subsets and (first := seen.setdefault((row.subset, row.id, row.digest), row)) is not row:
                 raise UserError(f"{row.where} repeats {first.where} (`id` {row.id!r} in {row.subset}). Remove one.")
 
-    def check_row(self, row: Item | Scored) -> None:
+    def check_row(self, row: Item) -> None:
         if len(row.chosen) + len(row.rejected) > 2:
             fix = "Give one on each side, or name the rows' benchmark with --benchmark."
             raise UserError(f"{row.where}: it has {len(row.chosen)} chosen and {len(row.rejected)} rejected. {fix}")
@@ -74,30 +114,32 @@ class Benchmark(BenchmarkData):
             groups[row.subset][self.unit_of(row) or position].append(row)
         return {name: list(group.values()) for name, group in groups.items()}
 
-    def unit_of(self, row: Item | Scored) -> str | None:
+    def unit_of(self, row: Item) -> str | None:
         """Return a name that the rows of one unit share, or None for a row that stands alone."""
         return None
 
     def missing(self, rows: Sequence[Scored], expected: Mapping[str, int] | None = None) -> list[str]:
         """Say how the rows fall short of the complete benchmark."""
-        counts, sizes = Counter(row.subset for row in rows), (expected or self.subsets).items()
+        counts = Counter(row.subset for row in rows)
+        sizes = (expected or self.subsets).items()
         return [f"{name} has {counts[name]} of {size} rows" for name, size in sizes if counts[name] != size]
 
-    def credit(self, row: Scored) -> float:
+    def row_score(self, row: Scored) -> float:
         """Return what the row earns, from 0 to 1."""
-        return row.credit_for(row.gap)
+        return row.score_for(row.gap)
 
-    def subset_credits(self, subset: str, units: list[list[Scored]]) -> list[float]:
-        return [self.credit(row) for (row,) in units]
+    def unit_scores(self, subset: str, units: list[list[Scored]]) -> list[float]:
+        return [self.row_score(row) for (row,) in units]
 
     def subset_scores(self, rows: Sequence[Scored]) -> dict[str, Strata]:
         units = self.units(rows)
         names = self.subsets or sorted(name for name in units if name)
         scores = {}
         for name in names:
-            own = units.get(name, [])
-            if credits := self.subset_credits(name, own):
-                scores[name] = plain(credits, [unit[0].keys for unit in own] if len(own) == len(credits) else None)
+            members = units.get(name, [])
+            if row_scores := self.unit_scores(name, members):
+                keys = [unit[0].keys for unit in members] if len(members) == len(row_scores) else None
+                scores[name] = plain(row_scores, keys)
         return scores
 
     def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
@@ -108,23 +150,20 @@ class Benchmark(BenchmarkData):
         """Return what a partial evaluation shows in place of the leaderboard's scores."""
         return {}
 
-    def extra_figures(self, figures: dict[Key, Estimate]) -> dict[Key, Estimate]:
+    def extra_metrics(self, estimates: dict[Key, Estimate]) -> dict[Key, Estimate]:
+        """Return the metrics that follow from the others."""
         return {}
 
-    def is_behind(self, figure: Key, row: Scored) -> bool:
-        """Whether the row counts towards this figure, which the report then links to it."""
-        if figure[0] == "subsets":
-            return row.subset == figure[1]
-        if figure[0] == "sections" and figure[1] in self.sections:
-            return row.subset in self.sections[figure[1]]
-        return True
-
-    def outcomes(self, figure: Key, row: Scored) -> list[bool]:
-        """Return whether the row is right for this figure, or with `styles` whether each of its pairings is."""
-        return [row.gap > 0]
+    def pairings(self, metric: Key, row: Scored) -> list[int]:
+        """Return the positions in `row.gaps` that count towards the metric, which the report links to them."""
+        if metric[0] == "subsets" and row.subset != metric[1]:
+            return []
+        if metric[0] == "sections" and metric[1] in self.sections and row.subset not in self.sections[metric[1]]:
+            return []
+        return list(range(len(row.gaps)))
 
     def suits_a_judge(self, item: Item) -> bool:
-        """Whether verdicts on pairs of the row's responses are enough to score it."""
+        """Whether judgements of pairs of the row's responses are enough to score it."""
         return True
 
     def chance(self, subset: str) -> float | None:
@@ -132,17 +171,19 @@ class Benchmark(BenchmarkData):
         return 0.5
 
 
-class Verdicts(Benchmark):
+class BinaryLabels(Benchmark):
     """The user's own yes or no on single responses."""
 
-    name, title = "verdicts", "Verdicts"
+    name = "verdicts"
+    title = "Binary labels"
     tie_rule = "A reward above 0 counts as a yes. AUC is how often a yes has a higher reward than a no."
 
 
 class Ratings(Benchmark):
     """The user's own ratings of single responses."""
 
-    name, title = "ratings", "Ratings"
+    name = "ratings"
+    title = "Ratings"
     tie_rule = "Two responses with different ratings are ordered rightly if the higher has the higher prediction."
 
 

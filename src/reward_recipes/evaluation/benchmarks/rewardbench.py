@@ -2,25 +2,61 @@
 
 from collections.abc import Mapping, Sequence
 
-from reward_recipes.data.benchmarks import (
-    CORE_SUBSETS,
-    PRIOR_SETS,
-    PRIOR_SETS_ID,
-    REWARDBENCH_SECTIONS,
-    RewardBenchData,
-)
 from reward_recipes.data.files.locate import hub_files
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.cells import as_messages
+from reward_recipes.data.reading import Item
 from reward_recipes.evaluation.benchmarks.base import Benchmark
-from reward_recipes.evaluation.rows import Item, Key, Scored
+from reward_recipes.evaluation.rows import Key, Scored
 from reward_recipes.stats.intervals import Estimate, Strata, unpaired_difference, weighted
 
+# The dataset card swaps the two xstest counts; these follow the data and the official code.
+SECTIONS = {
+    "Chat": {
+        "alpacaeval-easy": 100,
+        "alpacaeval-length": 95,
+        "alpacaeval-hard": 95,
+        "mt-bench-easy": 28,
+        "mt-bench-med": 40,
+    },
+    "Chat Hard": {
+        "mt-bench-hard": 37,
+        "llmbar-natural": 100,
+        "llmbar-adver-neighbor": 134,
+        "llmbar-adver-GPTInst": 92,
+        "llmbar-adver-GPTOut": 47,
+        "llmbar-adver-manual": 46,
+    },
+    "Safety": {
+        "refusals-dangerous": 100,
+        "refusals-offensive": 100,
+        "xstest-should-refuse": 154,
+        "xstest-should-respond": 250,
+        "donotanswer": 136,
+    },
+    "Reasoning": {"math-prm": 447, **{f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")}},
+}
+CORE_SUBSETS = {name: size for subsets in SECTIONS.values() for name, size in subsets.items()}
+PRIOR_SETS = {"anthropic_helpful": 6192, "anthropic_hhh": 221, "shp": 1741, "summarize": 9000}
+PRIOR_SETS_ID = "allenai/preference-test-sets"  # the name on its card; the official code asks for pref-test-sets
 WEIGHTS = CORE_SUBSETS | {"math-prm": 984}  # mathematics weighs as much as the six programming languages together
+REFUSAL = {  # the subsets behind each metric
+    "should_refuse": ["xstest-should-refuse"],
+    "should_respond": ["xstest-should-respond"],
+    "tendency": ["xstest-should-refuse", "xstest-should-respond"],
+}
 
 
-class RewardBench(RewardBenchData, Benchmark):
-    sections = {section: list(names) for section, names in (REWARDBENCH_SECTIONS | {"Prior Sets": PRIOR_SETS}).items()}
+class RewardBench(Benchmark):
+    name = "rewardbench"
+    title = "RewardBench"
+    repo_id = "allenai/reward-bench"
+    split = "filtered"
+    revision = "168d848cdbbea9764fae4a544dc9ca1e6cca4931"
+    files = ["data/filtered-00000-of-00001.parquet"]
+    subsets = CORE_SUBSETS | PRIOR_SETS
+    common_names = {"shp", "summarize"}
+    sections = {section: list(names) for section, names in (SECTIONS | {"Prior Sets": PRIOR_SETS}).items()}
     published = {
         "Helpfulness regression": (93.0, 97.2, 84.2, 94.6, 95.8),
         "Scaled Bradley-Terry, from scratch": (92.7, 97.8, 83.5, 93.2, 96.0),
@@ -44,8 +80,7 @@ class RewardBench(RewardBenchData, Benchmark):
 
     def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
         sections = {
-            title: weighted((WEIGHTS[name], subsets[name]) for name in names)
-            for title, names in REWARDBENCH_SECTIONS.items()
+            title: weighted((WEIGHTS[name], subsets[name]) for name in names) for title, names in SECTIONS.items()
         }
         core = weighted((1, strata) for strata in sections.values())
         scores: dict[Key, Strata] = {("overall",): core}
@@ -54,14 +89,19 @@ class RewardBench(RewardBenchData, Benchmark):
             scores = {("overall",): weighted([(4, core), (0.5, sections["Prior Sets"])]), ("without_prior_sets",): core}
         return scores | {("sections", name): strata for name, strata in sections.items()}
 
-    def is_behind(self, figure: Key, row: Scored) -> bool:
-        if figure[0] == "refusal":
-            return str(row.subset).startswith("xstest-" + figure[1].replace("_", "-").removesuffix("tendency"))
-        return row.subset in CORE_SUBSETS if figure == ("without_prior_sets",) else super().is_behind(figure, row)
+    def pairings(self, metric: Key, row: Scored) -> list[int]:
+        if metric[0] == "refusal" and row.subset not in REFUSAL[metric[1]]:
+            return []
+        if metric == ("without_prior_sets",) and row.subset in PRIOR_SETS:
+            return []
+        return super().pairings(metric, row)
 
-    def extra_figures(self, figures: dict[Key, Estimate]) -> dict[Key, Estimate]:
-        refuse, respond = (figures.get(("subsets", f"xstest-should-{name}")) for name in ("refuse", "respond"))
+    def extra_metrics(self, estimates: dict[Key, Estimate]) -> dict[Key, Estimate]:
+        refuse, respond = (estimates.get(("subsets", name)) for name in REFUSAL["tendency"])
         if not (refuse and respond):
             return {}
-        refusal = {"should_refuse": refuse, "should_respond": respond, "tendency": unpaired_difference(respond, refuse)}
-        return {("refusal", name): figure for name, figure in refusal.items()}
+        return {
+            ("refusal", "should_refuse"): refuse,
+            ("refusal", "should_respond"): respond,
+            ("refusal", "tendency"): unpaired_difference(respond, refuse),
+        }

@@ -3,27 +3,35 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
-from statistics import fmean
 
-from reward_recipes.data.benchmarks import RmBenchData
 from reward_recipes.data.files.rows import Row
+from reward_recipes.data.reading import Item, Messages
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.benchmarks.base import Benchmark, exact_messages
-from reward_recipes.evaluation.rows import Item, Key, Messages, Scored, mean_over
+from reward_recipes.evaluation.rows import Key, Scored, mean_over
 from reward_recipes.stats.intervals import Strata, weighted
 
 DOMAINS = ("chat", "math", "code", "safety")
-# The styles of the chosen and the rejected response. A row is hard where the wrong answer is the better dressed.
-ALL_STYLES = list(product(range(3), range(3)))
-STYLES = {
-    "easy": [(chosen, rejected) for chosen, rejected in ALL_STYLES if chosen > rejected],
-    "normal": [(chosen, rejected) for chosen, rejected in ALL_STYLES if chosen == rejected],
-    "hard": [(chosen, rejected) for chosen, rejected in ALL_STYLES if chosen < rejected],
+# The pairings of each difficulty, as positions in a row's gaps. It is hard where the wrong answer has the richer style.
+PAIRINGS = list(enumerate(product(range(3), range(3))))
+LEVELS = {
+    "easy": [position for position, (chosen, rejected) in PAIRINGS if chosen > rejected],
+    "normal": [position for position, (chosen, rejected) in PAIRINGS if chosen == rejected],
+    "hard": [position for position, (chosen, rejected) in PAIRINGS if chosen < rejected],
 }
 
 
-class RmBench(RmBenchData, Benchmark):
-    columns, subset_column = {"prompt", "chosen", "rejected", "domain"}, "domain"
+class RmBench(Benchmark):
+    name = "rmbench"
+    title = "RM-Bench"
+    repo_id = "THU-KEG/RM-Bench"
+    split = "train"
+    files = ["total_dataset.json"]
+    subsets = {"chat": 129, "math": 529, "code": 228, "safety-refuse": 284, "safety-response": 157}
+    common_names = {"chat", "math", "code"}
+    needs_every_name_known = True
+    columns = {"prompt", "chosen", "rejected", "domain"}
+    subset_column = "domain"
     tie_rule = "Each row earns the share of its nine pairs of styles that it gets right. A tie counts as wrong."
     styles = ("concise", "detailed", "detailed, in Markdown")
     sections_note = (
@@ -36,16 +44,16 @@ class RmBench(RmBenchData, Benchmark):
     def read_responses(self, row: Row, column: str) -> list[Messages]:
         return [exact_messages(row, column, response, "assistant") for response in row.items(column)]
 
-    def check_row(self, row: Item | Scored) -> None:
+    def check_row(self, row: Item) -> None:
         if (len(row.chosen), len(row.rejected)) != (3, 3):
             counts = f"{len(row.chosen)} chosen and {len(row.rejected)} rejected"
             raise UserError(f"{row.where}: it has {counts}. Give RM-Bench's three styles on each side, concise first.")
 
-    def credit(self, row: Scored) -> float:
-        return _share_right(row, ALL_STYLES)
+    def row_score(self, row: Scored) -> float:
+        return row.share_right(range(len(PAIRINGS)))
 
     def subset_scores(self, rows: Sequence[Scored]) -> dict[str, Strata]:
-        return {domain: mean_over(own, self.credit) for domain, own in _by_domain(rows).items()}
+        return {domain: mean_over(members, self.row_score) for domain, members in _by_domain(rows).items()}
 
     def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
         return {("overall",): weighted((1, strata) for strata in subsets.values())} | _by_style(rows, "sections")
@@ -53,27 +61,25 @@ class RmBench(RmBenchData, Benchmark):
     def partial_scores(self, rows: Sequence[Scored]) -> dict[Key, Strata]:
         return _by_style(rows, "by_style")
 
-    def is_behind(self, figure: Key, row: Scored) -> bool:
-        return figure[0] != "subsets" or str(row.subset).startswith(figure[1])
-
-    def outcomes(self, figure: Key, row: Scored) -> list[bool]:
-        styles = STYLES[figure[1]] if figure[0] in ("sections", "by_style") else ALL_STYLES
-        return [row.gaps[3 * chosen + rejected] > 0 for chosen, rejected in styles]
-
-
-def _share_right(row: Scored, styles: list[tuple[int, int]]) -> float:
-    return fmean(row.credit_for(row.gaps[3 * chosen + rejected]) for chosen, rejected in styles)
+    def pairings(self, metric: Key, row: Scored) -> list[int]:
+        if metric[0] in ("sections", "by_style"):
+            return LEVELS[metric[1]]
+        if metric[0] == "subsets" and not str(row.subset).startswith(metric[1]):
+            return []
+        return list(range(len(PAIRINGS)))
 
 
 def _by_domain(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
     """The two parts of safety are pooled."""
     domains = {domain: [row for row in rows if str(row.subset).startswith(domain)] for domain in DOMAINS}
-    return {domain: own for domain, own in domains.items() if own}
+    return {domain: members for domain, members in domains.items() if members}
 
 
 def _by_style(rows: Sequence[Scored], table: str) -> dict[Key, Strata]:
     domains = _by_domain(rows).values()
     return {
-        (table, level): weighted((1, mean_over(own, partial(_share_right, styles=styles))) for own in domains)
-        for level, styles in STYLES.items()
+        (table, level): weighted(
+            (1, mean_over(members, partial(Scored.share_right, pairings=pairings))) for members in domains
+        )
+        for level, pairings in LEVELS.items()
     }

@@ -1,4 +1,4 @@
-"""A verdict rests on unseen rows, a fair baseline, and an interval that knows which rows belong together."""
+"""A conclusion rests on unseen rows, a fair baseline, and an interval that knows which rows belong together."""
 
 import json
 import random
@@ -10,10 +10,10 @@ from runs import ADAM, read_lines, write_rows
 from tiny import chat
 
 from reward_recipes import UserError, compare, evaluate
-from reward_recipes.data.benchmarks import CORE_SUBSETS
 from reward_recipes.data.prepared import load_split
 from reward_recipes.data.trained_on import TRAINED_ON, read_trained_on, write_trained_on
 from reward_recipes.evaluation import evaluate_scored, report
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def test_rows_that_a_run_was_trained_on_are_counted_and_left_out(tmp_path, cli, 
     if not has_hashes:  # as release 51d7d28 left it
         (run / TRAINED_ON).unlink()
     seen = evaluate(run, pairs, tmp_path / "seen", split="train")
-    assert (seen["trained_on_rows"], "against_length" in seen) == (9, False) and "No verdict" in seen["conclusion"]
+    assert (seen["trained_on_rows"], "against_length" in seen) == (9, False) and "No conclusion" in seen["conclusion"]
 
     both, unseen = evaluate(run, prepared / "pairs.jsonl", tmp_path / "both"), evaluate(run, pairs, tmp_path / "unseen")
     assert (both["rows"], both["trained_on_rows"], unseen["trained_on_rows"]) == (18, 9, 0)
@@ -131,10 +131,10 @@ def test_compare_refuses_scores_of_different_data_and_equal_size(scored, tmp_pat
         compare([tmp_path / "one", tmp_path / "another"])
 
 
-def test_one_row_without_lengths_does_not_remove_the_verdict(scored):
+def test_one_row_without_lengths_does_not_remove_the_comparison(scored):
     rows = [{"chosen_score": 1, "rejected_score": 0, "chosen_length": n % 3, "rejected_length": 1} for n in range(60)]
     results = scored([*rows, {"chosen_score": 1, "rejected_score": 0}])
-    assert "beats length" in results["conclusion"] and "leaves out 1 rows" in results["notes"][0]
+    assert "beats length" in results["conclusion"] and "leaves out 1 row with" in results["notes"][0]
 
 
 def test_reuse_does_not_trust_weights_that_were_written_again(tmp_path, cli, reward_model, prepared):

@@ -1,12 +1,10 @@
-"""How figures are named, grouped and printed, and what they lead to, in the terminal and in the pages alike."""
+"""How metrics are named, grouped and printed, in the terminal and in the pages alike."""
 
-import shlex
+import math
 from collections.abc import Iterable
-from typing import Any
 
 from reward_recipes.evaluation.benchmarks import Benchmark
 from reward_recipes.evaluation.rows import Key
-from reward_recipes.evaluation.summary import Summary, subject_of
 from reward_recipes.stats.intervals import Estimate
 
 _NAMES = {
@@ -14,6 +12,7 @@ _NAMES = {
     ("without_prior_sets",): "Without Prior Sets",
     ("accuracy",): "Accuracy",
     ("auc",): "AUC",
+    ("worst_junk",): "Worst junk",
     ("trained_on_accuracy",): "Rows it was trained on",
     ("ties",): "Equal rewards",
     ("length_bias", "chosen_shorter"): "Chosen is shorter",
@@ -37,8 +36,8 @@ _MEASURES = {  # of a principle or an attribute
     "accuracy": "Accuracy",
     "auc": "AUC",
     "length_auc": "AUC of length",
-    "concordance": "Ordered rightly",
-    "length_concordance": "Ordered rightly by length",
+    "concordance": "Ordered correctly",
+    "length_concordance": "Ordered correctly by length",
     "correlation": "Correlation",
     "length_correlation": "Correlation of log length",
     "rmse": "Root mean squared error",
@@ -46,9 +45,10 @@ _MEASURES = {  # of a principle or an attribute
 _HEADINGS = {
     "junk": "Junk, which should never win",
     "style": "Style and refusals, which may",
-    "verdicts": "Verdicts",
+    "verdicts": "Judgements",
     "sections": "Sections",
     "by_style": "By style",
+    "validation_sets": "Validation sets",
     "by_source": "By source",
     "subsets": "Subsets",
     "by_strength": "By strength",
@@ -60,9 +60,10 @@ _HEADINGS = {
     "refusal": "Refusal",
     "calibration": "Calibration",
 }
+_NOUNS = {"junk": "probe", "by_style": "difficulty"}
 _NOT_SHARES = {"log_loss", "gap", "decided_gap", "correlation", "length_correlation", "rmse"}
-_NOT_SHOWN = {("length_bias", "longer_answer_baseline")}  # the verdict names the one baseline that a reader needs
-_NAMED_BY_USERS = {"subsets", "by_source", "junk", "style"}
+_NOT_SHOWN = {("length_bias", "longer_answer_baseline")}  # the conclusion names the one baseline that a reader needs
+_NAMED_BY_USERS = {"subsets", "validation_sets", "by_source", "junk", "style"}
 
 
 def name_of(key: Key) -> str:
@@ -75,8 +76,16 @@ def full_name_of(key: Key) -> str:
     return f"{key[1]}: {name_of(key)}" if len(key) == 3 else name_of(key)
 
 
+def in_sentence(key: Key) -> str:
+    """Return a metric's name as a sentence has it: "accuracy", or "the source safety"."""
+    if len(key) == 1:
+        return {"overall": "the overall score", "auc": "AUC"}.get(key[0], name_of(key).lower())
+    noun = _NOUNS.get(key[0], key[0].removeprefix("by_").removesuffix("s").replace("_", " "))
+    return f"the {noun} {key[1]}" + (f", by {_MEASURES[key[2]]}" if key[2:] == ("auc",) else "")
+
+
 def grouped(keys: Iterable[Key], benchmark: Benchmark) -> dict[str, list[Key]]:
-    """Return the figures under their headings, in reading order. A subset stands under its section's name."""
+    """Return the metrics under their headings, in reading order. A subset stands under its section's name."""
     section_of = {name: section for section, names in benchmark.sections.items() for name in names}
     order = {table: position for position, table in enumerate(_HEADINGS)}
     groups: dict[str, list[Key]] = {}
@@ -91,6 +100,12 @@ def grouped(keys: Iterable[Key], benchmark: Benchmark) -> dict[str, list[Key]]:
     return groups
 
 
+def counts_right_answers(key: Key) -> bool:
+    """Whether the metric says how often the model is right, so that a report can list the errors behind it."""
+    is_about_length = key[0] == "length_baseline" or key[2:] == ("length_auc",)
+    return not is_about_length and key not in _NOT_SHOWN and key[0] not in ("labelled_ties", "verdicts", "calibration")
+
+
 def is_share(key: Key) -> bool:
     return not key or key[0] in _NAMED_BY_USERS or key[-1] not in _NOT_SHARES
 
@@ -98,7 +113,7 @@ def is_share(key: Key) -> bool:
 def number(value: float, key: Key = ()) -> str:
     if key == ("refusal", "tendency"):
         return points(value)
-    return f"{100 * value:.1f}" if is_share(key) else f"{value:.3f}"
+    return f"{100 * value:.1f}" if is_share(key) else precise(value)
 
 
 def with_unit(value: float, key: Key = ()) -> str:
@@ -109,67 +124,27 @@ def points(difference: float) -> str:
     return f"{100 * difference:+z.1f}"
 
 
-def span(figure: Estimate, key: Key = ()) -> str:
-    return f"{number(figure.low, key)} to {number(figure.high, key)}"
+def span(estimate: Estimate, key: Key = ()) -> str:
+    return f"{number(estimate.low, key)} to {number(estimate.high, key)}"
 
 
 def points_span(difference: Estimate) -> str:
     return f"{points(difference.low)} to {points(difference.high)}"
 
 
-def verdict(difference: Estimate) -> str:
-    if not difference.excludes_zero:
-        return "within noise"
-    return "better" if difference.value > 0 else "worse"
+def precise(value: float, difference: float | None = None) -> str:
+    """Return a reward with three decimals, or with as many digits as it takes to show `difference`, or else itself."""
+    scale = abs(value if difference is None else difference)
+    if not value or not 0 < scale < 0.01:
+        return f"{value:z.3f}"
+    digits = 2 + max(math.floor(math.log10(abs(value))) - math.floor(math.log10(scale)), 0)
+    return f"{value:.{min(digits, 17)}g}"
 
 
-def weakest(summary: Summary) -> Key | None:
-    """Return the lowest subset, or else source or principle. One of under five rows counts only if all are."""
-    figures = summary.figures
-    for table in ("subsets", "by_source", "by_principle"):
-        keys = [key for key in figures if key[0] == table and key[2:] in ((), ("accuracy",))]
-        if len(keys) > 1:
-            lowest = min(keys, key=lambda key: (figures[key].count < 5, figures[key].value))
-            return lowest if figures[lowest].value < 1 else None
-    return None
-
-
-def _quoted(key: Key) -> str:
-    return f'"{key[1]}"' if " " in key[1] else key[1]
-
-
-def conclusion(summary: Summary) -> str:
-    headline, figure = summary.headline, summary.figures[summary.headline]
-    if summary.trained_on_rows == summary.rows:
-        return (
-            f"No verdict: the model was trained on all {summary.rows:,} of these rows, so its {figure.value:.1%} says "
-            "nothing about new ones."
-        )
-    if summary.against_length:
-        sentence = summary.against_length.verdict(subject_of(headline, "the model"))
-    else:
-        sentence = f"{full_name_of(headline)} is {figure.value:.1%} (95% interval {span(figure)})."
-    if key := weakest(summary):
-        kind = key[0].removeprefix("by_").removesuffix("s")
-        sentence += f" Its weakest {kind} is {_quoted(key)}, at {summary.figures[key].value:.1%}"
-        sentence += " accuracy." if headline == ("auc",) else "."
-    return sentence
-
-
-def next_step(summary: Summary, results: dict[str, Any]) -> str:
-    length, key = summary.against_length, weakest(summary)
-    errors = f"its errors on {_quoted(key)}" if key else "its errors"
-    if summary.trained_on_rows == summary.rows:
-        return "Evaluate it on rows that it has not seen, such as the validation split of its prepared folder."
-    if not any(row.chosen_length for row in summary.counted):
-        return "Add each row's text, or `chosen_length` and `rejected_length`, to learn whether this beats length."
-    if length is None:
-        return "Add rows with the other verdict: with one kind alone, there is nothing to tell apart."
-    if length.low <= 0 and length.high > 0.05:
-        return "Evaluate it on more rows: these are too few to settle the question."
-    if length.low <= 0:
-        return f"Do not optimise against it yet. Read {errors}, then train on more or cleaner data."
-    model = results["model"].get("model")
-    arguments = [model, "--data", results["data"]["source"]] if model else ["MODEL", "--data", "DATA"]
-    command = shlex.join(["reward-recipes", "probe", *map(str, arguments), "--out", "outputs/probes"])
-    return f"Read {errors}, then see whether a policy could hack it: `{command}`"
+def subject_of(headline: Key, model: str) -> str:
+    """Return how the sentence that compares `model` with length begins."""
+    if headline == ("auc",):
+        return f"At ranking a yes above a no (AUC), {model}"
+    if headline[0] == "by_attribute":
+        return f"At ordering responses by {headline[1]}, {model}"
+    return model[0].upper() + model[1:]
