@@ -18,7 +18,7 @@ from runs import ROOT, read_lines
 from servers import wait_until
 from tiny import chat, plain_rewards
 
-from reward_recipes.clients.endpoint import PLAIN_PROMPT
+from reward_recipes.clients.sampling import PLAIN_PROMPT
 from reward_recipes.collection.ballots import Ballots
 from reward_recipes.collection.config import read_config
 from reward_recipes.data.layouts.cells import as_cell, as_messages

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from html import unescape
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 from latex2mathml.converter import convert_to_element
 
@@ -29,6 +29,7 @@ _RESPELT = {  # as the converter knows them
     r"(?<!\\)\\\|": r"\\Vert ",
     r"\\bar(?![a-zA-Z])": r"\\overline",
     r"(\\(?:sqrt|overline|underline|dot|boxed)) *(\d)": r"\1{\2}",  # LaTeX takes one digit, and not the number
+    r"(?<=\d)\.(?=\\(?:overline|dot)\b)": r"\\text{.}",  # a decimal point, which is not spaced as an operator
     r"(\\math(?:bb|cal|bf|rm)) +(\w)": r"\1{\2}",
     r"\\not ?=": r"\\neq ",
     r"\\(?:(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp|det)(?= +[\w\\])": r"\\,\g<0>\\,",
@@ -84,7 +85,8 @@ def _pieces(math: Element, display: bool) -> list[Element]:
             element.set("form", "infix")  # or it would be spaced as a sign
         if is_break or not pieces:
             pieces.append(Element("math", displaystyle=str(display).lower()))
-        pieces[-1].append(element)
+            SubElement(pieces[-1], "mrow")  # outside which Firefox stretches no bracket
+        pieces[-1][0].append(element)
         previous = element
     return pieces
 
