@@ -1,7 +1,6 @@
-"""HelpSteer2's ratings (NVIDIA and Scale AI, CC-BY-4.0), or those of `sample`, to verdicts on three principles.
+"""HelpSteer2's ratings (NVIDIA and Scale AI, CC-BY-4.0), or those of `sample`, to binary labels on three principles.
 
-A rating of 3 or 4 is a yes, and one of 0 or 1 a no. A 2 gives no verdict. Copy this to turn your own ratings into
-verdicts.
+A rating of 3 or 4 is a yes, and one of 0 or 1 a no. A 2 gives no label. Copy this for ratings of your own.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
-"""HelpSteer3's principles (NVIDIA, CC-BY-4.0) to verdicts: whether a response fulfils a principle such as "accuracy".
+"""HelpSteer3's principles (NVIDIA, CC-BY-4.0) to binary labels: whether a response fulfils a given principle.
 
-A model drew the principles and the verdicts from people's written feedback (RLBFF, arXiv 2509.21319). The splits are
+A model drew the principles and the labels from people's written feedback (RLBFF, arXiv 2509.21319). The splits are
 those of the source. Each domain becomes a subset, and any prompt of the four benchmarks is dropped.
 """
 
@@ -15,8 +15,8 @@ BENCHMARKS = ["rewardbench", "rewardbench2", "rmbench", "judgebench"]
 
 
 def transform(row: dict[str, Any]) -> dict[str, Any]:
-    verdict = {"response": row["response"], "principle": row["principle"], "label": row["fulfilment"]}
-    return {"prompt": row["context"], **verdict, "subset": row.get("domain"), "provenance": "model-labelled"}
+    labelled = {"response": row["response"], "principle": row["principle"], "label": row["fulfilment"]}
+    return {"prompt": row["context"], **labelled, "subset": row.get("domain"), "provenance": "model-labelled"}
 
 
 OPTIONS = Options(

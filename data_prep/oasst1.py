@@ -1,7 +1,7 @@
 """Small experiments on real labels: the short English rows of OpenAssistant's validation trees (Apache-2.0).
 
 Volunteers ranked sibling replies, which gives pairs whose strength is the gap in rank, and rated each reply's
-helpfulness from 0 to 1, which becomes HelpSteer2's 0 to 4. Five of their ratings also become verdicts on
+helpfulness from 0 to 1, which becomes HelpSteer2's 0 to 4. Five of their ratings also become labels on
 principles. A tree stays in one split. The source is the hub's table of messages, or a folder in which they are already
 paired, as pairs.jsonl and ratings.jsonl with a `tree` column.
 """
@@ -67,7 +67,7 @@ def pick(row: dict[str, Any], *names: str, **more: Any) -> dict[str, Any]:
     return {"prompt": row["prompt"], **{name: row[name] for name in names}, **more, "split": row["split"]}
 
 
-def verdicts(ratings: Rows) -> Rows:
+def binary_labels(ratings: Rows) -> Rows:
     return [
         pick(row, "response", principle=principle, label=row[principle] >= lowest_yes)
         for row in ratings
@@ -88,7 +88,7 @@ def convert(source: str) -> dict[str, Rows]:
     return {
         "pairs": [pick(row, "chosen", "rejected", strength=row["rank_gap"]) for row in pairs],
         "ratings": [pick(row, "response", helpfulness=4 * row["helpfulness"]) for row in ratings],
-        "binary": verdicts(ratings),
+        "binary": binary_labels(ratings),
     }
 
 

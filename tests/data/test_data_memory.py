@@ -1,12 +1,15 @@
 """Data in memory is prepared exactly as the same rows in a file are."""
 
+import re
+import shutil
+
 import datasets
 import pandas
 import pytest
-from runs import write_rows
+from runs import ROOT, write_rows
 from tiny import chat
 
-from reward_recipes import UserError, prepare
+from reward_recipes import RewardModel, UserError, prepare
 from reward_recipes.data.prepared import load_split
 
 
@@ -62,6 +65,18 @@ def test_a_result_is_up_to_date_only_for_the_same_rows(out):
     assert prepare(ROWS, out, reuse=True).was_up_to_date
     with pytest.raises(UserError, match="already holds a result"):
         prepare(ROWS[1:], out, reuse=True)
+
+
+@pytest.mark.slow
+def test_the_manuals_five_lines_lead_from_a_dataset_to_a_reward_function(tmp_path, monkeypatch, language_model):
+    shutil.copytree(language_model, tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    rows = [{"prompt": f"Q{n}", "chosen": "Yes.", "rejected": "No."} for n in range(8)]
+    notebook = {"dataset": datasets.Dataset.from_list(rows)}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1], notebook)
+    expected = RewardModel.load("outputs/mine").score([chat("Q", "Yes."), chat("Q", "No.")])
+    rewards = notebook["reward"](prompts=["Q", "Q"], completions=["Yes.", "No."])
+    assert rewards == pytest.approx(list(expected), abs=1e-5)
 
 
 @pytest.mark.parametrize(
