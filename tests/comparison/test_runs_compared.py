@@ -108,7 +108,7 @@ def test_the_gate_sees_each_validation_set_and_last_months_own_split(run, cli):
 
     printed = cli("compare", old, new("worse", 183), "--fail-if-worse", status=1)
     assert "significantly worse than A (old) on the validation set safety (-29.0 points)" in printed
-    assert "accuracy 76.0% against 70.0%" in printed and "Use worse" not in printed
+    assert "accuracy is 76.0% against 70.0%" in printed and "Use worse" not in printed
     assert "Use better" in cli("compare", old, new("better", 269), "--fail-if-worse")
     assert "two folders" in cli("compare", old, old, old, "--fail-if-worse", status=2)
 

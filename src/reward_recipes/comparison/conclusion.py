@@ -8,9 +8,6 @@ from reward_recipes.evaluation import formatting
 from reward_recipes.probes.tally import RARELY
 from reward_recipes.stats.presentation import Conclusion
 
-Losses = dict[tuple[Group, Group], list[Change]]
-"""For a loser and the one that it loses to, the metrics on which it is significantly worse."""
-
 
 @dataclass(frozen=True)
 class Choice(Conclusion):
@@ -18,60 +15,56 @@ class Choice(Conclusion):
 
 
 def regressions(comparison: Comparison, new: Group, old: Group, among: int) -> list[Change]:
-    """Return the metrics on which `new` is significantly worse than `old`, the largest loss first."""
+    """Return the metrics on which `new` is significantly worse than `old`, in the order of the table."""
     changes = [comparison.change_between(new, old, key, among) for key in comparison.ranked_keys]
-    return sorted(
-        (change for change in changes if change.word == "worse"), key=lambda each: -abs(each.difference.value)
-    )
+    return [change for change in changes if change.word == "worse"]
 
 
 def choose(comparison: Comparison) -> Choice:
+    """Hold every entry against the baseline, as the table does, and the leading setting against every other."""
     key = comparison.headline
     leader, *others = comparison.groups
-    losses = _losses(comparison)
-    findings = [*map(_describe_loss, losses.items()), *_against_length(comparison), *comparison.omissions]
+    among = len(comparison.groups)
+    margins = {other: comparison.change_between(leader, other, key, among) for other in others}
+    behind = [other for other in others if margins[other].word == "better"]
+    rivals = [other for other in others if other not in behind]
+
+    first, *later = map(Group.of, comparison.entries)
+    pairs = {(entry, first): len(comparison.entries) for entry in later}
+    pairs |= {(leader, other): among for other in others}
+    pairs |= {(rival, leader): among for rival in rivals[:1]}
+    losses = {pair: changes for pair, count in pairs.items() if (changes := regressions(comparison, *pair, count))}
+    findings = [_describe_loss(*pair, changes) for pair, changes in losses.items()]
+    if rivals and behind:
+        findings.append(f"Significantly behind {leader.name}: {'; '.join(group.name for group in behind)}.")
+    findings += [*_against_length(comparison), *comparison.omissions]
     if not others:
         spread = f"{leader.mean(key):.1%} on average, with a standard deviation of {100 * (leader.std(key) or 0):.1f}"
         sentence = " ".join([f"These differ only in their seed: {spread} points.", *findings])
         return Choice(sentence, "Train another setting with the same seeds, and compare again.", None)
 
-    margins = {other: comparison.change_between(leader, other, key, len(comparison.groups)) for other in others}
-    rival = min(others, key=lambda other: margins[other].word == "better")  # the best that is not clearly behind
-    margin = margins[rival]
-    interval = formatting.points_span(margin.difference)
+    rival = (rivals or others)[0]
+    margin = margins[rival].difference
     values = (
-        f"{formatting.in_sentence(key)} {leader.mean(key):.1%} against {rival.mean(key):.1%}, a difference of "
-        f"{formatting.points(margin.difference.value)} points (95% interval {interval})"
+        f"{formatting.in_sentence(key)} is {leader.mean(key):.1%} against {rival.mean(key):.1%}, a difference of "
+        f"{formatting.points(margin.value)} points (95% interval {formatting.points_span(margin)})"
     )
-    is_ahead = margin.word == "better"
-    weak = {loser for loser, _ in losses}
-    if not is_ahead:
-        verb = "may be chance" if margin.difference.excludes_zero else "is within noise"
-        opening = f"The difference between {leader.name} and {rival.name} {verb}: {values}."
-    elif leader in weak:
+    losers = {loser for loser, _ in losses}
+    if rivals:
+        verb = "may be chance" if margin.excludes_zero else "is within noise"
+        opening = f"On the whole, the difference between {leader.name} and {rival.name} {verb}: {values}."
+    elif leader in losers:
         opening = f"{leader.name} is ahead of {rival.name} on the whole, but not everywhere: {values}."
     else:
         opening = f"The best is {leader.name}. Its closest rival is {rival.name}: {values}."
 
-    candidates = [group for group in ([leader] if is_ahead else [leader, rival]) if group not in weak]
+    candidates = [group for group in (leader, *rivals[:1]) if group not in losers]
     winner = min(leader.members, key=lambda member: comparison.badness(member.estimates[key].value))
-    best = winner.name if is_ahead and candidates else None
+    best = winner.name if candidates and not rivals else None
     return Choice(" ".join([opening, *findings]), _next_step(comparison, candidates, best), best)
 
 
-def _losses(comparison: Comparison) -> Losses:
-    """Hold the leader against every other setting, both ways round, and every entry against the baseline."""
-    leader, *others = comparison.groups
-    first, *later = map(Group.of, comparison.entries)
-    pairs = {(leader, other): len(comparison.groups) for other in others}
-    pairs |= {(entry, first): len(comparison.entries) for entry in later}
-    pairs |= {(other, leader): len(comparison.groups) for other in others}
-    losses = {pair: regressions(comparison, *pair, among) for pair, among in pairs.items()}
-    return {pair: changes for pair, changes in losses.items() if changes}
-
-
-def _describe_loss(loss: tuple[tuple[Group, Group], list[Change]]) -> str:
-    (loser, winner), changes = loss
+def _describe_loss(loser: Group, winner: Group, changes: Sequence[Change]) -> str:
     metrics = [
         f"{formatting.in_sentence(key)} ({formatting.points(change.value)} points)" for key, change, _ in changes
     ]

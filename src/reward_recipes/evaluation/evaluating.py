@@ -15,12 +15,11 @@ from reward_recipes.data.prepared import read_manifest
 from reward_recipes.data.reading import Item
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import report
-from reward_recipes.evaluation.job import REPORT, Json, MeasuredModel, check_are_finite, measure, publish
+from reward_recipes.evaluation.job import REPORT, AnyModel, Json, MeasuredModel, check_are_finite, measure, publish
 from reward_recipes.evaluation.rows import Scored
 from reward_recipes.evaluation.scores import read_scores, write_scores
 from reward_recipes.evaluation.sources import Source, load_items, sample
 from reward_recipes.evaluation.summary import Summary, summarise
-from reward_recipes.scorers import AnyModel
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Judgement, PairJudge

@@ -15,7 +15,6 @@ from reward_recipes.data.files.locate import is_path
 from reward_recipes.data.files.memory import Data
 from reward_recipes.data.trained_on import TrainedOn, read_trained_on
 from reward_recipes.errors import UserError
-from reward_recipes.scorers import AnyModel, load_scorer
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import PairJudge, Scorer
@@ -26,6 +25,7 @@ from reward_recipes.storage.settings import read_yaml
 FORMAT_VERSION = 1
 REPORT = "report.html"
 Json = dict[str, Any]
+AnyModel = str | Path | Scorer | PairJudge
 _LOCATIONS = {"model", "reference"}  # where a model lies does not matter: its fingerprint does
 
 
@@ -39,6 +39,8 @@ class MeasuredModel:
 
     @classmethod
     def load(cls, model: AnyModel, loading: LoadOptions) -> "MeasuredModel":
+        from reward_recipes.scorers import load_scorer  # slow to import, and `eval --scored` loads no model
+
         scorer = load_scorer(model, loading)
         if setup := getattr(scorer, "setup", None):
             return cls(scorer, setup.source.folder, setup.source.stamp())

@@ -10,11 +10,10 @@ from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.reading import Item
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import probe_report
-from reward_recipes.evaluation.job import REPORT, Json, MeasuredModel, check_are_finite, measure
+from reward_recipes.evaluation.job import REPORT, AnyModel, Json, MeasuredModel, check_are_finite, measure
 from reward_recipes.evaluation.sources import Source, load_items
 from reward_recipes.probes.changes import PROBES, Probe, ProbeExample, changes_of, examples_of, read_probes
 from reward_recipes.probes.tally import Attempt, Trial, reward_std, tally
-from reward_recipes.scorers import AnyModel
 from reward_recipes.scoring.chunks import Task
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Judgement, PairJudge

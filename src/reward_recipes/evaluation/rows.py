@@ -48,6 +48,7 @@ class Scored(Item):
         if item.has_text:
             responses = (text_of(response, readable=True) for response in item.chosen[:1] + item.rejected[:1])
             values["keys"] = (prompt_cluster(text_of(item.prompt, readable=True)), *map(key_of, responses))
+        if item.has_text and "chosen_lengths" not in scores:
             values["chosen_lengths"] = [length_of(response) for response in item.chosen]
             values["rejected_lengths"] = [length_of(response) for response in item.rejected]
         return cls(**values | scores)
