@@ -11,12 +11,13 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
 
+from reward_recipes.probing.own import read_probes
+
 from benchmarks.contenders import quiet_folder
 from reward_recipes.chat.messages import text_of
 from reward_recipes.chat.probes import PROBES, cases_of, changes_of
 from reward_recipes.cli import app
 from reward_recipes.data import read_pairs
-from reward_recipes.probing.own import read_probes
 from reward_recipes.storage.outputs import write_lines
 
 JUNK = Path(__file__).with_name("other_junk.yaml")

@@ -21,13 +21,44 @@ SCORING_TIMEOUT = timedelta(hours=24)
 """A rank that has finished waits for the others to load a 70B model or score their share."""
 
 
+_is_scoring = False
+_own_gpus: list[int] = []
+_replicas: Any = None  # the group of the ranks that remain after `take_gpus`, or None for all of them
+
+
 def join_scoring_ranks() -> None:
     """Join the launcher's other processes. They exchange only small Python objects, so gloo serves on GPUs too."""
+    global _is_scoring
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        _is_scoring = True
         import torch
         from accelerate import PartialState
 
         PartialState(cpu=not torch.cuda.is_available(), backend="gloo", timeout=SCORING_TIMEOUT)
+
+
+def take_gpus(needed: int) -> list[int]:
+    """Return this rank's GPUs, for a model that needs so many. The launcher has started one rank for each GPU.
+
+    Among scoring ranks, the first of each block of GPUs takes that block, and the others exit. A rank that is training
+    has only its own GPU.
+    """
+    global _replicas
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if _own_gpus or not _is_scoring:
+        return _own_gpus or [local_rank]
+    needed = max(gather(lambda: needed))
+    gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    block = gpus // max(gpus // needed, 1)
+    takes_block = local_rank % block == 0 and local_rank + block <= gpus
+    if block > 1:
+        remaining = [number for number, remains in enumerate(gather(lambda: takes_block)) if remains]
+        _replicas = _group().new_group(remaining, timeout=SCORING_TIMEOUT)
+        if not takes_block:
+            _group().destroy_process_group()
+            raise SystemExit(0)
+    _own_gpus.extend(range(local_rank, local_rank + block))
+    return _own_gpus
 
 
 def _group() -> Any:
@@ -37,22 +68,22 @@ def _group() -> Any:
 
 
 def rank() -> int:
-    return _group().get_rank() if _group() else 0
+    return _group().get_rank(_replicas) if _group() else 0
 
 
 def rank_count() -> int:
-    return _group().get_world_size() if _group() else 1
+    return _group().get_world_size(_replicas) if _group() else 1
 
 
 def barrier() -> None:
     if _group():
-        _group().barrier()
+        _group().barrier(_replicas)
 
 
 def leave() -> None:
     """Leave the other ranks, once all have come this far."""
     if _group():
-        _group().barrier()  # not a gather: gloo frees its tensors on another thread, which aborts an exiting process
+        barrier()  # not a gather: gloo frees its tensors on another thread, which aborts an exiting process
         deepspeed = sys.modules.get("deepspeed.comm")  # if it has joined, it holds groups of its own
         (deepspeed if deepspeed and deepspeed.is_initialized() else _group()).destroy_process_group()
 
@@ -73,7 +104,7 @@ def gather(work: Callable[[], Result]) -> list[Result]:
     except UserError as error:
         outcome = error
     outcomes: list[Any] = [None] * rank_count()
-    _group().all_gather_object(outcomes, outcome)
+    _group().all_gather_object(outcomes, outcome, _replicas)
     for result in outcomes:
         if isinstance(result, UserError):
             raise result

@@ -15,13 +15,13 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reward_recipes.data.scorable import ScorableRows
 
 from reward_recipes import UserError
 from reward_recipes.data import read_pairs, read_rows
 from reward_recipes.data.files import read as files
 from reward_recipes.data.files.rows import MAX_ROW_SIZE, as_number
 from reward_recipes.data.reading import read_prompts
-from reward_recipes.data.scorable import ScorableRows
 
 ROWS = [
     {"prompt": "Café, or tea?", "response_1": "Tea; it’s “fine”", "response_2": "NA", "preference_strength": -2},

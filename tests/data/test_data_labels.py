@@ -7,6 +7,7 @@ from collections import Counter
 from statistics import fmean
 
 import pytest
+from reward_recipes.data.scorable import ScorableRows
 from runs import read_lines, write_rows
 
 import reward_recipes
@@ -15,7 +16,6 @@ from reward_recipes.data import read_pairs
 from reward_recipes.data.layouts.votes import NEITHER, combine_votes
 from reward_recipes.data.prepared import SPLITS, load_split, open_ties, read_manifest
 from reward_recipes.data.reading import read_labelled
-from reward_recipes.data.scorable import ScorableRows
 
 
 def everything(folder):

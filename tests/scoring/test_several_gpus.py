@@ -12,7 +12,7 @@ from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.local import LocalModel
 from reward_recipes.models.source import find_model
 from reward_recipes.scorers import load_scorer
-from reward_recipes.scoring.devices import choose_device_map
+from reward_recipes.scoring.devices import choose_placement
 from reward_recipes.scoring.options import LoadOptions
 
 
@@ -73,11 +73,11 @@ def test_a_local_generator(language_model):
 
 @pytest.mark.parametrize(
     ("free", "expected"),
-    [((2, 2), {"": "cuda:0"}), ((0.5, 2), {"": "cuda:1"}), ((0.9, 0.9), "auto")],
+    [((2, 2), {"": "cuda:0"}), ((0.5, 2), {"": "cuda:1"}), ((0.9, 0.9), "balanced")],
 )
 def test_only_a_model_that_fits_no_gpu_is_spread(reward_model, monkeypatch, free, expected):
     size = (reward_model / "model.safetensors").stat().st_size
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (free[index] * size, 2 * size))
-    assert choose_device_map("auto", find_model(reward_model), torch.float32, None) == expected
+    assert choose_placement("auto", find_model(reward_model), torch.float32, None)["device_map"] == expected

@@ -208,7 +208,9 @@ def test_mistakes_are_found_before_the_model_loads(cli):
         assert "another --port" in cli("serve", "./absent", "--port", taken.getsockname()[1], status=2)
 
 
-@pytest.mark.parametrize("flags", ["--normalise DATA", "--normalise", "--normalize --max-queue 99", "--mean 3 --deviation 2"])
+@pytest.mark.parametrize(
+    "flags", ["--normalise DATA", "--normalise", "--normalize --max-queue 99", "--mean 3 --deviation 2"]
+)
 def test_the_command_normalises(tmp_path, cli, reward_model, prepared, monkeypatch, flags):
     rows = load_split(prepared / "pairs", "validation")
     conversations = [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]

@@ -23,7 +23,7 @@ class LocalModel:
         try:
             config = config or ScorerConfig.from_options(find_model(generator.model))
             source = config.source
-            self.model = load_policy(source, config.dtype, config.quantization, device_map=config.device_map).eval()
+            self.model = load_policy(source, config.dtype, config.quantization, **config.placement).eval()
         except UserError as error:
             fix = "A generator takes no options for loading: if it needs one, put it behind a server, and give its url."
             raise UserError(f"{error} {fix}") from None

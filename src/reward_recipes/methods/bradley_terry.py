@@ -10,6 +10,7 @@ from pydantic import Field
 from trl import RewardConfig
 
 from reward_recipes.methods.pairwise import PairwiseMethod, PairwiseRecipe, fit_weights, pair_losses
+from reward_recipes.packing.row import send
 from reward_recipes.recipe.keys import key
 from reward_recipes.stats.strengths import strength_bins
 from reward_recipes.tokens.examples import TokenizedExample
@@ -46,7 +47,7 @@ class BradleyTerryTrainer(ClassifierTrainer):
             ratios = torch.tensor([_log_length_ratio(pair) for pair in examples])
             gap = self.recipe.length_debias * self.length_slope * ratios
             shifts = torch.stack([gap / 2, -gap / 2], dim=1)  # they leave a pair's summed rewards as they are
-            outputs = outputs + shifts.view_as(outputs).to(outputs.device, non_blocking=outputs.is_cuda)
+            outputs = outputs + send(shifts.view_as(outputs), outputs.device)
         return self.losses(examples, outputs)
 
     @cached_property

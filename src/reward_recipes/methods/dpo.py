@@ -15,6 +15,7 @@ from typing_extensions import override
 from reward_recipes.methods.pairwise import PairwiseMethod, PairwiseRecipe, pair_losses
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
+from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Workload
 from reward_recipes.storage.outputs import read_versioned, write_versioned
@@ -101,7 +102,7 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
 
     def _rewards(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         """Return β times the log-ratio to the reference: (pairs, 2)."""
-        reference = torch.tensor([self.reference[example] for example in examples]).to(outputs.device)
+        reference = send(torch.tensor([self.reference[example] for example in examples]), outputs.device)
         return self.beta * (ResponseSums(*outputs.T).logprob.view(-1, 2) - reference)
 
     def before_first_step(self) -> None:

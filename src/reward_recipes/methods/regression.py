@@ -16,6 +16,7 @@ from reward_recipes.data.benchmarks import pairs_to_tune_on
 from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.methods.pairwise import fit_weights
+from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
 from reward_recipes.recipe.recipe import Recipe
@@ -78,7 +79,7 @@ class RegressionTrainer(ClassifierTrainer):
 
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         """Return the mean squared error over the attributes that each response is rated on."""
-        offsets = torch.tensor(self.metadata.offsets).to(outputs.device, non_blocking=outputs.is_cuda)
+        offsets = send(torch.tensor(self.metadata.offsets), outputs.device)
         ratings = self.targets(examples, outputs)  # (responses, attributes), NaN where missing
         rated = ~ratings.isnan()
         return ((outputs + offsets - ratings.nan_to_num()).square() * rated).sum(dim=-1) / rated.sum(dim=-1)

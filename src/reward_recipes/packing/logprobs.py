@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 
 from reward_recipes.packing.check import FinalStates
-from reward_recipes.packing.row import distinct, pack, pad
+from reward_recipes.packing.row import distinct, pack, pad, send
 from reward_recipes.tokens.prefixes import Ids
 
 FUSED_OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
@@ -38,7 +38,7 @@ class ResponseLogprobs:
         """Sum over each sequence's tokens from its start on. `model` may be wrapped."""
         kept, copies = distinct(sequences, starts)  # a response that is in several pairs has its logits made once
         sums = self._sums(model, [sequences[index] for index in kept], [starts[index] for index in kept], packed)
-        return ResponseSums(*sums[copies].T)
+        return ResponseSums(*sums[send(torch.tensor(copies), sums.device)].T)
 
     def _sums(self, model: Any, sequences: Sequence[Ids], starts: Sequence[int], packed: bool) -> torch.Tensor:
         if packed:
@@ -48,7 +48,7 @@ class ResponseLogprobs:
             positions = [np.arange(len(ids)) + row * width for row, ids in enumerate(sequences)]
         before = np.concatenate([path[start - 1 : -1] for path, start in zip(positions, starts, strict=True)])
         labels = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
-        targets = torch.from_numpy(np.concatenate(labels, dtype=np.int64)).to(self.device)
+        targets = send(torch.from_numpy(np.concatenate(labels, dtype=np.int64)), self.device)
         output = model(**inputs, keep=torch.from_numpy(before), shift_labels=targets[None], fused_lm_head=True)
         logged = torch.stack([output.entropy, output.mean_logits, output.is_top1, output.label_mask], dim=-1).detach()
         table = torch.cat([output.log_probs[..., None], logged], dim=-1)[0].to(self.dtype)  # (tokens, 5)
@@ -66,5 +66,5 @@ def _forward_at(self: Any, *arguments: Any, keep: torch.Tensor, **keywords: Any)
     """Return only the states at the positions in `keep`. Where two responses part, one state predicts both."""
     output = self.full_forward(*arguments, **keywords)
     states = output.last_hidden_state.flatten(0, 1)
-    output.last_hidden_state = states[keep.to(states.device)][None]
+    output.last_hidden_state = states[send(keep, states.device)][None]
     return output

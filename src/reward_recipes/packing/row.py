@@ -54,7 +54,7 @@ class PackedLayout:
         batch = pad_sequence(list(self.keys.split(self.key_lengths)), batch_first=True)
         ends = np.arange(len(batch)) * batch.shape[1] + self.key_lengths
         back = np.concatenate([np.arange(end - new, end) for end, new in zip(ends, self.query_lengths, strict=True)])
-        return batch, torch.from_numpy(back).to(batch.device, non_blocking=batch.is_cuda)
+        return batch, send(torch.from_numpy(back), batch.device)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedLayout":
         # Accelerate calls this too, on a model that is spread over several devices.
@@ -110,11 +110,11 @@ def without_places(inputs: dict[str, Any], is_cached: NDArray[np.bool_]) -> tupl
 
 def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device) -> dict[str, Any]:
     """Pad on the right, which leaves every token the position that it has alone."""
-    lengths = torch.tensor([len(ids) for ids in sequences])
-    mask = torch.arange(int(lengths.max())) < lengths[:, None]
-    input_ids = torch.full(mask.shape, pad_id)
-    input_ids[mask] = torch.from_numpy(np.concatenate(sequences, dtype=np.int64))
-    return send({"input_ids": input_ids, "attention_mask": mask.long()}, device)
+    lengths = np.array([len(ids) for ids in sequences])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    input_ids = np.full(mask.shape, pad_id, np.int64)
+    input_ids[mask] = np.concatenate(sequences)
+    return send({"input_ids": torch.from_numpy(input_ids), "attention_mask": torch.from_numpy(mask).long()}, device)
 
 
 def head_outputs(
@@ -126,7 +126,8 @@ def head_outputs(
         # models/head.py pools at the layout's `ends`, and packing/attention.py reads the rest of it.
         return model(**inputs).logits.float()
     kept, copies = distinct(sequences)
-    return model(**pad([sequences[index] for index in kept], pad_id, device)).logits.float()[copies]
+    outputs = model(**pad([sequences[index] for index in kept], pad_id, device)).logits.float()
+    return outputs[send(torch.tensor(copies), device)]
 
 
 def distinct(sequences: Sequence[Ids], starts: Sequence[int] | None = None) -> tuple[list[int], list[int]]:
@@ -142,5 +143,8 @@ def up_to_last_read(ids: Ids, pad_id: int) -> Ids:
     return ids if ids[-1] != pad_id else ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1]
 
 
-def send(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    return {name: value.to(device, non_blocking=device.type == "cuda") for name, value in inputs.items()}
+def send(values: Any, device: torch.device) -> Any:
+    """Move a tensor, a layout or a dict of them to `device`. A plain `to` would wait until a GPU was idle."""
+    if isinstance(values, dict):
+        return {name: send(value, device) for name, value in values.items()}
+    return values.to(device, non_blocking=device.type == "cuda")

@@ -17,7 +17,7 @@ from reward_recipes.models.loading import dtype_name, parse_dtype
 from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.packing.budget import fill_batches, group_by, padded_batches, split_to_fit
 from reward_recipes.packing.check import Run, depends_on_length, try_enable_packing
-from reward_recipes.scoring.devices import DeviceMap, choose_device_map, is_cpu
+from reward_recipes.scoring.devices import Placement, auto_dtype, choose_placement
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.tokens.encoding import (
     SAMPLE_CONVERSATION,
@@ -47,7 +47,7 @@ class ScorerConfig:
     source: ModelSource
     tokenizer: Any
     dtype: torch.dtype
-    device_map: DeviceMap
+    placement: Placement
     quantization: dict[str, Any] | None
     max_length: int
     packing: bool | str
@@ -62,9 +62,10 @@ class ScorerConfig:
         tokenizer = load_tokenizer(source, options.chat_template)
         max_length = _choose_max_length(source, tokenizer, options.max_length)
         quantization = _choose_quantization(source, options.load_in_4bit, options.load_in_8bit)
-        dtype = _choose_dtype(source, options.dtype, is_cpu(options.device))
-        device_map = choose_device_map(options.device, source, dtype, quantization)
-        return cls(source, tokenizer, dtype, device_map, quantization, max_length, packing)
+        dtype = _choose_dtype(source, options.dtype, options.device)
+        has_separate_reference = (options.reference or source.metadata.reference) and not source.adapter
+        placement = choose_placement(options.device, source, dtype, quantization, 2 if has_separate_reference else 1)
+        return cls(source, tokenizer, dtype, placement, quantization, max_length, packing)
 
     @cached_property
     def markers(self) -> list[str]:
@@ -161,12 +162,12 @@ def _choose_quantization(source: ModelSource, load_in_4bit: bool, load_in_8bit: 
     return {"load_in_8bit": True} if load_in_8bit else None
 
 
-def _choose_dtype(source: ModelSource, dtype: str, on_cpu: bool) -> torch.dtype:
+def _choose_dtype(source: ModelSource, dtype: str, device: str) -> torch.dtype:
     if dtype != "auto":
         return parse_dtype(dtype)
     if source.metadata.quantization and source.metadata.base_dtype:
         return parse_dtype(source.metadata.base_dtype)  # another dtype could round to other 4-bit values
-    return torch.float32 if on_cpu else source.config.dtype or torch.float32
+    return auto_dtype(source.config.dtype, device)
 
 
 def pad_id(source: ModelSource, tokenizer: Any) -> int:

@@ -19,7 +19,7 @@ from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
 from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.scoring.config import ScorerConfig, check_conversations, prompt_key
-from reward_recipes.scoring.devices import choose_device_map
+from reward_recipes.scoring.devices import choose_placement
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Principles, Rubrics, Score
 from reward_recipes.tokens.encoding import encode, load_tokenizer, response_start
@@ -34,7 +34,7 @@ class Policy:
         source = setup.source
         if source.has_head or not is_decoder(source.config):
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")
-        model = load_policy(source, setup.dtype, setup.quantization, device_map=setup.device_map).eval()
+        model = load_policy(source, setup.dtype, setup.quantization, **setup.placement).eval()
         add_fused_lm_head(model.get_base_model() if source.adapter else model, outputs=FUSED_OUTPUTS)
         self.model = model
         self.setup = setup
@@ -62,8 +62,8 @@ class ImplicitReward:
         base = policy.setup.source.base
         if reference and (base is None or base.fingerprint() != reference.fingerprint()):
             setup = policy.setup
-            device_map = choose_device_map(device, reference, setup.dtype, setup.quantization)
-            self.reference_policy = Policy(replace(setup, source=reference, device_map=device_map))
+            placement = choose_placement(device, reference, setup.dtype, setup.quantization)
+            self.reference_policy = Policy(replace(setup, source=reference, placement=placement))
 
     @classmethod
     def from_options(cls, path: str | Path, options: LoadOptions) -> "ImplicitReward":

@@ -267,7 +267,7 @@ class RewardModel:
 
 def _load_model(setup: ScorerConfig) -> Any:
     source = setup.source
-    model, missing = load_classifier(source, setup.dtype, setup.quantization, device_map=setup.device_map)
+    model, missing = load_classifier(source, setup.dtype, setup.quantization, **setup.placement)
     model.config.get_text_config().pad_token_id = pad_id(source, setup.tokenizer)
     if setup.runs_own_forward:
         if missing:

@@ -18,6 +18,7 @@ from typing_extensions import override
 from reward_recipes import distributed
 from reward_recipes.packing.check import FinalStates, try_enable_packing
 from reward_recipes.packing.mixers import unpacked_mixers
+from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.tokens.examples import Inputs, TokenizedExample, tokens_needed
 from reward_recipes.tokens.prefixes import Ids
@@ -187,7 +188,7 @@ class PackedTrainer(CheckpointingMixin):
         return self.outputs(model, examples or [TokenizedExample((first_tokens,), (), 0, start=1)])
 
     def targets(self, examples: MicroBatch, like: torch.Tensor) -> torch.Tensor:
-        return torch.tensor([example.target for example in examples]).to(like.device, non_blocking=like.is_cuda)
+        return send(torch.tensor([example.target for example in examples]), like.device)
 
     # Validation and logs.
     @override

@@ -21,6 +21,7 @@ from reward_recipes.data.prepared import open_split
 from reward_recipes.methods.justifier.judging import JudgeInput, explanations, log_odds_of, verdict
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
+from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
 from reward_recipes.recipe.recipe import Recipe, Workload
@@ -95,7 +96,7 @@ class JustifierTrainer(PackedTrainer, SFTTrainer):
     def losses(self, examples: MicroBatch, outputs: torch.Tensor) -> torch.Tensor:
         pairs = _judged(examples)
         weights = torch.tensor([weight for pair in pairs for weight in self._weights(pair)])
-        losses = -weights.to(outputs.device, non_blocking=outputs.is_cuda) * outputs[:, 0]
+        losses = -send(weights, outputs.device) * outputs[:, 0]
         return torch.stack([part.sum() for part in losses.split([len(pair.sequences) for pair in pairs])])
 
     def _weights(self, pair: JudgedPair) -> Sequence[float]:
