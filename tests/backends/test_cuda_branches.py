@@ -41,6 +41,6 @@ def test_every_method_and_scoring_keep_to_the_gpu_and_never_wait_for_it(recipe, 
     for name in ("training on a T4", "scoring on a T4"):
         assert "_varlen_attn" not in cases[name] and cases[name]["sdpa"] >= 2 * LAYERS
 
-    assert "two different devices" in cases["left on the host"]
+    assert "on the same device" in cases["left on the host"]
     assert "it waits for a copy" in cases["a blocking copy"]
     assert "it waits for a value" in cases["a value is read"]
