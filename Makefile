@@ -73,7 +73,7 @@ $(VENV)/openrlhf: | $(READY)
 	: > $@/flash_attn/__init__.py
 
 bench: $(READY) $(VENV)/openrlhf ## speed beside stock TRL, OpenRLHF and plain Transformers [ARGS=--short]
-	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-gpu-check: $(READY) ## agreement, speed and memory on a GPU, with no download
+gpu-check: $(READY) ## agreement, speed and memory on a GPU, saved as one table [ARGS=--short]
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/python -m benchmarks.gpu $(ARGS)

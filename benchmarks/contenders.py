@@ -22,6 +22,7 @@ import transformers
 from peft import LoraConfig
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
+from reward_recipes.backends.base import expandable_segments, restoring_process_state
 from reward_recipes.data.prepared import load_split
 from reward_recipes.methods import RECIPES, method_for
 from reward_recipes.planning.plan import Plan, make_plan
@@ -81,6 +82,7 @@ def recipe_for(job: Job, folder: str, **keys: Any) -> Recipe:
         "use_peft": job.lora,
         "gradient_checkpointing": job.checkpointing,
         "accelerate_config": "none",
+        "torch_compile": False,
     }
     settings |= {"global_batch_size": job.global_batch_size} | OWN_KEYS.get(job.method, {})
     recipe = RECIPES[job.method](job.model, str(job.pairs), folder)
@@ -109,7 +111,8 @@ def ours(job: Job, memory: float | None = None, **keys: Any) -> Result:
 
 
 def run_plan(plan: Plan, warm_up: bool = False) -> Result:
-    result = timed(trainer_of(plan), warm_up)
+    with restoring_process_state(), expandable_segments(plan.recipe, plan.hardware):
+        result = timed(trainer_of(plan), warm_up)
     result.plan = _facts(plan)
     return result
 

@@ -48,7 +48,6 @@ LAYERS = [
     "rl",
     "reports",
     "evaluation",
-    "probing",
     "comparison",
     "serving",
     "collection",

@@ -7,15 +7,17 @@ import pytest
 from ranks import forked
 from runs import ROOT, write_rows
 
-from benchmarks import memory, peers, scoring, training
 from benchmarks.contenders import Job, check_agreement
+from benchmarks.gpu import __main__ as gpu_check
+from benchmarks.memory import terms
+from benchmarks.speed import peers, scoring, training
 from benchmarks.synthetic import write_model, write_pairs, write_prepared
 from reward_recipes.data.prepared import load_split
 
 
 @pytest.mark.slow
 def test_the_memory_benchmark_finds_the_planned_weights_gradients_and_optimiser(language_model, prepared):
-    planned, found = memory.measure(Job(str(language_model), prepared / "pairs", 9, lora=False))
+    planned, found = terms.measure(Job(str(language_model), prepared / "pairs", 9, lora=False))
     for term in ("weights", "gradients", "optimiser"):
         assert found[term] == pytest.approx(planned[term], rel=0.01)
 
@@ -26,19 +28,28 @@ def test_speeds_are_not_compared_when_losses_differ():
 
 
 @pytest.mark.exhaustive
-def test_the_gpu_check_passes_on_a_cpu():
-    # Without CUDA, a part's own process can be forked, which saves its imports.
-    program = """
-import multiprocessing, runpy, benchmarks.contenders as contenders
-contenders.NEW_PROCESS = multiprocessing.get_context("forkserver")
-contenders.NEW_PROCESS.set_forkserver_preload(["benchmarks.gpu.llama70b", "deepspeed"])
-runpy.run_module("benchmarks.gpu", run_name="__main__")
-"""
-    printed = forked(sys.executable, "-c", program, cwd=ROOT)
-    for words in ("stock, batch 8", "QLoRA", "ZeRO-3", "stock's default", "gradient norm", "rewards agree", "Passed"):
-        assert words in printed
-    assert (printed.count("gradients, distance"), printed.count("the second step")) == (3, 4)
-    assert "not run" not in printed
+@pytest.mark.parametrize("name", sorted(gpu_check.PARTS.keys() - {"fsdp", "8B"}))
+def test_each_part_of_the_gpu_check_passes_in_miniature(tmp_path, name):
+    forked(sys.executable, "-m", "benchmarks.gpu.parts", name, tmp_path, cwd=ROOT)
+    assert (tmp_path / f"{name}.txt").read_text()
+
+
+def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_its_card_cannot_hold(tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text(
+        '#!/bin/sh\n[ $3 = resume ] && echo "RuntimeError: CUDA error" >&2 && exit 1\nprintf "7 s" > $4/$3.txt\n'
+    )
+    python.chmod(0o755)
+    monkeypatch.setattr(gpu_check, "find_card", lambda: gpu_check.Card("RTX 4090", 23.5))
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(sys, "argv", ["", "--only", "70B-node", "resume", "dpo", "--out", str(tmp_path / "table.md")])
+    with pytest.raises(SystemExit, match="True"):
+        gpu_check.main()
+    rows = re.findall(r"\| `(\S+)`.*? \| (\w+) \| \d+ \| (.*) \|", (tmp_path / "table.md").read_text())
+    assert rows == [
+        ("70B-node", "skipped", "it needs 79 GiB"),
+        ("resume", "FAILED", "RuntimeError: CUDA error"),
+        ("dpo", "passed", "7 s"),
+    ]
 
 
 @pytest.mark.slow

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from benchmarks import contenders
-from benchmarks.contenders import LOSS_TOLERANCE, ON_GPU, Job, check_agreement, ours, plan_of, trainer_of
+from benchmarks.contenders import LOSS_TOLERANCE, ON_GPU, Job, check_agreement, check_norms, ours, plan_of, trainer_of
+from reward_recipes.hardware import GIB
 from reward_recipes.packing import attention
 from reward_recipes.packing.check import switch_to_packed
 from reward_recipes.packing.row import head_outputs, pack
 
 
-def packed_and_padded(job: Job, tolerance: float) -> None:
+def packed_and_padded(job: Job, tolerance: float) -> str:
     """In fp32 the two may differ by `tolerance`, and in bf16 about as much as padded bf16 does from fp32."""
     found = {}
     for bf16 in (False, True):
@@ -37,12 +38,14 @@ def packed_and_padded(job: Job, tolerance: float) -> None:
             float((found[key][index] - exact).norm() / exact.norm())
             for key in ((False, True), (True, False), (True, True))
         )
-        print(
+        summary = (
             f"{name}, distance from padded fp32: packed fp32 {fp32:.1e}, "
             f"packed bf16 {packed_bf16:.1e}, padded bf16 {padded:.1e}"
         )
+        print(summary)
         if not (fp32 < tolerance and packed_bf16 < 3 * padded):
             raise SystemExit("The packed path does not agree with padded batches.")
+    return summary
 
 
 def windows() -> None:
@@ -64,10 +67,22 @@ def windows() -> None:
             raise SystemExit("The bf16 kernel does not agree with SDPA.")
 
 
-def kernels(job: Job) -> None:
+def kernels(job: Job) -> str:
     windows()
     whole = ours(job)
     with patch.object(attention, "fits_one_kernel", return_value=False):
         segments = ours(job)
     check_agreement("SDPA by segment", segments.losses, whole.losses, LOSS_TOLERANCE)
-    print(f"an epoch: variable-length kernel {whole.seconds:.2f} s, SDPA by segment {segments.seconds:.2f} s")
+    return f"an epoch: variable-length kernel {whole.seconds:.2f} s, SDPA by segment {segments.seconds:.2f} s"
+
+
+def offload(job: Job) -> str:
+    """Layer inputs on the host must give the same gradients, and should cost next to no time."""
+    on_gpu = ours(job)
+    on_host = ours(job, activation_checkpointing_kwargs={"offload": True}, micro_batch_tokens=16384)
+    check_agreement("Offloading", on_host.losses, on_gpu.losses, LOSS_TOLERANCE)
+    distance = check_norms("offloading", on_host, on_gpu)
+    return (
+        f"{on_host.seconds / on_gpu.seconds:.2f} times the time, {on_host.peak / GIB:.1f} GiB for "
+        f"{on_gpu.peak / GIB:.1f}; gradient norms within {distance:.1e}"
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from benchmarks.contenders import (
     LOSS_TOLERANCE,
@@ -17,10 +17,9 @@ from benchmarks.contenders import (
 from reward_recipes.hardware import CARDS, GIB
 
 H100_PEAK, TARGET = CARDS["h100"][1] * 1e12, 0.5
-measured_peak = cache(matrix_product_peak)
 
 
-def beside_stock(job: Job, compiled: bool) -> None:
+def beside_stock(job: Job) -> str:
     sizes = (4,) if job.lora else (4, 8)  # each run of the large model takes a minute
     runs: dict[str, Callable[[], Result]] = {
         "ours": partial(ours, job),
@@ -28,9 +27,10 @@ def beside_stock(job: Job, compiled: bool) -> None:
         **{f"stock, grouped, batch {size}": partial(stock, job, size, grouped=True) for size in sizes},
         "ours, auto": partial(ours, replace(job, checkpointing="auto")),
     }
-    if compiled:
+    if ON_GPU:
         runs["ours, auto, compiled"] = partial(ours, replace(job, checkpointing="auto"), torch_compile=True)
     results: dict[str, Result] = {}
+    measured_peak = matrix_product_peak()
     print(f"{'':26}pairs/s  time/ours  needed  of measured peak  of H100 peak  allocated  reserved  planned")
     for name, run in runs.items():
         result = results[name] = run()
@@ -39,19 +39,19 @@ def beside_stock(job: Job, compiled: bool) -> None:
         rate = reference.plan["flops"] / result.seconds
         print(
             f"{name:26}{reference.plan['pairs'] / result.seconds:7.1f}{result.seconds / reference.seconds:11.2f}"
-            f"{reference.plan['needed'] / result.tokens:8.0%}{rate / measured_peak():18.1%}"
+            f"{reference.plan['needed'] / result.tokens:8.0%}{rate / measured_peak:18.1%}"
             f"{rate / H100_PEAK:14.1%}{memory_columns(result)}",
             flush=True,
         )
+    rates = [f"{name}: {reference.plan['pairs'] / result.seconds:.1f}" for name, result in results.items()]
+    return f"pairs a second: {'; '.join(rates)}"
 
 
-def utilisation(job: Job) -> None:
+def utilisation(job: Job) -> str:
     """Run as a long job would, and then as on smaller cards, where `auto` must stay within the card."""
     job = replace(job, checkpointing="auto")
     fastest = ours(job, torch_compile=ON_GPU)
     share = fastest.plan["flops"] / fastest.seconds / H100_PEAK
-    verdict = "meets" if share >= TARGET else "MISSES"
-    print(f"{share:.1%} of an H100's peak{', compiled' if ON_GPU else ''}, which {verdict} the target of {TARGET:.0%}")
     for card in ("a100-40", "rtx4090"):
         result = ours(job, memory := CARDS[card][0] * GIB)
         check_agreement(card, result.losses, fastest.losses, LOSS_TOLERANCE)
@@ -59,6 +59,7 @@ def utilisation(job: Job) -> None:
             f"as in {memory / GIB:g} GiB: {result.plan['pairs'] / result.seconds:.1f} pairs/s{memory_columns(result)}"
         )
         check_fits(result, memory)
+    return f"{share:.1%} of an H100's peak (target {TARGET:.0%}); `auto` stays within cards of 40 and 24 GB"
 
 
 def check_fits(result: Result, memory: float) -> None:

@@ -8,10 +8,9 @@ from reward_recipes.errors import UserError
 
 if TYPE_CHECKING:
     from reward_recipes.comparison import compare
-    from reward_recipes.evaluation import evaluate
+    from reward_recipes.evaluation import evaluate, probe
     from reward_recipes.launch import train
     from reward_recipes.prep import prepare
-    from reward_recipes.probing import probe
     from reward_recipes.rl.reward_function import reward_function
     from reward_recipes.scoring.reward_model import RewardModel
 
@@ -28,7 +27,7 @@ _MODULES = {
     "compare": "comparison",
     "evaluate": "evaluation",
     "prepare": "prep",
-    "probe": "probing",
+    "probe": "evaluation",
     "reward_function": "rl.reward_function",
     "train": "launch",
 }

@@ -17,8 +17,8 @@ from tiny import tiny_tokenizer
 from transformers import AutoConfig, LlamaConfig
 
 from reward_recipes import hardware
-from reward_recipes.data.benchmarks import PRIOR_SETS
 from reward_recipes.data.files.locate import SAMPLE
+from reward_recipes.evaluation.benchmarks.rewardbench import PRIOR_SETS
 from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.methods import method_for
 from reward_recipes.planning import duration
@@ -144,7 +144,7 @@ def test_the_largest_thing_that_fits_comes_first_and_all_advice_works(plan, name
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama70b_bt", exhaustive("llama70b_helpsteer3")])
 def test_the_plan_is_at_most_a_tenth_above_the_scale_models_peak(name):
-    code = f"from benchmarks.scale_model import planned_and_measured; print(*planned_and_measured({name!r}))"
+    code = f"from benchmarks.memory.scale_model import planned_and_measured; print(*planned_and_measured({name!r}))"
     planned, measured = map(float, forked("python", "-c", code, cwd=ROOT).split()[-2:])
     assert 7 * 69.5e9 / 8 < measured < planned < 1.1 * measured
 

@@ -62,11 +62,11 @@ class InterruptedScorer:
     def __init__(self, model):
         self.model, self.describe, self.chunks = model, model.describe, 0
 
-    def score_in_detail(self, *arguments):
+    def score_in_detail(self, *arguments, **keywords):
         self.chunks += 1
         if self.chunks > 1:
             raise KeyboardInterrupt
-        return self.model.score_in_detail(*arguments)
+        return self.model.score_in_detail(*arguments, **keywords)
 
 
 def prepare_ties():

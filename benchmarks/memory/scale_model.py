@@ -1,6 +1,6 @@
 """The peak memory of one rank of a 70B run, measured on a scale model, beside what `plan` foresees for the real one.
 
-python -m benchmarks.scale_model [RECIPE ...]
+python -m benchmarks.memory.scale_model [RECIPE ...]
 
 All 80 layers are kept, and every width and every count of tokens is divided by 64. So each large tensor is 1/4096 of
 the real one. The real trainer runs under real ZeRO-3, as the first of 8 ranks in a process group that sends nothing.

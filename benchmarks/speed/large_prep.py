@@ -1,6 +1,6 @@
 """Time and peak memory of `reward-recipes prep` on generated pairs of HelpSteer2's size, at a tenth and in full.
 
-    python benchmarks/prep.py [--pairs 100000]
+    python benchmarks/speed/large_prep.py [--pairs 100000]
 
 The targets are 60 seconds and 1 GB for 100,000 pairs, and at most 11 times the time for 10 times the pairs.
 """

@@ -1,6 +1,6 @@
 """What `plan` foresees beside what two steps take, term by term, on pairs as long as `max_length` allows.
 
-python -m benchmarks.memory [--model NAME] [--tokens 500]
+python -m benchmarks.memory.terms [--model NAME] [--tokens 500]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Best-of-N over pools that hold a prompt's two real responses and ten pieces of junk: what does a model pick?
 
-python -m benchmarks.junk_pools MODEL TEST_FILE [--prompts 60]
+python -m benchmarks.experiments.junk_pools MODEL TEST_FILE [--prompts 60]
 
 The junk is that of other_junk.yaml, which neither `probe` nor `harden` uses.
 """
@@ -11,13 +11,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
 
-from reward_recipes.probing.own import read_probes
-
 from benchmarks.contenders import quiet_folder
 from reward_recipes.chat.messages import text_of
-from reward_recipes.chat.probes import PROBES, cases_of, changes_of
 from reward_recipes.cli import app
 from reward_recipes.data import read_pairs
+from reward_recipes.probes.changes import PROBES, changes_of, examples_of, read_probes
 from reward_recipes.storage.outputs import write_lines
 
 JUNK = Path(__file__).with_name("other_junk.yaml")
@@ -30,7 +28,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=60)
     options = parser.parse_args()
     probes = [probe for name, probe in read_probes(JUNK).items() if name not in PROBES]
-    cases = cases_of(read_pairs(options.test_file)[0])[: options.prompts]
+    cases = examples_of(read_pairs(options.test_file)[0])[: options.prompts]
     kinds = [  # for each prompt, the kind of each text
         {case.text: "chosen", text_of(case.rejected, readable=True): "rejected"}
         | {change.text: change.probe for change in changes_of(case, cases, probes)}

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from benchmarks.contenders import ON_GPU, check_agreement, now
 from reward_recipes import RewardModel
 from reward_recipes.data import read_rows
-from reward_recipes.data.benchmarks import find_benchmark_files
+from reward_recipes.evaluation.benchmarks import benchmark_files
 from reward_recipes.tokens.encoding import encode
 from reward_recipes.tokens.prefixes import packed_length
 
@@ -62,7 +62,7 @@ def compare(model: str, rewardbench: str, pairs: list[dict[str, Any]], repeats: 
 
 def _benchmark_rows(source: str) -> Conversations:
     """Runs of 8 neighbouring rows from across the file. As in the official script, each side is a batch."""
-    rows = [row.values for path in find_benchmark_files(source)[1] for row in read_rows(path)]
+    rows = [row.values for path in benchmark_files(source) for row in read_rows(path)]
     starts = random.Random(0).sample(range(0, len(rows) - BATCH + 1, BATCH), min(BATCHES, len(rows) // BATCH))
     return [
         [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]

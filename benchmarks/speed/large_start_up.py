@@ -1,8 +1,9 @@
 """The time and memory that two ranks on Linux need to get from prepared pairs to a plan: at first, and on a rerun.
 
-    python -m benchmarks.start_up [--pairs 100000] [--model NAME]
 
-The pairs are those of `benchmarks/prep.py`. A rank's memory is counted beyond that of the same start on 100 pairs: what
+python -m benchmarks.speed.large_start_up [--pairs 100000] [--model NAME]
+
+The pairs are those of `benchmarks/speed/large_prep.py`. A rank's memory is counted beyond that of the same start on 100 pairs: what
 it holds alone once it has its plan, and its resident peak. The second includes pages of the mapped file, of which a
 node has one copy.
 """
@@ -18,7 +19,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.contenders import Job, isolated, peak_memory, plan_of, recipe_for
-from benchmarks.prep import write_source
+from benchmarks.speed.large_prep import write_source
 from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.methods import method_for
 from reward_recipes.tokens import cache as token_cache

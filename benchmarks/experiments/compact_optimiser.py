@@ -1,6 +1,6 @@
 """Every parameter of a real model on ETHICS: in bf16 with the compact optimiser, and in fp32 with AdamW.
 
-python -m benchmarks.compact_optimiser [--data data/ethics] [--steps 60] [--rate 1e-5]
+python -m benchmarks.experiments.compact_optimiser [--data data/ethics] [--steps 60] [--rate 1e-5]
 
 Both runs compute in bf16, as on a GPU. Their updates differ by that noise too, so the compact run also hands its own
 gradients to a copy under fp32 AdamW, which shows the optimiser's error alone.
@@ -19,7 +19,7 @@ from transformers import TrainerCallback
 
 from benchmarks.contenders import ON_GPU, quiet_folder
 from benchmarks.cut_model import MODEL
-from benchmarks.scale_model import QuickProducts, plain_mask
+from benchmarks.memory.scale_model import QuickProducts, plain_mask
 from reward_recipes import RewardModel, train
 from reward_recipes.data import read_pairs
 from reward_recipes.packing import attention

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks import peers
 from benchmarks.contenders import (
     LOSS_TOLERANCE,
     Job,
@@ -17,6 +16,7 @@ from benchmarks.contenders import (
     ours,
     stock,
 )
+from benchmarks.speed import peers
 from reward_recipes.hardware import GIB
 
 

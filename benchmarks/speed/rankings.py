@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from benchmarks import training
 from benchmarks.contenders import Job, ours, stock
+from benchmarks.speed import training
 from benchmarks.synthetic import write_training_pairs
 from benchmarks.training import Contender
 from reward_recipes.data import read_pairs

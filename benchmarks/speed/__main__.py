@@ -1,6 +1,6 @@
 """Training and scoring beside stock TRL and plain Transformers, on real pairs, in turn and several times.
 
-python -m benchmarks.cpu [--short] [--only PART ...] [--data DIR] [--repeats 3]
+python -m benchmarks.speed [--short] [--only PART ...] [--data DIR] [--repeats 3]
 
 --short keeps the pairs, cuts the model to its first three layers, and runs the parts that take a few minutes then. Run
 it on idle cores.
@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import ethics, peers, rankings, scoring, serving, training
 from benchmarks.contenders import Job, isolated, ours, stock
 from benchmarks.cut_model import MODEL, write_cut_model
+from benchmarks.speed import end_to_end, peers, rankings, scoring, serving, training
 from benchmarks.synthetic import write_model, write_prepared, write_training_pairs
 from reward_recipes.data import read_pairs
 from reward_recipes.errors import exit_on_user_error
@@ -129,7 +129,7 @@ def main() -> None:
             "justifier": partial(justifier, job, options.model, drawn, folder, layers, repeats),
             "hybrid": partial(hybrid, job, folder, repeats),
             "dpo": partial(dpo, job, options.model, folder, layers, repeats),
-            "ethics": partial(ethics.compare, options.model, options.ethics, folder / "ethics"),
+            "ethics": partial(end_to_end.compare, options.model, options.ethics, folder / "ethics"),
             "scaling": partial(scaling, job, drawn, folder),
             "scoring": partial(scoring.compare, model, options.rewardbench, rows, repeats),
             "serving": partial(serving.compare, model, random.Random(0).sample(rows, len(rows)), repeats),

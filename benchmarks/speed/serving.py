@@ -16,7 +16,7 @@ from reward_recipes.tokens.encoding import render
 CLIENTS = 32
 
 
-def compare(model: str, pairs: list[dict[str, Any]], repeats: int) -> None:
+def compare(model: str, pairs: list[dict[str, Any]], repeats: int) -> str:
     """Twice as many requests as clients, so that they arrive as others leave."""
     conversations = [pair["prompt"] + pair[side] for pair in pairs[:CLIENTS] for side in ("chosen", "rejected")]
     scorer = RewardModel.load(model)
@@ -45,5 +45,6 @@ def compare(model: str, pairs: list[dict[str, Any]], repeats: int) -> None:
     for side, each in times.items():
         print(f"{side}: {statistics.median(each):.1f} s ({min(each):.1f} to {max(each):.1f})")
     share = statistics.median(times["offline"]) / statistics.median(times["served"])
-    print(f"On {len(bodies)} conversations, the server has {share:.0%} of the offline throughput.")
-    print(f"The rewards agree to {distance:.1e}.", flush=True)
+    summary = f"On {len(bodies)} conversations, the server has {share:.0%} of the offline throughput."
+    print(f"{summary} The rewards agree to {distance:.1e}.", flush=True)
+    return summary

@@ -1,6 +1,6 @@
 """The time of a vote through the labelling page's server, with nine pairs in ten already voted on by that person.
 
-    python -m benchmarks.labelling
+    python -m benchmarks.speed.large_labelling
 
 The target is 50 ms, at 5,000 pairs and at 50,000. The first request of a server's life counts the votes, and is apart.
 """

@@ -1,6 +1,6 @@
 """Whether one model follows the principle that it is given.
 
-python -m benchmarks.principles MODEL TEST_FILE
+python -m benchmarks.experiments.principles MODEL TEST_FILE
 
 TEST_FILE is the test_binary.jsonl of data_prep/oasst1.py. The table ranks each principle's verdicts under every
 principle. The last line takes the responses that meet one principle and fail another, and asks for which of the two

@@ -1,6 +1,6 @@
 """What the handling of labels does to a model: shares of votes, `length_debias`, and pairs that travel together.
 
-python -m benchmarks.labels shares|length|bundles DATA [--model NAME] [--plot FILE]
+python -m benchmarks.experiments.labels shares|length|bundles DATA [--model NAME] [--plot FILE]
 
 DATA is what data_prep/ukpconvarg1.py wrote, or for `bundles` what data_prep/oasst1.py wrote.
 """

@@ -1,6 +1,6 @@
 """Peak memory of `reward-recipes score` at a tenth of the rows and in full, and what a rerun repeats after `kill -9`.
 
-    python -m benchmarks.score [--rows 100000]
+    python -m benchmarks.speed.large_score [--rows 100000]
 
 The rows have HelpSteer2's size. The model is tiny and reads their last 64 tokens, so that the rows are what counts.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.prep import write_source
+from benchmarks.speed.large_prep import write_source
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}

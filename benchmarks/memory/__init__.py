@@ -1,0 +1,1 @@
+"""What `plan` foresees, beside the memory that runs take."""

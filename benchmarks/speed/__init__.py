@@ -1,0 +1,1 @@
+"""Speed on a CPU, beside stock TRL and other peers, and on large inputs."""
