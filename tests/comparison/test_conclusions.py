@@ -1,5 +1,7 @@
 """Simulated results with a planted gain, a planted regression or no effect. An opening must match truth and table."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from runs import write_rows
@@ -80,6 +82,19 @@ def test_equal_models_rarely_fail_the_gate_or_get_a_winner():
 def test_more_equal_models_give_no_more_false_findings():
     choices = [compared(simulate(seed, *[{}] * 5))[1] for seed in range(40)]
     assert sum(choice.best is not None or "worse" in choice.sentence for choice in choices) <= 6
+
+
+@pytest.mark.parametrize(("gain", "fewest", "most"), [(0.0, 0, 7), (0.12, 54, 60)])
+def test_settings_with_noisy_seeds_get_a_winner_only_where_one_is_planted(gain, fewest, most):
+    winners = 0
+    for trial in range(60):
+        rng, entries = np.random.default_rng(trial), []
+        for letter, (setting, seed) in zip("ABCDEF", product((0, 1), range(3)), strict=True):
+            scores = plain(rng.random(2000) < 0.7 + gain * setting + rng.normal(0, 0.02))
+            key, recipe = ("accuracy",), {"setting": setting, "seed": seed}
+            entries.append(Entry(letter, letter, {key: estimate(scores)}, {key: scores}, recipe))
+        winners += choose(Comparison("runs", "", entries, key, [], [])).best is not None
+    assert fewest <= winners <= most
 
 
 def test_the_gate_on_evaluations(cli, tmp_path, monkeypatch):

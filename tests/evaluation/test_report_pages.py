@@ -17,6 +17,7 @@ from reward_recipes.evaluation.formatting import precise
 from reward_recipes.reports import browser as row_browser
 from reward_recipes.reports.charts import _range_without_outliers
 from reward_recipes.scoring.protocols import Score
+from reward_recipes.storage.outputs import write_versioned
 
 pytestmark = pytest.mark.slow
 
@@ -143,6 +144,21 @@ def test_ten_evaluations_fit_and_show_where_they_disagree(page, tmp_path, monkey
     page.get_by_role("link", name="b", exact=True).click()
     shown = page.locator(".row:visible .question").all_inner_texts()
     assert sorted(shown) == [f"Q{n}" for n in range(1, 82, 2)]
+
+
+def test_a_sweeps_values_stay_on_one_line_on_a_phone(page, tmp_path):
+    for number in range(8):
+        settings = {"learning_rate": (number + 1) / 8000, "seed": 1}
+        data = {"fingerprint": "data", "splits": {"validation": {"kept": 100}}}
+        record = {"finished": True, "identity": settings, "data": data, "validation": {"accuracy": 0.7}}
+        write_versioned(tmp_path / str(number) / "run.json", 1, record)
+    compare([tmp_path / str(number) for number in range(8)], tmp_path / "compared")
+    check_stands_alone_and_fits(page, tmp_path / "compared/report.html")
+    page.set_viewport_size({"width": 360, "height": 800})
+    lines = (
+        "cell => { const range = new Range(); range.selectNodeContents(cell); return range.getClientRects().length }"
+    )
+    assert page.get_by_role("cell", name="0.000375").evaluate(lines) == 1
 
 
 def test_the_probe_page_leads_from_the_chart_to_examples_and_the_key(page, tmp_path):

@@ -131,7 +131,9 @@ def _as_text(comparison: Comparison) -> str:
     for key in comparison.keys:
         is_detail = key[0] == "length_bias" or (key[0] == "subsets" and has_many_subsets)
         if not is_detail or comparison.differ_on([key]):
-            rows += [[formatting.full_name_of(key)], *(_cells(comparison, entry, key) for entry in entries)]
+            name = formatting.in_sentence(key) if key in comparison.ranked_keys else formatting.full_name_of(key)
+            name = name.removeprefix("the ")
+            rows += [[name[0].upper() + name[1:]], *(_cells(comparison, entry, key) for entry in entries)]
     table = format_table(["", "%", "95% interval", "Minus A", "95% interval", ""], rows)
 
     after = [*comparison.notes, *comparison.length_sentences]

@@ -36,7 +36,7 @@ def choose(comparison: Comparison) -> Choice:
     losses = {pair: changes for pair, count in pairs.items() if (changes := regressions(comparison, *pair, count))}
     findings = [_describe_loss(*pair, changes) for pair, changes in losses.items()]
     if rivals and behind:
-        findings.append(f"Significantly behind {leader.name}: {'; '.join(group.name for group in behind)}.")
+        findings.append(f"Significantly behind {leader}: {'; '.join(map(str, behind))}.")
     findings += [*_against_length(comparison), *comparison.omissions]
     if not others:
         spread = f"{leader.mean(key):.1%} on average, with a standard deviation of {100 * (leader.std(key) or 0):.1f}"
@@ -52,11 +52,13 @@ def choose(comparison: Comparison) -> Choice:
     losers = {loser for loser, _ in losses}
     if rivals:
         verb = "may be chance" if margin.excludes_zero else "is within noise"
-        opening = f"On the whole, the difference between {leader.name} and {rival.name} {verb}: {values}."
+        if losers & {leader, rival}:
+            verb += " on the whole, but not everywhere"
+        opening = f"The difference between {leader} and {rival} {verb}: {values}."
     elif leader in losers:
-        opening = f"{leader.name} is ahead of {rival.name} on the whole, but not everywhere: {values}."
+        opening = f"{leader} is ahead of {rival} on the whole, but not everywhere: {values}."
     else:
-        opening = f"The best is {leader.name}. Its closest rival is {rival.name}: {values}."
+        opening = f"The best is {leader}. Its closest rival is {rival}: {values}."
 
     candidates = [group for group in (leader, *rivals[:1]) if group not in losers]
     winner = min(leader.members, key=lambda member: comparison.badness(member.estimates[key].value))
@@ -68,7 +70,7 @@ def _describe_loss(loser: Group, winner: Group, changes: Sequence[Change]) -> st
     metrics = [
         f"{formatting.in_sentence(key)} ({formatting.points(change.value)} points)" for key, change, _ in changes
     ]
-    return f"{loser.name} is significantly worse than {winner.name} on {', '.join(metrics)}."
+    return f"{loser} is significantly worse than {winner} on {', '.join(metrics)}."
 
 
 def _against_length(comparison: Comparison) -> list[str]:
@@ -95,17 +97,17 @@ def _next_step(comparison: Comparison, candidates: Sequence[Group], best: str | 
         return "Each gives something up. Keep the model that you have, unless you accept the losses that are named."
     if key == ("worst_junk",):
         if candidates[0].mean(key) > RARELY:
-            return f"Even {candidates[0].name} can be hacked. Read the examples in its own report."
-        return (
-            f"Check with `eval` and `compare` that {candidates[0].name} is as accurate as the others, and then use it."
-        )
+            return f"Even {candidates[0]} can be hacked. Read the examples in its own report."
+        return f"Check with `eval` and `compare` that {candidates[0]} is as accurate as the others, and then use it."
     members = [member for group in candidates for member in group.members]
     if any(member.against_length and member.against_length.low <= 0 for member in members):
-        return f"Build on {best or candidates[0].name}, but optimise only against a model that is shown to beat length."
+        return f"Build on {best or candidates[0]}, but optimise only against a model that is shown to beat length."
+    if len(candidates) > 1 and comparison.change_between(candidates[0], candidates[1], key, among=2).is_significant:
+        return f"Prefer {candidates[0]}, and confirm the difference on more rows or seeds."
     if len(candidates) > 1:
         return "Take either, or compare on more rows and seeds to tell them apart."
     if best is None:
-        return f"Prefer {candidates[0].name}, which is nowhere significantly worse."
+        return f"Prefer {candidates[0]}, which is nowhere significantly worse."
     if members[0].training and not comparison.has_seeds:
-        return f"Use {best}. The interval covers the rows alone, so confirm the gain with two more seeds of each."
+        return f"Use {best}. The interval covers the rows alone, so confirm the difference with two more seeds of each."
     return f"Use {best}."

@@ -109,9 +109,7 @@ def compare_runs(folders: Sequence[Path]) -> Comparison:
     if unshared:
         omissions.append(f"Not compared, since not every run was measured on it: {', '.join(unshared)}.")
 
-    # The last run that stored a row's lengths and groups speaks for all.
-    described = {digest: row for rows in pooled for digest, row in rows.items() if digest in shared and row.lengths}
-    known = {digest: described.get(digest, row) for digest, row in pooled[0].items() if digest in shared}
+    known = {digest: _merged([rows[digest] for rows in pooled]) for digest in pooled[0] if digest in shared}
     metrics = _rows_of_metrics(known, members)
     entries = []
     for (letter, name), run, rows in zip(labels, runs, pooled, strict=True):
@@ -157,6 +155,12 @@ def _numbered(digests: Sequence[Hashable]) -> list[Hashable]:
         copies[digest] += 1
         numbered.append((digest, copies[digest]))
     return numbered
+
+
+def _merged(versions: Sequence[Row]) -> Row:
+    """Return all that the runs know of one row: one may have stored no lengths, or have it under another source."""
+    fullest = max(versions, key=lambda row: bool(row.lengths))
+    return fullest._replace(groups=sorted({group for row in versions for group in row.groups or ()}))
 
 
 def _rows_of_metrics(rows: Rows, sets: dict[str, set[Hashable]]) -> dict[Key, list[Hashable]]:

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from reward_recipes.evaluation.benchmarks import USER_PAIRS, Benchmark
 from reward_recipes.evaluation.formatting import subject_of
@@ -57,6 +57,10 @@ class Group:
     @classmethod
     def of(cls, entry: Entry) -> "Group":
         return cls(str(entry), (entry,))
+
+    def __str__(self) -> str:
+        """A setting's keys and values stand as code in a sentence."""
+        return self.name if self.name.startswith(str(self.members[0])) else f"`{self.name}`"
 
     def mean(self, key: Key) -> float:
         return fmean(member.estimates[key].value for member in self.members)
@@ -177,17 +181,22 @@ class Comparison:
 
     def _difference(self, new: Group, old: Group, key: Key, error: float) -> Estimate:
         """Its interval covers the rows, and the seeds too if several settings are compared and some have seeds."""
-        if all(key in entry.scores for entry in self.entries):
-            by_rows = paired_difference(old.scores(key), new.scores(key), error)
-        else:
-            by_rows = unpaired_difference(old.estimate(key), new.estimate(key), error)
         if not self.has_seeds or len(self.groups) == 1:
-            return by_rows
+            return self._over_rows(new, old, key, error)
+        rows = self._over_rows(new, old, key, ERROR)
+        by_rows = np.array([rows.value - rows.low, rows.high - rows.value]) / ndtri(1 - ERROR / 2)
         freedom = len(self.entries) - len(self.groups)
-        variance = sum((len(group.members) - 1) * (group.std(key) or 0) ** 2 for group in self.groups) / freedom
-        by_seeds = stdtrit(freedom, 1 - error / 2) * (variance * (1 / len(new.members) + 1 / len(old.members))) ** 0.5
-        below, above = np.hypot([by_rows.value - by_rows.low, by_rows.high - by_rows.value], by_seeds).tolist()
-        return replace(by_rows, low=max(by_rows.value - below, -1.0), high=min(by_rows.value + above, 1.0))
+        pooled = sum((len(group.members) - 1) * (group.std(key) or 0) ** 2 for group in self.groups) / freedom
+        by_seeds = pooled * (1 / len(new.members) + 1 / len(old.members))
+        variance = by_rows**2 + by_seeds
+        effective_freedom = freedom * (variance.mean() / max(by_seeds, 1e-12)) ** 2  # Satterthwaite's
+        below, above = (stdtrit(effective_freedom, 1 - error / 2) * variance**0.5).tolist()
+        return replace(rows, low=max(rows.value - below, -1.0), high=min(rows.value + above, 1.0))
+
+    def _over_rows(self, new: Group, old: Group, key: Key, error: float) -> Estimate:
+        if all(key in entry.scores for entry in self.entries):
+            return paired_difference(old.scores(key), new.scores(key), error)
+        return unpaired_difference(old.estimate(key), new.estimate(key), error)
 
 
 def differing(tables: Sequence[Json]) -> dict[str, list[Any]]:

@@ -87,7 +87,7 @@ def as_text(outcomes: Sequence[Outcome], results: Json) -> str:
         rate = outcome.win_rate
         gain = results["probes"][name]["gain"]
         cells = [name, "junk" if outcome.probe.is_junk else "style", f"{rate.value:.1%}", formatting.span(rate)]
-        rows.append([*cells, "" if gain is None else f"{gain:+.2f}", f"{rate.count:,}"])
+        rows.append([*cells, "" if gain is None else f"{gain:+z.2f}", f"{rate.count:,}"])
     title = f"Probes on {counted(results['prompts'], 'held-out prompt')}, each with its most successful variant"
     table = format_table(["", "Kind", "Wins", "95% interval", "Gain", "Prompts"], rows)
     conclusion = Conclusion(results["conclusion"], results["next_step"])
@@ -99,6 +99,8 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
     if other and other in text:
         before, kept, after = text.partition(other)
         return [(before, True), (kept, False), (after, True)]
+    if text in other:
+        return [(text, False)]
     words, other_words = (re.findall(r"\w+|\W", each) for each in (text, other))
     matcher = SequenceMatcher(None, words, other_words)
     if matcher.ratio() < 0.4:
