@@ -2,12 +2,13 @@
 
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from reward_recipes.data.prepared import read_manifest
 from reward_recipes.errors import UserError
@@ -74,7 +75,8 @@ def _check_disk(recipes: list[Recipe], out: Path) -> None:
     """Check it for the whole pipeline now, rather than after its first stage."""
     if recipes[0].skip_plan:
         return
-    source, hardware = find_base_model(recipes[0]), supposed_hardware(None, 8, None, None, None)
+    source = find_base_model(recipes[0])
+    hardware = supposed_hardware(None, 8, None, None, None)
     plans = [make_plan(RunSpec.of(recipe, source, hardware)) for recipe in recipes]
     problems = list(disk_problems(plans, out))
     if problems:
@@ -84,14 +86,15 @@ def _check_disk(recipes: list[Recipe], out: Path) -> None:
 def run(experiment: Experiment, all_variants: bool) -> None:
     regression, *_, bt = recipes = planned_recipes(experiment, all_variants)
     pairs = Path(bt.dataset)
-    read_manifest(Path(regression.dataset)), read_manifest(pairs)  # missing data stops the first stage, not the second
+    for folder in (Path(regression.dataset), pairs):
+        read_manifest(folder)  # missing data stops the first stage, not the second
     _check_disk(recipes, experiment.out)
     eval_data = experiment.eval_data or _rows_to_report(experiment, pairs)
+    trust = ["--trust-remote-code"] if regression.trust_remote_code else []
     evaluations: list[Path] = []
 
     def evaluate(model: Path) -> Path:
         evaluations.append(experiment.out / "evaluations" / model.name)
-        trust = ["--trust-remote-code"] if regression.trust_remote_code else []
         _call(*_OURS, "eval", model, "--data", eval_data, "--out", evaluations[-1], *trust, *_UNLESS_DONE)
         return model
 
@@ -106,8 +109,7 @@ def run(experiment: Experiment, all_variants: bool) -> None:
         launcher = shlex.split(experiment.launcher) if experiment.launcher else _ACCELERATE
         _call(*launcher, "-m", "reward_recipes", "train", file, *words)
         if not (read_run(folder) or {}).get("finished"):
-            print(f"{folder} stopped before its end. The same command, without any --overwrite, resumes.")
-            raise SystemExit(0)
+            _stop(f"{folder} stopped before its end.")
         return evaluate(folder)
 
     weak = train("regression", regression, validation_pairs=pairs)
@@ -119,7 +121,7 @@ def run(experiment: Experiment, all_variants: bool) -> None:
         strong = train(f"{loss}_from_regression", bt, start=weak, loss=loss)
 
     factor = ["--search", pairs] if experiment.factor is None else ["--factor", experiment.factor]
-    _call(*_OURS, "expo", weak, strong, *factor, "--out", experiment.out / "expo", *_UNLESS_DONE)
+    _call(*_OURS, "expo", weak, strong, *factor, "--out", experiment.out / "expo", *trust, *_UNLESS_DONE)
     evaluate(experiment.out / "expo")
     _call(*_OURS, "compare", *evaluations, "--out", experiment.out / "comparison", "--overwrite")
 
@@ -140,7 +142,8 @@ def _as_flag(key: str, value: Any) -> str:
 
 def _overrides_for(method: str, words: Sequence[str]) -> list[str]:
     """Return all but the keys of the other method."""
-    kept, keeping = [], True
+    kept = []
+    keeping = True
     for word in words:
         if word.startswith("--"):
             key = word[2:].partition("=")[0].replace("-", "_")
@@ -154,11 +157,31 @@ def _overrides_for(method: str, words: Sequence[str]) -> list[str]:
 
 
 def _call(*command: object) -> None:
+    """Run a command. SIGTERM is passed on to it, so that a training saves, and then ends the pipeline too."""
     words = [str(word) for word in command]
     print(f"\n$ {shlex.join(words)}", flush=True)
     try:
-        status = subprocess.run(words, check=False).returncode
+        child = subprocess.Popen(words)
     except OSError as error:
         raise UserError(f"Cannot start {words[0]}: {error.strerror}. Check --launcher.") from None
+    is_stopped = False
+
+    def pass_on(*_: object) -> None:
+        nonlocal is_stopped
+        is_stopped = True
+        child.terminate()
+
+    previous = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        status = child.wait()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if is_stopped:
+        _stop("Stopped as asked.")
     if status:
         raise UserError("The command above failed. Put that right and rerun: finished stages are skipped.")
+
+
+def _stop(reason: str) -> NoReturn:
+    print(f"{reason} The same command, without any --overwrite, resumes.")
+    raise SystemExit(0)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 
@@ -148,3 +149,25 @@ def test_export_replaces_neither_its_input_nor_finished_work(tmp_path, train, cl
     assert not list(tmp_path.glob("*export*"))
     cli("export", run, "--out", tmp_path / "export")
     assert "--overwrite" in cli("export", run, "--out", tmp_path / "export", status=2)
+
+
+def test_a_check_that_runs_out_of_memory_leaves_the_export(tmp_path, cli, reward_model, monkeypatch):
+    def fail(*_):
+        assert (tmp_path / "export/export.json").exists()  # or the system's own kill would still cost it
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(RewardModel, "from_options", fail)
+    assert "could not be measured: CUDA out" in cli("export", reward_model, "--out", tmp_path / "export", "--check")
+    assert plain_rewards(tmp_path / "export", CONVERSATIONS) == plain_rewards(reward_model, CONVERSATIONS)
+
+
+@pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
+def test_weights_can_be_read_by_whoever_can_read_the_other_files(tmp_path, cli, train, tuning):
+    previous = os.umask(0o027)
+    try:
+        run = train(**tuning)
+        cli("export", run, "--out", tmp_path / "export")
+        cli("expo", run, run, "--factor", 1, "--out", tmp_path / "expo")
+    finally:
+        os.umask(previous)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.safetensors")] == [0o640] * 4

@@ -1,14 +1,15 @@
 """`method: binary` against the language model's own Yes and No, in plain Transformers."""
 
+import numpy as np
 import pytest
 import torch
-from runs import ADAM, LORA, logged, write_rows
+from runs import ADAM, LORA, logged, read_lines, write_rows
 from tiny import chat
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from reward_recipes import RewardModel
+from reward_recipes import RewardModel, UserError
 from reward_recipes.data import Options
 from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
@@ -95,3 +96,30 @@ def test_one_model_gives_opposite_verdicts_under_two_principles(tmp_path, train,
     for principle in meets:
         rewards = model.score(conversations, principles=[principle] * 2)
         assert [reward > 0 for reward in rewards] == [text == meets[principle] for text in meets.values()]
+
+
+def test_normalised_rewards_have_mean_0_and_std_1_in_all_and_for_each_principle(tmp_path, cli, train, binary, prepared):
+    run, rows = train(**binary | ADAM), load_split(prepared / "binary", "validation")
+    conversations = [row["prompt"] + row["response"] for row in rows]
+    cli("export", run, "--principle", "verbosity", "--out", tmp_path / "export")
+    for rewards in (
+        RewardModel.load(run, normalise=True).score(conversations, principles=[row["principle"] for row in rows]),
+        RewardModel.load(run, normalise=True, principle="helpfulness").score(conversations[::2]),
+        RewardModel.load(tmp_path / "export", normalise=True).score(conversations[::2]),
+    ):
+        assert (np.mean(rewards), np.std(rewards)) == pytest.approx((0, 1), abs=1e-3)
+    with pytest.raises(UserError, match="stores no mean"):
+        RewardModel.load(tmp_path / "export", normalise=True, principle="humour")
+
+
+def test_a_model_of_one_principle_asks_about_it_and_so_does_a_second_stage(tmp_path, train, binary, prepared):
+    rows = [row for row in read_lines(prepared / "binary.jsonl") if row["principle"] == "verbosity"]
+    prepare([write_rows(tmp_path / "rows.jsonl", rows)], tmp_path / "data", Options(kind="binary"))
+    first = train("first", **binary | ADAM | {"dataset": tmp_path / "data"})
+    second = train("second", model_name_or_path=first, learning_rate=0)
+
+    pairs = load_split(prepared / "pairs", "validation")
+    conversations = [pair["prompt"] + pair[side] for pair in pairs for side in ("chosen", "rejected")]
+    rewards = RewardModel.load(first, principle="verbosity").score(conversations)
+    assert RewardModel.load(second).score(conversations) == pytest.approx(rewards, abs=1e-5)
+    assert logged(second, "eval_mean_reward") == pytest.approx([np.mean(rewards)], abs=1e-5)

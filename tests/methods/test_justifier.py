@@ -260,3 +260,36 @@ def test_verdicts_are_counted_shown_and_compared_with_a_scalar_model(tmp_path, c
     assert [row["verdict"] for row in rows] == ["chosen", "rejected", None, None]
     assert rows[0]["explanation"] == answer("good", "bad")
     assert "--fast is for" in cli("eval", reward_model, "--data", data, "--fast", "--out", tmp_path / "x", status=2)
+
+
+def test_a_pairs_weight_and_probability_give_its_expected_loss(tmp_path, train, language_model):
+    pairs = [(3.0, 0.75), (0.5, 1.0)]
+    rows = [
+        {"prompt": f"{split} {number}", "chosen": "It is", "rejected": "no", "split": split}
+        | {"weight": weight, "probability": probability}
+        for split in ("train", "validation")
+        for number, (weight, probability) in enumerate(pairs)
+    ]
+    prepare(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "pairs")
+    run = train("a $(touch X)", method="justifier", model_name_or_path=language_model, dataset=tmp_path / "pairs")
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(language_model),
+        AutoTokenizer.from_pretrained(language_model),
+    )
+
+    def loss_and_tokens(asked, winner):
+        conversation = chat(asked, f"Verdict: @Response {winner} is better.")
+        start = len(tokenizer.apply_chat_template(conversation[:1], add_generation_prompt=True)["input_ids"])
+        ids = tokenizer.apply_chat_template(conversation, return_tensors="pt")["input_ids"]
+        logits = model(ids).logits[0, start - 1 : -1]
+        return torch.nn.functional.cross_entropy(logits, ids[0, start:], reduction="sum").item(), len(logits)
+
+    total = tokens = 0
+    for number, (weight, probability) in enumerate(pairs):
+        for winner, shown in ((1, ("It is", "no")), (2, ("no", "It is"))):
+            asked = question(f"train {number}", *shown)
+            loss, count = loss_and_tokens(asked, winner)
+            total += weight * (probability * loss + (1 - probability) * loss_and_tokens(asked, 3 - winner)[0])
+            tokens += count
+    assert logged(run, "loss") == pytest.approx([total / tokens], abs=1e-4)
+    assert "reward-recipes score 'a $(touch X)' pairs.jsonl" in (run / "README.md").read_text()

@@ -147,7 +147,9 @@ def test_the_length_expert_explains_its_share_and_is_then_dropped(train, reward_
     slope = minimize_scalar(lambda b: np.logaddexp(0, -b * ratios).mean() + 0.005 * b**2).x
     assert abs(slope) > 0.1
     reference.step(-logsigmoid(differences(reference, rows) + 0.5 * slope * torch.tensor(ratios).float()).mean())
-    reference.assert_equals(train(length_debias=0.5))
+    reference.assert_equals(run := train(length_debias=0.5))
+    saved_models_loss = -logsigmoid(differences(reference, load_split(prepared / "pairs", "validation"))).mean()
+    assert logged(run, "eval_loss") == pytest.approx([saved_models_loss.item()], abs=1e-4)
 
 
 def test_no_fixed_wording_of_a_probe_is_ever_made():

@@ -15,6 +15,7 @@ from runs import (
     assert_same_weights,
     launcher,
     logged,
+    plan_of,
     read_lines,
     weights,
     with_preamble,
@@ -25,9 +26,12 @@ from tiny import plain_rewards, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from reward_recipes import RewardModel
+from reward_recipes.backends.base import restoring_process_state
 from reward_recipes.chat.messages import TURN_MARKERS
+from reward_recipes.methods import method_for
 from reward_recipes.methods.rloo import RlooTrainer
 from reward_recipes.serving.app import Limits, Service, build_app
+from reward_recipes.training.arguments import start_backend
 from reward_recipes.training.saving import run_folder
 
 OTHER_TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}<|end|>\n{% endfor %}"
@@ -234,3 +238,15 @@ def test_two_ranks_resume_in_the_middle_of_the_second_epoch(tmp_path, recipe, rl
     run_folder.write_run(tmp_path / "run", run_folder.read_run(tmp_path / "straight") | {"finished": False})
     assert "Resuming from" in forked(*ranks, recipe(**keys))
     assert_same_weights(tmp_path / "run", tmp_path / "straight", 1e-6)
+
+
+def test_vllm_keys_reach_trl_and_a_missing_vllm_is_refused(cli, recipe, rloo, monkeypatch):
+    path = recipe(**rloo, use_vllm=True, vllm_mode="colocate", vllm_gpu_memory_utilization=0.25)
+    monkeypatch.setattr("reward_recipes.methods.rloo.find_spec", lambda name: None)
+    assert "`use_vllm` needs vLLM" in cli("train", path, status=2)
+
+    monkeypatch.setattr("reward_recipes.methods.rloo.find_spec", lambda name: name)
+    plan = plan_of(path)
+    with restoring_process_state():
+        args, _ = start_backend(method_for(plan.recipe), plan)
+    assert (args.use_vllm, args.vllm_mode, args.vllm_gpu_memory_utilization) == (True, "colocate", 0.25)

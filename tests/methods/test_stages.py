@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from runs import ADAM, LORA, logged
@@ -55,3 +56,14 @@ def test_the_head_to_head_runs_nine_variants_and_resumes(tmp_path, cli, recipe, 
     before = made()
     cli(*command)
     assert made() == before
+
+
+def test_sigterm_reaches_the_stage_which_saves_before_the_pipeline_ends(tmp_path, capsys):
+    stage = (
+        "import os, signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.2), open(sys.argv[1], 'w').close(), sys.exit(0)))\n"
+        "time.sleep(0.2); os.kill(os.getppid(), signal.SIGTERM); time.sleep(30)"
+    )
+    with pytest.raises(SystemExit, match="0"):
+        stages._call(sys.executable, "-c", stage, tmp_path / "saved")
+    assert (tmp_path / "saved").exists() and "Stopped as asked" in capsys.readouterr().out

@@ -8,8 +8,15 @@ import torch
 from peft import LoraConfig, get_peft_model
 from runs import ADAM, CONVERSATIONS, LORA
 from safetensors.torch import load_file, save_file
-from tiny import TEMPLATE, chat, plain_rewards, tiny_model
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from tiny import TEMPLATE, chat, plain_rewards, tiny_model, tiny_tokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from reward_recipes import RewardModel, UserError
 
@@ -160,3 +167,16 @@ def test_a_real_encoder_gets_the_tokens_and_types_of_question_and_answer(tmp_pat
     assert RewardModel.load(name, chat_template="pair").score(conversations) == same(own_rewards(name))
     run = train(model_name_or_path=name, chat_template_path="pair", learning_rate=1e-3)
     assert RewardModel.load(run).score(conversations) == same(own_rewards(run))
+
+
+def test_an_adapter_without_its_pooler_is_told_so(tmp_path, cli):
+    shape = {"hidden_size": 32, "pooler_hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
+    config = AutoConfig.for_model("deberta-v2", vocab_size=384, num_hidden_layers=1, num_labels=1, **shape)
+    AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    lora = LoraConfig(task_type="SEQ_CLS", target_modules=["query_proj"])
+    get_peft_model(model, lora).save_pretrained(folder := tmp_path / "adapter")
+    with pytest.raises(UserError, match=r'The adapter .* lacks pooler\.dense.*\["pooler"\] in `modules_to_save`'):
+        RewardModel.load(folder)
+    assert '["pooler"]' in cli("export", folder, "--out", tmp_path / "export", status=2)

@@ -78,9 +78,12 @@ def test_a_model_that_was_trained_on_plain_text(tmp_path, cli, capsys, language_
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "score"]])
 def test_an_adapter_that_lost_its_head_is_refused(tmp_path, cli, language_model, targets):
     trained_by_trl(language_model, folder := tmp_path / "adapter", LoraConfig(target_modules=targets))
-    with pytest.raises(UserError, match="saved without its head"):
+    with pytest.raises(UserError, match=r"lacks score\.weight"):
         RewardModel.load(folder)
-    assert "saved without its head" in cli("export", folder, "--out", tmp_path / "export", status=2)
+    assert "lacks score.weight" in cli("export", folder, "--out", tmp_path / "export", status=2)
+    torch.save({"weight": torch.ones(1, 32)}, folder / "linear.pt")
+    with pytest.raises(UserError, match=r"It may be in linear\.pt"):
+        RewardModel.load(folder)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import ROOT, run_command
 
-from reward_recipes import UserError
+from reward_recipes import UserError, train
 from reward_recipes.methods import read_recipe
 
 DEMO = ROOT / "recipes" / "demo.yaml"
@@ -105,3 +105,8 @@ def test_a_key_reads_the_same_from_the_file_and_the_command_line(tmp_path_factor
 def test_a_spawned_worker_that_runs_the_recipe_again_does_nothing():
     program = f"import runpy, sys; runpy.run_path({str(DEMO)!r}, run_name='__mp_main__'); print('torch' in sys.modules)"
     assert run_command(sys.executable, "-c", program).strip() == "False"
+
+
+def test_data_in_memory_is_sent_to_prepare():
+    with pytest.raises(UserError, match=r"`dataset` is a list.*prepare\(data, FOLDER\)"):
+        train(DEMO, dataset=[{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}])

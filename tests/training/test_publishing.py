@@ -60,9 +60,20 @@ def test_overwrite_keeps_the_old_model_until_the_new_one_exists(cli, recipe, tra
     old = {path: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name != "run.json"}
     assert "The old model stays" in cli("train", recipe(**ADAM), "--overwrite", "--time_limit", 0)
     assert {path: path.read_bytes() for path in old} == old
+    assert "has not finished" in cli("export", folder, "--out", folder.with_name("export"), status=2)
     cli("train", recipe(**ADAM))
     assert_same_weights(folder, train("straight", **ADAM), 1e-6)
     assert not list(folder.glob(".replaced*"))
+
+
+def test_an_overwrite_that_is_stopped_while_it_loads_does_not_pass_for_finished(cli, recipe, train, monkeypatch):
+    folder, real = train(), run.build_trainer
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "build_trainer", lambda *arguments: (folder / "STOP").touch() or real(*arguments))
+        assert "Stopped as asked" in cli("train", recipe(**ADAM), "--overwrite")
+    with pytest.raises(reward_recipes.UserError, match="has not finished"):
+        reward_recipes.RewardModel.load(folder)
+    assert_same_weights(train(**ADAM), train("straight", **ADAM), 1e-6)
 
 
 def test_overwrite_spares_an_edited_card(cli, recipe, train):

@@ -1,4 +1,4 @@
-"""`train`, `plan`, `init`, `docs` and `stages`."""
+"""`train`, `plan`, `init`, `docs`, `stages`, `export` and `expo`."""
 
 import re
 from pathlib import Path
@@ -6,12 +6,15 @@ from typing import Annotated
 
 import typer
 
-from reward_recipes.cli.options import Overwrite
+from reward_recipes.cli.options import Model, OutFolder, Overwrite, loads_a_model
 from reward_recipes.errors import UserError
+from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.training.saving import stopping
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file. Override any key as --key value.")]
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+# These commands read the weights as they are stored. Their own --dtype is that of the result.
+reads_weights = loads_a_model(without=("dtype", "max_length", "packing", "load_in_4bit", "load_in_8bit"))
 
 
 def train(context: typer.Context, recipe: RecipePath) -> None:
@@ -111,5 +114,52 @@ def stages(
     """Regression, Bradley-Terry on top, then ExPO, each evaluated. Any --key value goes to both recipes."""
     from reward_recipes.stages import Experiment, run
 
-    settings = model, data, eval_data, factor, launcher, context.args
-    run(Experiment(regression_recipe, bt_recipe, out, *settings), head_to_head)
+    run(
+        Experiment(regression_recipe, bt_recipe, out, model, data, eval_data, factor, launcher, context.args),
+        head_to_head,
+    )
+
+
+@reads_weights
+def export(
+    model: Model,
+    out: OutFolder,
+    loading: LoadOptions,
+    dtype: Annotated[str, typer.Option(help="auto keeps a full model's, and merges an adapter in float32.")] = "auto",
+    check: Annotated[
+        bool | None, typer.Option(help="Load both models and compare their rewards. Default: for QLoRA, if they fit.")
+    ] = None,
+    results: Annotated[
+        list[Path] | None, typer.Option(help="A folder that eval wrote, to put on the model card. Repeatable.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a reward model or a policy as a plain folder, for Transformers, TRL, vLLM and other programs.
+
+    With --principle, the export's chat template asks about that one.
+    """
+    from reward_recipes.export.export import export
+
+    export(model, out, dtype, check, overwrite, results or (), loading)
+
+
+@reads_weights
+def expo(
+    weak: Annotated[str, typer.Argument(help="The earlier stage of a model.")],
+    strong: Annotated[str, typer.Argument(help="The later stage.")],
+    out: OutFolder,
+    loading: LoadOptions,
+    factor: Annotated[
+        list[float] | None, typer.Option(help="0 gives WEAK and 1 STRONG. With --search, repeat it for each candidate.")
+    ] = None,
+    search: Annotated[
+        Path | None, typer.Option(help="Choose the factor on half of this folder's validation pairs; report the rest.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="Of the saved weights. auto is STRONG's.")] = "auto",
+    reuse: Annotated[bool, typer.Option("--reuse", help="Do nothing if --out already holds this result.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Extrapolate the weights of two stages (ExPO): WEAK + factor × (STRONG - WEAK)."""
+    from reward_recipes.export.expo import expo
+
+    expo(weak, strong, out, factor or [], search, dtype, overwrite, reuse, loading)

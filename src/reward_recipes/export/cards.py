@@ -1,7 +1,7 @@
 """The model card of a run, an export or an extrapolation."""
 
-import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from reward_recipes.errors import printable
 from reward_recipes.models.source import ModelSource, RewardModelMetadata
 from reward_recipes.storage import hub
 from reward_recipes.storage.outputs import as_code
@@ -131,9 +132,11 @@ def _read_card(path: Path | None) -> ModelCard:
 
 def _usage(card: Card, folder: Path) -> list[str]:
     """Return the paragraphs that say how to use the model, and what its rewards mean."""
-    name, metadata = json.dumps(card.name), card.metadata
+    metadata = card.metadata
     if metadata.judge:
-        return [_JUDGE_USAGE.format(name=name)]
+        path = f"./{card.name}" if card.name.startswith("-") else card.name
+        return [_JUDGE_USAGE.format(name=shlex.quote(printable(path)))]
+    name = repr(card.name)
     if card.is_policy:
         return [_POLICY_USAGE.format(name=name)]
     code = (_EXPORT_USAGE if card.is_export else _RUN_USAGE).format(
@@ -145,9 +148,7 @@ def _usage(card: Card, folder: Path) -> list[str]:
     )
     meaning = ["A higher reward means a better response. Rewards can be compared between responses to one prompt."]
     if metadata.principle:
-        meaning.append(
-            f"The reward is the log-odds that the response meets the principle {as_code(metadata.principle)}."
-        )
+        meaning.append(f"The model is asked whether the response meets the principle {as_code(metadata.principle)}.")
         meaning.append("The chat template asks the question." if card.is_export else "`principle=` asks about another.")
     if metadata.reward_mean is not None and metadata.reward_deviation:
         meaning.append(

@@ -19,14 +19,17 @@ from reward_recipes.data.prepared import read_manifest
 from reward_recipes.data.trained_on import write_trained_on
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.export.cards import Card, write_card
-from reward_recipes.export.rounding import round_stochastically
 from reward_recipes.export.weights import Weights
-from reward_recipes.export.writing import merged_metadata, write_model
+from reward_recipes.export.writing import merged_metadata, round_stochastically, write_model
 from reward_recipes.models.adapters import guard_reward_adapter
+from reward_recipes.models.foreign import find_reward_model
 from reward_recipes.models.loading import parse_dtype
-from reward_recipes.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, ModelSource, RewardModelMetadata, find_model
+from reward_recipes.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, ModelSource, RewardModelMetadata
+from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.scoring.config import skips_last_token
+from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
+from reward_recipes.storage.earlier_runs import is_same_extrapolation
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
 
 RECORD, VERSION = "expo.json", 1
@@ -45,6 +48,7 @@ def expo(
     dtype: str,
     overwrite: bool,
     reuse: bool,
+    loading: LoadOptions = DEFAULT_OPTIONS,
 ) -> None:
     """Write the extrapolation by the one factor given, or by the best on `search`, a prepared folder of pairs."""
     if (search is None and len(factors) != 1) or not all(map(math.isfinite, factors)):
@@ -52,33 +56,39 @@ def expo(
     to_choose, to_report = search_halves(search) if search else ([], [])
     factors = list(factors or FACTORS)
     saved_as = None if dtype == "auto" else parse_dtype(dtype)
-    sources = [find_model(weak), find_model(strong)]
+    sources = [
+        find_reward_model(name, loading.trust_remote_code, loading.reward_logit, loading.principle)
+        for name in (weak, strong)
+    ]
     request = _describe_request(sources, factors, search, dtype)
-    if reuse and (out / RECORD).exists() and _answers(read_versioned(out / RECORD, VERSION), request):
+    request |= {name: value for name, value in loading.changed().items() if name in ("chat_template", "principle")}
+    scoring = LoadOptions(device=loading.device, trust_remote_code=loading.trust_remote_code)
+    if reuse and (out / RECORD).exists() and is_same_extrapolation(read_versioned(out / RECORD, VERSION), request):
         print(f"{out} already holds this extrapolation.")
         return
 
     inputs = [part.folder for source in sources for part in (source, source.root)]
     with OutputFolder(RECORD, rf"{MODEL_FILES}|search\.png").writing(out, overwrite, inputs) as stage:
-        first, second = (Weights(source) for source in sources)
+        first, second = (Weights(source, chat_template=loading.chat_template) for source in sources)
         check_match(first, second)
-        curve, factor = [], factors[0]
+        curve = []
+        factor = factors[0]
         if search:
-            curve = _search(first, second, factors, to_choose, stage / "trial", saved_as)
+            curve = _search(first, second, factors, to_choose, stage / "trial", saved_as, scoring)
             factor = min(curve, key=lambda point: (-point["accuracy"], point["loss"]))["factor"]
             _plot(curve, factor, stage / "search.png")
         metadata = extrapolate(first, second, factor, stage, saved_as)
         record: dict[str, Any] = {"weak": weak, "strong": strong, "factor": factor, "search": curve, "asked": request}
         notes = []
         if search:
-            record["held_out"] = held_out = _measure(stage, to_report) | {"pairs": len(to_report)}
+            record["held_out"] = held_out = _measure(stage, to_report, scoring) | {"pairs": len(to_report)}
             metadata = replace(metadata, reward_mean=held_out["mean"], reward_deviation=held_out["deviation"])
             metadata.save(stage)
             notes.append(
                 f"The factor was chosen on {len(to_choose):,} validation pairs. On the other {len(to_report):,}, "
                 f"accuracy is {held_out['accuracy']:.1%}."
             )
-        # The pairs that chose the factor count as seen, so that `eval` rests no verdict on them.
+        # The pairs that chose the factor count as seen, so that `eval` rests no conclusion on them.
         write_trained_on(stage, to_choose, inherited_from=[source.folder for source in sources])
         write_versioned(stage / RECORD, VERSION, record)
         formula = f"{as_code(weak)} + {factor:g} × ({as_code(strong)} - {as_code(weak)})"
@@ -123,18 +133,14 @@ def _describe_request(
     }
 
 
-def _answers(record: dict[str, Any], request: dict[str, Any]) -> bool:
-    """Whether a stored result is the one that is asked for."""
-    asked = record.get("asked", {})
-    if "files" in asked:
-        return asked == request
-    # Releases up to 51d7d28 recorded less. They also rounded the factor away, and searched on every pair.
-    is_sound = record.get("rounding", 0) <= 0.01 and not record.get("search")
-    return is_sound and bool(asked) and all(request[key] == value for key, value in asked.items())
-
-
 def _search(
-    weak: Weights, strong: Weights, factors: list[float], pairs: Pairs, trial: Path, dtype: torch.dtype | None
+    weak: Weights,
+    strong: Weights,
+    factors: list[float],
+    pairs: Pairs,
+    trial: Path,
+    dtype: torch.dtype | None,
+    scoring: LoadOptions,
 ) -> list[dict[str, float]]:
     """Measure each factor. Each candidate is saved in `trial` and loaded again, so it is scored with its rounding."""
     print(f"factor  accuracy    loss   on {len(pairs)} validation pairs")
@@ -142,7 +148,7 @@ def _search(
     for factor in factors:
         trial.mkdir()
         extrapolate(weak, strong, factor, trial, dtype)
-        measured = _measure(trial, pairs)
+        measured = _measure(trial, pairs, scoring)
         shutil.rmtree(trial)
         curve.append({"factor": factor, "accuracy": measured["accuracy"], "loss": measured["loss"]})
         bar = "█" * round(40 * measured["accuracy"])
@@ -150,10 +156,12 @@ def _search(
     return curve
 
 
-def _measure(folder: Path, pairs: Pairs) -> dict[str, float]:
+def _measure(folder: Path, pairs: Pairs, options: LoadOptions) -> dict[str, float]:
     sides = [(pair, side) for pair in pairs for side in ("chosen", "rejected")]
     conversations = [pair["prompt"] + pair[side] for pair, side in sides]
-    rewards = np.array(RewardModel.load(folder).score(conversations, [pair.get("tools") for pair, _ in sides]))
+    rewards = np.array(
+        RewardModel.from_options(folder, options).score(conversations, [pair.get("tools") for pair, _ in sides])
+    )
     gc.collect()  # the next candidate needs the memory
     torch.cuda.empty_cache()
     differences = rewards[0::2] - rewards[1::2]
@@ -211,7 +219,7 @@ def extrapolate(
     """
     start, end = merged_metadata(weak.source), merged_metadata(strong.source)
     bias = start.bias + factor * (end.bias - start.bias)
-    metadata = replace(end, bias=bias, reward_mean=None, reward_deviation=None)
+    metadata = replace(end, bias=bias).with_scale([])
     if _both_adapters(weak, strong) and _same_layers(weak, strong):
         if dtype not in (None, torch.float32):
             raise UserError("Two adapters give an adapter, which is small and saved in float32. Leave out --dtype.")
@@ -253,15 +261,18 @@ def _same_layers(weak: Weights, strong: Weights) -> bool:
 def _write_adapter(weak: Weights, strong: Weights, factor: float, folder: Path) -> None:
     """Write (1 - f) B₁A₁ + f B₂A₂ as one adapter, whose factors are those of both side by side."""
     in_model = {strong.key(name): ADAPTER_PREFIX + name for name in strong.model.state_dict()}
-    tensors, rank = {}, 0
+    tensors = {}
+    rank = 0
     for name, (lora_b, lora_a) in strong.factors.items():
-        layer, (weak_b, weak_a) = in_model[strong.key(name)].removesuffix(".weight"), weak.factors[name]
+        layer = in_model[strong.key(name)].removesuffix(".weight")
+        weak_b, weak_a = weak.factors[name]
         tensors[f"{layer}.lora_B.weight"] = torch.cat([(1 - factor) * weak_b, factor * lora_b], dim=1)
         tensors[f"{layer}.lora_A.weight"] = torch.cat([weak_a, lora_a])
         rank = len(weak_a) + len(lora_a)
     for name, value in strong.replaced.items():
         tensors[in_model[strong.key(name)]] = torch.lerp(weak.replaced[name].float(), value.float(), factor)
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    apply_umask(folder)
     config = (strong.source.adapter or {}) | {"r": rank, "lora_alpha": rank, "use_rslora": False}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
     strong.tokenizer.save_pretrained(folder)

@@ -1,31 +1,31 @@
 """`export`: a run's output, or someone else's reward model, to a merged folder that plain Transformers loads."""
 
+import gc
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
 from reward_recipes.data.trained_on import write_trained_on
-from reward_recipes.errors import UserError
+from reward_recipes.errors import UserError, first_line
 from reward_recipes.export.cards import Card, write_card
-from reward_recipes.export.rounding import round_stochastically
 from reward_recipes.export.weights import Weights
-from reward_recipes.export.writing import merged_metadata, write_model
+from reward_recipes.export.writing import merged_metadata, round_stochastically, write_model
 from reward_recipes.hardware import host_memory
 from reward_recipes.models.foreign import find_reward_model
 from reward_recipes.models.head_kinds import HeadKind
 from reward_recipes.models.loading import dtype_name, parse_dtype, stored_quantization
 from reward_recipes.models.source import ModelSource, find_model
+from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
 from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, describe_input, render
 from reward_recipes.tokens.segments import encodes_pairs
 
 RECORD, VERSION = "export.json", 1
-PROBES = [
+SAMPLES = [
     [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
     for prompt in ("How long should I boil an egg?", "Write a Python function that reverses a string.")
     for response in ("Seven minutes gives a soft yolk.", "def reverse(text):\n    return text[::-1]", "No idea.", "")
@@ -41,15 +41,17 @@ def export(
     check: bool | None = None,
     overwrite: bool = False,
     results: Sequence[Path] = (),
-    reward_logit: int | None = None,
-    principle: str | None = None,
-    chat_template: str | None = None,
-) -> list[str]:
-    """Write the folder, and return lines that describe it.
+    loading: LoadOptions = DEFAULT_OPTIONS,
+) -> None:
+    """Write a model as a folder that plain Transformers loads.
 
-    `dtype="auto"` keeps a full model's dtype, and saves an adapter's merged layers in float32, which is exact.
+    Args:
+        dtype: `auto` keeps a full model's dtype, and saves an adapter's merged layers in float32, which is exact.
+        check: Whether to compare the export's rewards with the model's. By default, for QLoRA if memory is ample.
+        results: Folders that `eval` wrote, for the model card.
+        loading: How to read the model.
     """
-    source = _find_exportable(model, reward_logit, principle)
+    source = _find_exportable(model, loading)
     is_policy = not source.has_head
     evaluations = [_evaluation_row(source, folder) for folder in results]
     asked_dtype = None if dtype == "auto" else parse_dtype(dtype)
@@ -57,7 +59,7 @@ def export(
         raise UserError(f"{source.root.name} is stored in {method}, which an export keeps. Leave out --dtype.")
     saved_as = asked_dtype or (torch.float32 if source.adapter else source.config.dtype or torch.float32)
     with OutputFolder(RECORD, MODEL_FILES).writing(out, overwrite, [source.folder, source.root.folder]) as stage:
-        weights = Weights(source, is_policy, chat_template)
+        weights = Weights(source, is_policy, loading.chat_template)
 
         def tensor_for(name: str) -> torch.Tensor:
             exact = weights.merged(name)
@@ -72,11 +74,6 @@ def export(
         _copy_records(source, stage, is_policy)
 
         notes = list(_notes(source, stage, metadata.bias))
-        if is_policy and check:
-            notes.append("--check compares rewards, and a language model has none.")
-        if not is_policy:
-            loading = {"reward_logit": reward_logit, "principle": principle, "chat_template": chat_template}
-            notes += _drift(weights, stage, check, loading)
         card = Card(
             name=out.resolve().name,
             summary=f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.",
@@ -91,22 +88,25 @@ def export(
         write_card(stage, card)
         write_versioned(stage / RECORD, VERSION, {"model": source.name, "fingerprint": source.fingerprint()})
     kind = "a language model" if is_policy else "a classifier"
-    if not (source.metadata.method or source.metadata.principle or chat_template or is_policy):
+    if not (source.metadata.method or source.metadata.principle or loading.chat_template or is_policy):
         notes.append(describe_input(source, render(weights.tokenizer, SAMPLE_CONVERSATION)))
-    return [f"Exported {source.name} to {out}, as {kind} in {dtype_name(saved_as)}.", *notes]
+    print(f"Exported {source.name} to {out}, as {kind} in {dtype_name(saved_as)}.", *notes, sep="\n", flush=True)
+    # The folder is complete by now, so a check that runs out of memory cannot cost it.
+    if check or (check is None and source.metadata.quantization):
+        print(_measure_drift(weights, out, loading, is_asked=bool(check)))
 
 
-def _find_exportable(model: str, reward_logit: int | None, principle: str | None) -> ModelSource:
+def _find_exportable(model: str, loading: LoadOptions) -> ModelSource:
     """Return a reward model, or a language model that is an adapter or was trained here."""
-    source = find_model(model)
-    if source.has_own_forward and not hasattr(transformers, source.config.architectures[0]):
+    source = find_model(model, trust_remote_code=loading.trust_remote_code)
+    is_trained = bool(source.adapter or source.metadata.method)
+    if source.has_own_forward and not is_trained and not hasattr(transformers, source.config.architectures[0]):
         raise UserError(
             f"{source.name} computes its rewards in its own code, which an export would lose. Use it as it is."
         )
-    is_trained_policy = source.head.kind == HeadKind.NONE and (source.adapter or source.metadata.method)
-    if is_trained_policy and reward_logit is None and principle is None:
+    if source.head.kind == HeadKind.NONE and is_trained and loading.reward_logit is None and loading.principle is None:
         return source
-    return find_reward_model(model, reward_logit=reward_logit, principle=principle)
+    return find_reward_model(model, loading.trust_remote_code, loading.reward_logit, loading.principle)
 
 
 def _notes(source: ModelSource, exported: Path, bias: float) -> Iterator[str]:
@@ -121,20 +121,26 @@ def _notes(source: ModelSource, exported: Path, bias: float) -> Iterator[str]:
         yield "Transformers has no such class, so it needs `trust_remote_code=True` for the folder's own."
 
 
-def _drift(weights: Weights, exported: Path, check: bool | None, loading: dict[str, Any]) -> Iterator[str]:
-    """Compare both models' rewards, loading each in turn. By default, do so only for QLoRA with ample memory."""
-    source = weights.source
-    if check is None and source.metadata.quantization:
-        check = 4 * weights.model.num_parameters() < host_memory() / 3
-        if not check:
-            yield "Drift in rewards was not measured, since that loads the whole model. --check measures it."
-    if check:
-        trained = torch.tensor(RewardModel.load(source.name, **loading).score(PROBES))
-        merged = torch.tensor(RewardModel.load(exported).score(PROBES))
-        yield (
-            f"Drift in rewards from the trained model: at most {(trained - merged).abs().max():.2g} on "
-            f"{len(PROBES)} probes, whose rewards span {trained.max() - trained.min():.2g}."
-        )
+def _measure_drift(weights: Weights, exported: Path, loading: LoadOptions, is_asked: bool) -> str:
+    """Load the model and then its export, and return a line on how far their rewards differ."""
+    if weights.is_policy:
+        return "Drift in rewards was not measured, since a language model has none."
+    fits_the_host = 4 * weights.model.num_parameters() < host_memory() / 3
+    if not (is_asked or fits_the_host):
+        return "Drift in rewards was not measured, since that loads the full model. --check measures it."
+    # The merged weights may take eight times the memory of a quantised base, for which the GPU was chosen.
+    device = "cpu" if fits_the_host and loading.device == "auto" else loading.device
+    try:
+        trained = torch.tensor(RewardModel.from_options(weights.source.name, loading).score(SAMPLES))
+        gc.collect()
+        options = LoadOptions(device=device, trust_remote_code=loading.trust_remote_code)
+        merged = torch.tensor(RewardModel.from_options(exported, options).score(SAMPLES))
+    except (UserError, MemoryError, torch.OutOfMemoryError) as error:
+        return f"The export is complete, but its drift in rewards could not be measured: {first_line(error)}"
+    return (
+        f"Drift in rewards from the trained model: at most {(trained - merged).abs().max():.2g} on "
+        f"{len(SAMPLES)} samples, whose rewards span {trained.max() - trained.min():.2g}."
+    )
 
 
 def _evaluation_row(source: ModelSource, folder: Path) -> list[str]:

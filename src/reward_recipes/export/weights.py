@@ -15,16 +15,15 @@ from reward_recipes.models.adapters import (
     Tensors,
     load_adapter_weights,
     lora_scale,
-    merge_into_head,
     merge_lora,
     resized_vocabulary,
     trained_token_ids,
     wrap_in_adapter,
 )
 from reward_recipes.models.classifiers import is_text_only, text_name
-from reward_recipes.models.foreign import incomplete, random_head, read_foreign_head
-from reward_recipes.models.head import fold, head_name
-from reward_recipes.models.loading import DEQUANTIZED, check_head_fits, meta_model, stored_quantization
+from reward_recipes.models.foreign import missing_tensors, random_head
+from reward_recipes.models.head import fold, head_modules, head_name
+from reward_recipes.models.loading import DEQUANTIZED, meta_model, read_trained_head, stored_quantization
 from reward_recipes.models.source import ModelSource, RewardModelMetadata
 from reward_recipes.models.weight_files import StoredTensor
 from reward_recipes.tokens.encoding import load_tokenizer
@@ -37,7 +36,7 @@ class Weights:
 
     Attributes:
         stored: The base's tensors that belong in the result.
-        replaced: Tensors that the adapter or the head brings whole.
+        replaced: Tensors that the adapter or the head brings in full.
         factors: Each adapted layer's B, already scaled, and A, in fp32.
         head: The names of the head's tensors.
         shapes: The shape of every tensor of the result.
@@ -73,9 +72,6 @@ class Weights:
         prefixes = ("model", "backbone", "language_model", self.model.base_model_prefix)
         return ".".join(part for part in name.split(".") if part not in prefixes)
 
-    def is_adapted(self, name: str) -> bool:
-        return name in self.factors or name in self.experts
-
     def merged(self, name: str) -> torch.Tensor:
         """Return a tensor as the trained model has it. One that an adapter changes is in fp32."""
         base = self._unadapted(name)
@@ -108,21 +104,14 @@ class Weights:
     def _read_head(self, saved: Tensors) -> Tensors:
         """Return the tensors of the one-output head, by their full names."""
         prefix = f"{head_name(self.model)}."
-        if self.source.foreign_head:
-            head = {"weight": read_foreign_head(self.source)["weight"]}
-        else:
-            parts = [part for part in ("weight", "bias") if prefix + part in self.stored]
-            base = {part: self.stored[prefix + part].read() for part in parts}
-            own = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
-            if "weight" not in base | own:
-                raise random_head(self.source, f"{prefix}weight")
-            head = merge_into_head(self.source, head_name(self.model), own, base)
-        check_head_fits(self.source, self.model, head["weight"])
+        base = {part: self.stored[prefix + part].read() for part in ("weight", "bias") if prefix + part in self.stored}
+        head = read_trained_head(self.source, self.model, saved, base)
         return {prefix + part: value for part, value in fold(head, self.source.metadata.weights or [1.0]).items()}
 
     def _check_adapter(self, saved: Tensors) -> None:
         """Refuse an adapter that cannot be merged here, or that does not fit its base."""
-        source, adapter = self.source, self.source.adapter or {}
+        source = self.source
+        adapter = source.adapter or {}
         if (method := stored_quantization(source.root)) in (*DEQUANTIZED, "bitsandbytes", "gptq", "awq"):
             raise UserError(
                 f"{source.root.name} is stored in {method}, which an adapter cannot be merged into. Use {source.name} "
@@ -148,9 +137,10 @@ class Weights:
         present = {self.key(name) for name in self.shapes}
         matrices = {name: value for name, value in self.model.named_parameters() if value.ndim > 1}
         unmatched = {name: value for name, value in matrices.items() if self.key(name) not in present}
-        for name in revert_weight_conversion(self.model, unmatched):
-            if self.key(name) not in present and not name.endswith("lm_head.weight"):
-                raise incomplete(self.source.root, name)
+        on_disk = revert_weight_conversion(self.model, unmatched)
+        absent = [name for name in on_disk if self.key(name) not in present and not name.endswith("lm_head.weight")]
+        if absent:
+            raise missing_tensors(self.source, absent, head_modules(self.model))
 
     def _read_adapter(self, saved: Tensors) -> None:
         self.expert_layers = _expert_layers(self.source, self.is_policy, saved)
@@ -241,6 +231,8 @@ def _requantised(weight: torch.Tensor, metadata: RewardModelMetadata) -> torch.T
     if settings.get("load_in_8bit"):
         rows, scales, _ = functional.int8_vectorwise_quant(weight.half())
         return functional.int8_vectorwise_dequant(rows, scales).cpu()
-    kind, nested = settings["bnb_4bit_quant_type"], settings["bnb_4bit_use_double_quant"]
-    packed, state = functional.quantize_4bit(weight.float(), quant_type=kind, compress_statistics=nested)
+    is_nested = settings["bnb_4bit_use_double_quant"]
+    packed, state = functional.quantize_4bit(
+        weight.float(), quant_type=settings["bnb_4bit_quant_type"], compress_statistics=is_nested
+    )
     return functional.dequantize_4bit(packed, state).cpu()

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import shutil
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from reward_recipes.models.classifiers import classifier_config, text_name, writ
 from reward_recipes.models.foreign import reward_bias
 from reward_recipes.models.loading import forget_openrlhf
 from reward_recipes.models.source import ModelSource, RewardModelMetadata
+from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.scoring.config import pad_id
 from reward_recipes.scoring.scale import stored_scale
 from reward_recipes.tokens.encoding import change_template
@@ -34,6 +36,8 @@ SHARD_PARAMETERS = 2**29
 
 def merged_metadata(source: ModelSource) -> RewardModelMetadata:
     """Return the metadata of `source` once its adapter is merged, and its outputs are folded into one."""
+    if source.metadata.principle:  # its template will ask about that one alone
+        source = replace(source, metadata=source.metadata.for_principle(source.metadata.principle))
     scale = stored_scale(source)
     return replace(
         source.metadata,
@@ -47,6 +51,22 @@ def merged_metadata(source: ModelSource) -> RewardModelMetadata:
         reward_deviation=scale.deviation if scale else None,
         bias=reward_bias(source),
     )
+
+
+def round_stochastically(exact: torch.Tensor, dtype: torch.dtype, seed: str) -> torch.Tensor:
+    """Round each fp32 value up or down, with odds that make its expected value exact. `seed` fixes the draws.
+
+    A fine-tuned weight lies a step or less from its base's. Rounding to the nearest value would undo such a change,
+    or turn it into a whole step: ExPO's factor of 1.25 would become 1, and 1.52 would become 2.
+    """
+    if dtype == torch.float32:
+        return exact.float()
+    nearest = exact.to(dtype)
+    error = exact - nearest.float()
+    other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+    odds = error.div_(other.float() - nearest.float())
+    generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
+    return torch.where(torch.rand(exact.shape, generator=generator) < odds, other, nearest)
 
 
 def write_model(
@@ -67,6 +87,7 @@ def write_model(
     tokenizer = copy.deepcopy(weights.tokenizer)
     if weights.is_policy:
         config = copy.deepcopy(weights.source.config)
+        write_model_code(weights.model, config, folder)
     else:
         config = _classifier_config(weights, folder, drop_tower)
         _set_pad_token(weights.source, config, tokenizer)
@@ -95,7 +116,8 @@ def _check_disk(folder: Path, needed: int) -> None:
 def _shards(weights: Weights, names: Iterable[str]) -> list[list[str]]:
     """Group the tensors into shards no larger than their files. Those that the base lacks join the last."""
     shards: list[list[str]] = []
-    previous_file, used = None, 0
+    previous_file = None
+    used = 0
     for name in names:
         file = weights.stored[name].path if name in weights.stored else previous_file
         size = math.prod(weights.shapes[name])
@@ -103,7 +125,8 @@ def _shards(weights: Weights, names: Iterable[str]) -> list[list[str]]:
             shards.append([])
             used = 0
         shards[-1].append(name)
-        previous_file, used = file, used + size
+        previous_file = file
+        used += size
     return shards
 
 
@@ -119,6 +142,7 @@ def _write_tensors(
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         weight_map |= dict.fromkeys(tensors, file)
         del tensors  # or two shards would be in memory at once
+    apply_umask(folder)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -97,16 +97,6 @@ def merge_lora(
     return merged
 
 
-def merge_into_head(source: ModelSource, layer: str, saved: Tensors, base: Tensors) -> Tensors:
-    """Return the head's `weight` and any `bias`, from what the adapter `saved` for it and what its `base` has."""
-    head = base | {name: saved[name] for name in ("weight", "bias") if name in saved}
-    if "lora_A.weight" in saved:
-        lora_b = lora_scale(source, layer) * saved["lora_B.weight"].float()
-        magnitude = saved.get("lora_magnitude_vector")
-        head["weight"] = merge_lora(head["weight"], lora_b, saved["lora_A.weight"], magnitude)
-    return head
-
-
 def guard_reward_adapter(folder: Path) -> None:
     """Keep Transformers from loading a reward model's adapter by its folder's name, as TRL's trainers would.
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING, AutoModelForSequenceClassification
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from reward_recipes.errors import UserError
 from reward_recipes.models.head_kinds import OUR_MODULE
@@ -66,8 +68,15 @@ def text_name(name: str, prefix: str) -> str | None:
     return renamed if count else None
 
 
+def has_remote_code(model: Any) -> bool:
+    return type(model).__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME)
+
+
 def write_model_code(model: Any, config: Any, folder: Path) -> None:
-    """If `model` is generic, write its class for `trust_remote_code`, and point `config` to it."""
+    """If the class of `model` is not Transformers', write it for `trust_remote_code`, and point `config` to it."""
+    if has_remote_code(model):
+        custom_object_save(model, folder)
+        config.auto_map = {auto: name.rpartition("--")[2] for auto, name in config.auto_map.items()}  # less any repo
     generic = type(model)
     if generic.__module__ != __name__:
         return

@@ -1,5 +1,8 @@
 """Find a reward model that can be loaded, and read the heads that Transformers would not load."""
 
+import json
+import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,13 @@ import transformers
 
 from reward_recipes.errors import UserError, warn
 from reward_recipes.models.head_kinds import HeadKind
-from reward_recipes.models.source import TRUST_ADVICE, ModelSource, find_model, is_decoder
+from reward_recipes.models.source import ADAPTER_PREFIX, TRUST_ADVICE, ModelSource, find_model, is_decoder
 from reward_recipes.models.tokenizer import read_tokenizer
 
 SCORED = "Score it with its authors' code, and give the result to `eval --scored`."
+_OTHER_TENSOR_FILE = re.compile(
+    r"(?!adapter_model|optimizer|scheduler|scaler|rng_|training_args).*\.(safetensors|bin|pth?)"
+)
 _LOGIT_SCALES = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
@@ -79,31 +85,47 @@ def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError
             f"{source.name} has a head of an unknown kind ({', '.join(source.head.parts[:4])}). {SCORED} "
             "To train, start from its base model."
         )
-    lacks = f"{source.name} is not a trained reward model: it lacks {tensor}, which would be random."
-    if source.adapter and source.has_head and tensor.startswith(("score.", "classifier.")):
-        return UserError(
-            f"{lacks} The adapter was saved without its head, and its base has none, so the head is lost. "
-            'Train it again with `modules_to_save=["score"]` in its LoraConfig.'
-        )
     if source.has_head:
-        return incomplete(source.root, tensor)
-    uses = ["Train one from it with a recipe.", "To evaluate a DPO model by its implicit reward, use `eval --dpo`."]
+        return missing_tensors(source, [tensor])
+    lines = [f"{source.name} is not a trained reward model: it lacks a reward head, which would be random."]
+    if source.adapter and (beside := _unread_files(source)):
+        return UserError(f"The adapter {source.name} holds no reward head. {beside} {SCORED}")
+    lines += ["Train one from it with a recipe.", "To evaluate a DPO model by its implicit reward, use `eval --dpo`."]
     if not source.adapter and is_decoder(source.config):
-        uses.append("If it answers Yes or No, as NVIDIA's Reward-Principle models do, pass `--principle TEXT`.")
-        uses.append("Only if its card says that a logit is the reward, as Nemotron's does, pass `--reward-logit 0`.")
-    return UserError(" ".join([lacks, *uses]))
+        lines.append("If it answers Yes or No, as NVIDIA's Reward-Principle models do, pass `--principle TEXT`.")
+        lines.append("Only if its card says that a logit is the reward, as Nemotron's does, pass `--reward-logit 0`.")
+    return UserError(" ".join(lines))
 
 
-def incomplete(source: ModelSource, tensor: str) -> UserError:
-    """Return the error for files that lack `tensor`. It may be there under another name."""
-    lacks = f"{source.name} lacks {tensor}, which would be random."
+def missing_tensors(source: ModelSource, names: Collection[str], head_modules: Collection[str] = ()) -> UserError:
+    """Return the error for files that lack tensors of a model.
+
+    Args:
+        head_modules: The classifier's own modules. Like a pooler, they belong in an adapter and not in its base.
+    """
+    of_the_head = sorted(name for name in names if name.partition(".")[0] in head_modules or "pooler" in name)
+    if source.adapter and of_the_head:
+        lacks = f"The adapter {source.name} lacks {of_the_head[0]}, which its base lacks too and would be random."
+        if beside := _unread_files(source):
+            fix = f"Save the head in the adapter's own file, as `{ADAPTER_PREFIX}{of_the_head[0]}`."
+            return UserError(f"{lacks} {beside} {fix}")
+        modules = json.dumps(sorted({"pooler" if "pooler" in name else name.partition(".")[0] for name in of_the_head}))
+        return UserError(f"{lacks} It was saved without that part. Train again with {modules} in `modules_to_save`.")
+    tensor = min(names)
+    lacks = f"{source.root.name} lacks {tensor}, which would be random."
     ending = ".".join(tensor.split(".")[1:] if tensor.count(".") > 1 else [tensor])
-    if renamed := [name for name in source.tensors if name.endswith(f".{ending}")]:
+    if renamed := [name for name in source.root.tensors if name.endswith(f".{ending}")]:
         return UserError(
             f"{lacks} It has {renamed[0]}, so it was saved from a class that wraps the model. "
             "Call `save_pretrained` on the model inside."
         )
     return UserError(f"{lacks} Its files do not hold all of the model that its config.json describes. Save it again.")
+
+
+def _unread_files(adapter: ModelSource) -> str:
+    """Return a sentence on any other tensor files in an adapter's folder, where scripts often save the head."""
+    names = sorted(path.name for path in adapter.folder.iterdir() if _OTHER_TENSOR_FILE.fullmatch(path.name))
+    return f"It may be in {' or '.join(names)}, which PEFT does not read." if names else ""
 
 
 def read_foreign_head(source: ModelSource) -> dict[str, torch.Tensor]:
@@ -116,8 +138,9 @@ def read_foreign_head(source: ModelSource) -> dict[str, torch.Tensor]:
         return {}
     head = {name.rpartition(".")[2]: source.tensors[name].read().float() for name in source.head.parts}
     if source.foreign_head == HeadKind.OPENRLHF and source.settings.get("normalize_reward"):
-        mean, deviation = source.settings.get("mean", 0.0), source.settings.get("std", 1.0)
-        return {"weight": head["weight"] / deviation, "bias": torch.tensor([-mean / deviation])}
+        mean = source.settings.get("mean", 0.0)
+        std = source.settings.get("std", 1.0)
+        return {"weight": head["weight"] / std, "bias": torch.tensor([-mean / std])}
     return head
 
 

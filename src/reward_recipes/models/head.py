@@ -14,7 +14,7 @@ from reward_recipes.errors import UserError
 class Fp32Head(torch.nn.Linear):
     """A linear layer that computes in fp32. Near 16, bf16 values are 0.125 apart, so rewards would tie.
 
-    The weight is cast inside `forward`, because under ZeRO-3 it is whole only there.
+    The weight is cast inside `forward`, because under ZeRO-3 it is gathered only there.
     """
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -12,19 +12,28 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from reward_recipes.errors import UserError, first_line
 from reward_recipes.models.adapters import (
+    Tensors,
     adapter_misfit,
     attach_adapter,
     load_adapter_weights,
-    merge_into_head,
+    lora_scale,
+    merge_lora,
     resized_vocabulary,
 )
-from reward_recipes.models.classifiers import TEXT_PREFIX, classifier_class, classifier_config, is_text_only
-from reward_recipes.models.foreign import SCORED, random_head, read_foreign_head
+from reward_recipes.models.classifiers import (
+    TEXT_PREFIX,
+    classifier_class,
+    classifier_config,
+    has_remote_code,
+    is_text_only,
+)
+from reward_recipes.models.foreign import SCORED, missing_tensors, read_foreign_head
 from reward_recipes.models.head import fold, head_modules, head_name, install_head, read_head
 from reward_recipes.models.head_kinds import OPENRLHF_KEYS, HeadKind
 from reward_recipes.models.source import ModelSource, is_decoder
@@ -57,6 +66,22 @@ def meta_model(source: ModelSource, policy: bool = False) -> Any:
     """Return the classifier, or the language model, on the meta device: names and shapes, and no memory."""
     with torch.device("meta"):
         return untrained_model(source, policy)
+
+
+def count_parameters(model: Any) -> tuple[int, int]:
+    """Return the number of all its parameters, and of those in the linear layers, which quantisation shrinks."""
+    linear = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+    return model.num_parameters(), sum(layer.weight.numel() for layer in linear)
+
+
+def weight_bytes(parameters: int, linear: int, itemsize: float, quantization: dict[str, Any] | None) -> float:
+    """Return the memory that a model's weights take, from `count_parameters` and the size of their dtype."""
+    if not quantization:
+        return parameters * itemsize
+    linear_bytes = 1.0
+    if quantization.get("load_in_4bit"):  # each 64 weights share a scale of 4 bytes, or of 1 if that is quantised too
+        linear_bytes = 0.5 + (1 if quantization.get("bnb_4bit_use_double_quant") else 4) / 64
+    return linear * linear_bytes + (parameters - linear) * itemsize
 
 
 def untrained_model(source: ModelSource, policy: bool, **options: Any) -> Any:
@@ -112,8 +137,30 @@ def load_pretrained(
         # On some CPUs bitsandbytes repacks 4-bit weights at the first evaluation, after which they cannot be trained.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    if has_remote_code(model):
+        _restore_unsaved_buffers(model, source, auto_class is AutoModelForCausalLM, dtype)
     model.config.use_cache = False
     return model, set(report["missing_keys"])
+
+
+def _restore_unsaved_buffers(model: Any, source: ModelSource, policy: bool, dtype: torch.dtype) -> None:
+    """Give buffers with `persistent=False` the values that the model's own code makes when it builds the model.
+
+    Transformers builds a model on the meta device, and afterwards fills such buffers only in its own classes.
+    """
+    saved = model.state_dict().keys()
+    unsaved = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
+    if not unsaved:
+        return
+    with init_empty_weights(include_buffers=False):
+        first, second = (dict(untrained_model(source, policy, dtype=dtype).named_buffers()) for _ in range(2))
+    for name in unsaved.keys() & first.keys():  # quantisation may add buffers, and fills them itself
+        if first[name].is_meta or not torch.equal(first[name].nan_to_num(), second[name].nan_to_num()):
+            raise UserError(
+                f"{source.name} does not store its buffer {name}, and its code does not give the same values each "
+                "time. Register that buffer with `persistent=True`, and save the trained model again."
+            )
+        unsaved[name].copy_(first[name])
 
 
 def load_classifier(
@@ -165,15 +212,11 @@ def attach_trained_head(
     """Finish loading a reward model: its head, without another program's bias, and its adapter if it has one."""
     prefix = f"{head_name(model)}."
     saved = load_adapter_weights(source) if source.adapter else {}
-    if source.foreign_head:
-        saved[f"{prefix}weight"] = read_foreign_head(source)["weight"]
     if rows := resized_vocabulary(source, saved):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    if absent := sorted(missing - saved.keys()):
-        raise random_head(source, absent[0])
-    head = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
-    head = merge_into_head(source, head_name(model), head, {} if "weight" in head else read_head(model))
-    check_head_fits(source, model, head["weight"])
+    if absent := missing - saved.keys() - ({f"{prefix}weight"} if source.foreign_head else set()):
+        raise missing_tensors(source, absent, head_modules(model))
+    head = read_trained_head(source, model, saved, base=read_head(model))
     if fold_outputs and source.metadata.weights:
         head = fold(head, source.metadata.weights)
     install_head(model, head, dtype)
@@ -184,7 +227,31 @@ def attach_trained_head(
     return attach_adapter(model, source, saved, "SEQ_CLS", fp32=dtype == torch.float32)
 
 
-def check_head_fits(source: ModelSource, model: Any, weight: torch.Tensor) -> None:
+def read_trained_head(source: ModelSource, model: Any, saved: Tensors, base: Tensors) -> Tensors:
+    """Return the `weight` and any `bias` of the layer that gives the rewards, wherever the source keeps them.
+
+    Args:
+        model: The classifier, which may be on the meta device.
+        saved: The tensors of the source's adapter, if it is one.
+        base: The layer's `weight` and `bias`, as far as the full weights have them.
+    """
+    layer = head_name(model)
+    adapted = {name.removeprefix(f"{layer}."): value for name, value in saved.items() if name.startswith(f"{layer}.")}
+    if source.foreign_head:
+        base = {}
+        adapted["weight"] = read_foreign_head(source)["weight"]
+    head = base | {name: adapted[name] for name in ("weight", "bias") if name in adapted}
+    if "weight" not in head:
+        raise missing_tensors(source, [f"{layer}.weight"], head_modules(model))
+    if "lora_A.weight" in adapted:
+        lora_b = lora_scale(source, layer) * adapted["lora_B.weight"].float()
+        magnitude = adapted.get("lora_magnitude_vector")
+        head["weight"] = merge_lora(head["weight"], lora_b, adapted["lora_A.weight"], magnitude)
+    _check_head_fits(source, model, head["weight"])
+    return head
+
+
+def _check_head_fits(source: ModelSource, model: Any, weight: torch.Tensor) -> None:
     """Refuse a head that does not give one reward, or that was made for a backbone of another width."""
     outputs, width = weight.shape
     expected = model.get_submodule(head_name(model)).in_features

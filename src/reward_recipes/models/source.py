@@ -181,8 +181,8 @@ class ModelSource:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Its config as plain values. OpenRLHF saves one beside an adapter too, which then wins over the base's."""
-        own = self.find_file("config.json") if self.adapter else None
-        return self.config.to_dict() | (read_json(own) if own else {})
+        path = self.find_file("config.json") if self.adapter else None
+        return self.config.to_dict() | (read_json(path) if path else {})
 
     def fingerprint(self) -> str:
         """Return a hash that tells models apart in a second: of a hub commit, or of a sample of every tensor."""
@@ -275,10 +275,12 @@ class ModelSource:
 
 def find_model(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     """Return what a folder or a hub id holds. Only its small files are downloaded."""
-    name, folder = str(name), Path(name).expanduser()
+    folder = Path(name).expanduser()
+    name = str(name)
     if folder.is_dir():
         _check_is_finished(folder)
-        name, revision = str(folder), None
+        name = str(folder)
+        revision = None
     else:
         folder = hub.fetch_snapshot(
             name, revision, one_of=("config.json", ADAPTER_CONFIG), optional=[METADATA_FILE, TRAINED_ON]

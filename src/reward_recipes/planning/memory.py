@@ -9,7 +9,7 @@ from reward_recipes.backends import compact_adamw
 from reward_recipes.backends.base import Backend, ModelSize, Precision, Traffic
 from reward_recipes.errors import UserError
 from reward_recipes.hardware import GIB, Hardware
-from reward_recipes.models.loading import meta_model
+from reward_recipes.models.loading import count_parameters, meta_model, weight_bytes
 from reward_recipes.models.source import find_model
 from reward_recipes.planning.activations import activations
 from reward_recipes.planning.spec import RunSpec
@@ -106,12 +106,7 @@ def estimate(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
 
 def _model_size(spec: RunSpec, precision: Precision) -> ModelSize:
     recipe, shape = spec.recipe, spec.shape
-    linear_bytes: float = precision.weight_bytes
-    if recipe.load_in_4bit:  # half a byte, and each 64 weights share a scale of 4 bytes, or of 1 if that is quantised
-        linear_bytes = 0.5 + (1 if recipe.use_bnb_nested_quant else 4) / 64
-    elif recipe.load_in_8bit:
-        linear_bytes = 1
-    weights = shape.linear * linear_bytes + (shape.parameters - shape.linear) * precision.weight_bytes
+    weights = weight_bytes(shape.parameters, shape.linear, precision.weight_bytes, recipe.quantization)
     if recipe.use_peft:
         weights += spec.trained_parameters * precision.trained_bytes
     moments = OPTIMISER_BYTES.get(optimiser_name(recipe), 8)
@@ -146,7 +141,7 @@ def _model_bytes(name: str, trust_remote_code: bool, on_cpu: bool) -> float | No
     except UserError:
         return None
     size = 4 if on_cpu else getattr(source.config.dtype, "itemsize", 4)
-    return meta_model(source).num_parameters() * (1.2 if source.metadata.quantization else size)
+    return weight_bytes(*count_parameters(meta_model(source)), size, source.metadata.quantization)
 
 
 def _logits_bytes(spec: RunSpec, tokens: int) -> float:

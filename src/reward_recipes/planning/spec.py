@@ -10,7 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from reward_recipes.hardware import Hardware
-from reward_recipes.models.loading import meta_model
+from reward_recipes.models.loading import count_parameters, meta_model
 from reward_recipes.models.lora import fused_experts, lora_targets, text_backbone
 from reward_recipes.models.source import ModelSource
 from reward_recipes.packing.check import why_not_packed
@@ -67,10 +67,10 @@ def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
     in_text = [module for module in text_backbone(model).modules() if isinstance(module, torch.nn.Linear | Conv1D)]
     active = sum(layer.weight.numel() for layer in in_text)
     active += sum(weight[0].numel() * experts_per_token for weight in fused_experts(model).values())
-    linear = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+    parameters, linear = count_parameters(model)
     return Shape(
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        linear=sum(layer.weight.numel() for layer in linear),
+        parameters=parameters,
+        linear=linear,
         active=active,
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         lora_width=sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted),

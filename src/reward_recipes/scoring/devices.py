@@ -9,14 +9,13 @@ import torch
 from reward_recipes import distributed
 from reward_recipes.errors import UserError, warn
 from reward_recipes.hardware import GIB, gpu_problems, host_memory, wants_cpu
-from reward_recipes.models.loading import meta_model
+from reward_recipes.models.loading import count_parameters, meta_model, weight_bytes
 from reward_recipes.models.source import ModelSource
 
 Placement = dict[str, Any]
 """The arguments of `from_pretrained` that place a model."""
 ACTIVATIONS_SHARE, ACTIVATIONS_BYTES = 0.2, 10 * GIB
 """The weights leave the smaller of these free on each GPU."""
-BYTES_PER_QUANTISED_WEIGHT = {"load_in_4bit": 0.57, "load_in_8bit": 1.0}
 
 
 def is_cpu(device: str) -> bool:
@@ -36,7 +35,8 @@ def choose_placement(
     if is_cpu(device):
         _say_why_on_cpu()
         return {"device_map": {"": "cpu"}}
-    needed = _weight_bytes(source, dtype, quantization)
+    model = meta_model(source, policy=not source.has_head)
+    needed = weight_bytes(*count_parameters(model), dtype.itemsize, quantization)
     gpus = list(range(torch.cuda.device_count()))
     is_one_of_several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if is_one_of_several:
@@ -74,12 +74,3 @@ def _say_why_on_cpu() -> None:
         warn(f"Scoring on the CPU. {problem}")
     if torch.backends.mps.is_available():
         warn("Scoring on the CPU, since Apple's GPU is not tested. To try it, pass --device mps.")
-
-
-def _weight_bytes(source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None) -> float:
-    model = meta_model(source, policy=not source.has_head)
-    sizes = [size for key, size in BYTES_PER_QUANTISED_WEIGHT.items() if (quantization or {}).get(key)]
-    if not sizes:
-        return model.num_parameters() * dtype.itemsize
-    linear = sum(layer.weight.numel() for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear))
-    return linear * sizes[0] + (model.num_parameters() - linear) * dtype.itemsize

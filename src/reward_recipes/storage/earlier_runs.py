@@ -1,4 +1,4 @@
-"""What a run that an earlier release began needs, so that it resumes to the same weights."""
+"""What a run that an earlier release began needs, so that it resumes to the same weights, or is reused."""
 
 import hashlib
 from dataclasses import asdict, dataclass
@@ -43,3 +43,13 @@ def has_changed_by_sample(path: Path, recorded: str | None) -> bool:
             file.seek(start)
             digest.update(file.read(block))
     return digest.hexdigest()[:16] != recorded
+
+
+def is_same_extrapolation(record: dict[str, Any], request: dict[str, Any]) -> bool:
+    """Whether a stored `expo.json` is the one that is asked for."""
+    asked = record.get("asked", {})
+    if "files" in asked:
+        return asked == request
+    # Releases up to 51d7d28 recorded less. They also rounded the factor away, and searched on every pair.
+    is_sound = record.get("rounding", 0) <= 0.01 and not record.get("search")
+    return is_sound and bool(asked) and all(request[key] == value for key, value in asked.items())

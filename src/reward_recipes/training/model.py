@@ -81,12 +81,12 @@ def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
         speedups.compile_modules(model, required=plan.recipe.torch_compile is True)
 
 
-def _new_head(model: Any, outputs: int, deviation: float | None) -> dict[str, torch.Tensor]:
+def _new_head(model: Any, outputs: int, std: float | None) -> dict[str, torch.Tensor]:
     """Draw it as Transformers would, but here, so that it is the same however the model is sharded."""
     template = read_head(model)
-    if deviation is None:
-        deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
-    head = {"weight": torch.empty(outputs, template["weight"].shape[1]).normal_(0, deviation)}
+    if std is None:
+        std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    head = {"weight": torch.empty(outputs, template["weight"].shape[1]).normal_(0, std)}
     return head | ({"bias": torch.zeros(outputs)} if "bias" in template else {})
 
 
