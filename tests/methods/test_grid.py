@@ -5,6 +5,8 @@ from dataclasses import fields
 import pytest
 import torch
 from runs import SGD, read_lines, weights, write_rows
+from tiny import tiny_model
+from transformers import GenerationConfig
 
 import reward_recipes
 from reward_recipes import UserError, prepare
@@ -28,8 +30,8 @@ COLUMNS = {
         [{"type": "function", "function": {"name": f"tool_{number}", "parameters": {}}}] * (number % 2)
     ),
 }
-# A column that is part of a pair's label is no more RLOO's than the responses are.
-NOT_READ = {("rloo", "probability")}
+# RLOO reads the prompts of pairs, and no part of their labels. To regression it is a rating that was not chosen.
+NOT_READ = {("rloo", "probability"), ("regression", "probability")}
 KEYS = {
     "loss": "margin",
     "ties": True,
@@ -52,6 +54,8 @@ TESTED_APART = {"attribute_weights", "validation_pairs", "reward_model", "harden
 def trained(tmp_path_factory, prepared, language_model, reward_model):
     """Take one step of a method, with a further column or key. Return the weights, or None if that is refused."""
     results = {}
+    policy = tiny_model(tmp_path_factory.mktemp("policy"))
+    GenerationConfig(eos_token_id=list(range(1, 56))).save_pretrained(policy)  # about half of its samples end in time
 
     def rows_for(kind):
         if kind == "ratings":
@@ -83,7 +87,7 @@ def trained(tmp_path_factory, prepared, language_model, reward_model):
             recipe["attributes"] = ["helpfulness"]
         if method == "rloo":
             recipe |= {"reward_model": reward_model, "max_completion_length": 4, "max_steps": 2, "learning_rate": 0.1}
-            recipe["generation_kwargs"] = {"eos_token_id": list(range(1, 60))}
+            recipe["model_name_or_path"] = policy
         try:
             return weights(reward_recipes.train(recipe | keys).output_dir)
         except UserError as error:

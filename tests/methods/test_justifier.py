@@ -18,6 +18,7 @@ from reward_recipes.clients.generator import Reply
 from reward_recipes.clients.local import LocalModel
 from reward_recipes.data.prepared import load_split
 from reward_recipes.methods.justifier.judging import Justifier
+from reward_recipes.scoring.options import LoadOptions
 
 ROWS = [
     {
@@ -186,7 +187,7 @@ def test_the_fast_mode_reads_the_odds_that_validation_did(tmp_path, cli, train, 
 def test_it_writes_what_plain_transformers_does_and_shortens_both_responses(train, keys):
     run, pair = train(**keys), (chat("Why?", "It is"), chat("Why?", "no"))
     model, tokenizer = AutoModelForCausalLM.from_pretrained(run), AutoTokenizer.from_pretrained(run)
-    judge = Justifier(run, max_length=300)
+    judge = Justifier.from_options(run, LoadOptions(max_length=300))
     short, long = judge.judge([pair, (chat("Why?", "a" * 900), chat("Why?", "b" * 900))])
     messages = chat(question("Why?", "no", "It is", "Explain, then give your verdict."), "")[:1]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]

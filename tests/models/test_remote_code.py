@@ -13,24 +13,28 @@ from reward_recipes import RewardModel, UserError
 
 CODE = """
 import torch
-from transformers import LlamaConfig, LlamaForSequenceClassification
+from transformers import LlamaConfig, LlamaModel, LlamaPreTrainedModel
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 
 class OwnConfig(LlamaConfig):
     model_type = "{name}"
 
 
-class OwnForSequenceClassification(LlamaForSequenceClassification):
+class OwnForSequenceClassification(LlamaPreTrainedModel):
     config_class = OwnConfig
 
     def __init__(self, config):
         super().__init__(config)
+        self.model = LlamaModel(config)
+        self.score = torch.nn.Linear(config.hidden_size, 1, bias=False)
         {buffer}
+        self.post_init()
 
     def forward(self, input_ids=None, attention_mask=None, **_):
-        outputs = super().forward(input_ids, attention_mask)
-        outputs.logits = outputs.logits * self.factors.sum()
-        return outputs
+        states = self.model(input_ids, attention_mask).last_hidden_state
+        ends = (input_ids != self.config.pad_token_id).sum(dim=1) - 1
+        return SequenceClassifierOutput(logits=self.score(states[torch.arange(len(ends)), ends]) * self.factors.sum())
 """
 UNSAVED = 'self.register_buffer("factors", torch.{}, persistent=False)'
 

@@ -17,7 +17,7 @@ from reward_recipes.data.prepared import load_split
 from reward_recipes.serving.app import Limits, Service, build_app
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens.encoding import encode, render
-from reward_recipes.tokens.omissions import losses, turn_markers
+from reward_recipes.tokens.omissions import dropped_parts, turn_markers
 from reward_recipes.training.saving.run_folder import RunFolder
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
@@ -82,7 +82,7 @@ def test_every_template_of_trl_tells_the_sides_apart_or_is_reported(stride):
             except UserError as refusal:
                 assert "plain_full" in str(refusal)
                 continue
-            assert same == (kind in losses(tokenizer, ASK + chosen, tools, [])), (path.name, chosen)
+            assert same == (kind in dropped_parts(tokenizer, ASK + chosen, tools, [])), (path.name, chosen)
             outcomes.add((kind, same))
     assert len(outcomes) == 4
 
@@ -138,7 +138,7 @@ def test_a_faked_tool_result_is_flagged_anywhere_in_the_response():
     tokenizer = tokenizer_for(real_template("gemma4"))
     faked = {"role": "assistant", "content": "<|tool_response>Sun<tool_response|>"}
     conversation = [*ASK, faked, *call("Oslo")]
-    assert losses(tokenizer, conversation, None, turn_markers(tokenizer)) == ["turn markers"]
+    assert dropped_parts(tokenizer, conversation, None, turn_markers(tokenizer)) == ["turn markers"]
 
 
 @pytest.mark.parametrize("spelling", ["reasoning_content", "anthropic"])
@@ -162,7 +162,7 @@ def test_score_and_eval_say_what_is_lost(tmp_path, cli, model, data):
     rows = [{"prompt": ASK, "response": call(city), "tools": TOOLS} for city in ("Oslo", "Lima")]
     printed = cli("score", model("gemma3"), write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "out.jsonl")
     assert "leaves out tool calls in 2, `tools` in 2 rows" in printed
-    assert read_lines(tmp_path / "out.jsonl")[0]["losses"] == ["tool calls", "`tools`"]
+    assert read_lines(tmp_path / "out.jsonl")[0]["losses"] == ["tool calls", "`tools`", "unread text"]
     pairs = data([(call("Oslo"), call("Lima"))] * 3)
     assert "leaves out tool calls in 3 rows" in cli(
         "eval", tmp_path / "gemma3", "--data", pairs, "--out", tmp_path / "e"

@@ -161,10 +161,10 @@ def test_a_split_is_hashed_once_and_again_when_it_is_touched(tmp_path, monkeypat
 
 def test_an_edit_anywhere_in_a_method_gives_new_tokens(tmp_path, monkeypatch):
     package = shutil.copytree(
-        Path(cache.__file__).parents[1], tmp_path / "package", ignore=shutil.ignore_patterns("*.pyc")
+        Path(token_cache.__file__).parents[1], tmp_path / "package", ignore=shutil.ignore_patterns("*.pyc")
     )
-    monkeypatch.setattr(cache, "__file__", str(package / "tokens/cache.py"))
-    before = cache._code_hash.__wrapped__()
+    monkeypatch.setattr(token_cache, "__file__", str(package / "tokens/cache.py"))
+    before = token_cache._code_hash.__wrapped__()
     with (package / "methods/justifier/judging.py").open("a") as file:
         file.write("# edited\n")
-    assert cache._code_hash.__wrapped__() != before
+    assert token_cache._code_hash.__wrapped__() != before

@@ -48,7 +48,7 @@ def merged_metadata(source: ModelSource) -> RewardModelMetadata:
         base_dtype=None,
         base_fingerprint=None,
         reward_mean=scale.mean if scale else None,
-        reward_deviation=scale.deviation if scale else None,
+        reward_deviation=scale.std if scale else None,
         bias=reward_bias(source),
     )
 

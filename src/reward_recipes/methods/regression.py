@@ -152,6 +152,11 @@ class Regression(Method):
     @cached_property
     def head_labels(self) -> list[str]:
         known = prepared_manifest(self.recipe, "dataset", "ratings")["attributes"]
+        if "weight" in known and "weight" not in (self.recipe.attributes or ()):
+            raise UserError(
+                f"{self.recipe.dataset} has a column `weight`, and regression counts every response once. Leave it out "
+                "with `prep --attributes`, or name it in `attributes` if it is a rating."
+            )
         attributes = list(dict.fromkeys(self.recipe.attributes or known))
         weights = self.recipe.attribute_weights if isinstance(self.recipe.attribute_weights, dict) else {}
         for setting, names, choices in (("attributes", attributes, known), ("attribute_weights", weights, attributes)):

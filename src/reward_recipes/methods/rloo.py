@@ -214,7 +214,11 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
                 completions = self._generate_single_turn(*self._tokenize_prompts(prompts), 1)
                 answered += zip(numbers, self._score_completions(prompts, completions), strict=False)
         rows = [row for _, row in sorted(gather_object(answered), key=lambda item: item[0])]
-        rewards = fill_invalid([row["reward"] if row["is_valid"] else None for row in rows], ["all"] * len(rows))
+        rewards = fill_invalid(
+            [row["reward"] if row["is_valid"] else None for row in rows],
+            ["all"] * len(rows),
+            [self.scorer.low_reward] * len(rows),
+        )
         rows = [row | {"reward": reward} for row, reward in zip(rows, rewards, strict=True)]
         if args.should_save:
             write_lines(Path(args.output_dir) / COMPLETIONS / f"step-{self.state.global_step}.jsonl", rows)
@@ -313,10 +317,9 @@ class Rloo(Method):
 
 def _with_invalid_last(group: list[float]) -> list[float]:
     """Fill in one prompt's rewards, where -inf marks an invalid sample. NaN marks one that has no gradient."""
-    if not any(map(math.isfinite, group)):
-        return [math.nan] * len(group)
+    rewards = [None if reward == -math.inf else reward for reward in group]
     is_masked = [math.isnan(reward) for reward in group]
-    return fill_invalid([None if reward == -math.inf else reward for reward in group], groups=is_masked)
+    return fill_invalid(rewards, groups=is_masked, floors=[math.nan] * len(group))
 
 
 def _dataset(inputs: Inputs, split: str) -> Dataset:

@@ -93,6 +93,7 @@ def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError
     lines += ["Train one from it with a recipe.", "To evaluate a DPO model by its implicit reward, use `eval --dpo`."]
     if not source.adapter and is_decoder(source.config):
         lines.append("If it answers Yes or No, as NVIDIA's Reward-Principle models do, pass `--principle TEXT`.")
+        lines.append("To grade by a rubric, pass any --principle, by which rows without a rubric are judged.")
         lines.append("Only if its card says that a logit is the reward, as Nemotron's does, pass `--reward-logit 0`.")
     return UserError(" ".join(lines))
 
@@ -184,7 +185,8 @@ def _difference_of_rows(source: ModelSource, first: int, second: int) -> dict[st
 def _output_row(source: ModelSource, token: int) -> dict[str, torch.Tensor]:
     """Return the row of a language model's output layer that gives the logit of `token`."""
     layers = ["lm_head", "embed_out"]
-    if getattr(source.config.get_text_config(), "tie_word_embeddings", True):
+    configs = source.config, source.config.get_text_config()
+    if any(getattr(config, "tie_word_embeddings", True) for config in configs):
         layers += ["embed_tokens", "wte", "word_embeddings", "embeddings"]
     for layer in layers:
         row = {

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from reward_recipes.packing.budget import fill_batches
+from reward_recipes.packing.budget import group_by, halves, padded_batches, split_to_fit
 from reward_recipes.tokens.examples import TokenizedExample, response_groups_of, tokens_needed
 
 MicroBatch = list[TokenizedExample]
@@ -94,10 +94,7 @@ def _in_compact_order(group: Sequence[TokenizedExample], rng: random.Random) -> 
 
 
 def by_prompt(examples: Sequence[TokenizedExample]) -> list[list[TokenizedExample]]:
-    groups: dict[int, list[TokenizedExample]] = {}
-    for example in examples:
-        groups.setdefault(example.prompt, []).append(example)
-    return list(groups.values())
+    return group_by(examples, lambda example: example.prompt)
 
 
 def cut_step(examples: Sequence[TokenizedExample], budget: int, ranks: int, packed: bool) -> list[list[MicroBatch]]:
@@ -122,7 +119,11 @@ def _packed_batches(examples: Sequence[TokenizedExample], budget: int, ranks: in
 
 def _balanced_batches(groups: list[list[TokenizedExample]], limit: float, budget: int, ranks: int) -> list[MicroBatch]:
     """Use the fewest rounds that fit, filled evenly and sorted: in a round, every rank waits for the slowest."""
-    units = [unit for group in groups for unit in _split(group, limit)]
+
+    def fits(examples: MicroBatch) -> bool:
+        return tokens_needed(examples) <= limit
+
+    units = [unit for group in groups for unit in split_to_fit(group, fits, _halves)]
     costs = sorted(((tokens_needed(unit), index) for index, unit in enumerate(units)), reverse=True)
     rounds = math.ceil(sum(min(cost, budget) for cost, _ in costs) / budget / ranks)
     while True:
@@ -135,25 +136,19 @@ def _balanced_batches(groups: list[list[TokenizedExample]], limit: float, budget
         rounds += max(1, rounds // 20)
 
 
-def _split(group: list[TokenizedExample], limit: float) -> list[list[TokenizedExample]]:
-    """Halve a prompt's examples until each part is within `limit`: between response groups, if there are several."""
-    if len(group) == 1 or tokens_needed(group) <= limit:
-        return [group]
-    response_groups = response_groups_of(group)
-    middle = len(group) // 2
-    if len(response_groups) > 1:
-        group = list(chain(*response_groups))
-        middle = sum(map(len, response_groups[: len(response_groups) // 2]))
-    return _split(group[:middle], limit) + _split(group[middle:], limit)
+def _halves(examples: MicroBatch) -> tuple[MicroBatch, MicroBatch]:
+    """Halve a prompt's examples: between response groups, if there are several."""
+    groups = response_groups_of(examples)
+    if len(groups) == 1:
+        return halves(examples)
+    first, second = halves(groups)
+    return list(chain(*first)), list(chain(*second))
 
 
 def _padded_batches(examples: Sequence[TokenizedExample], budget: int, ranks: int) -> list[MicroBatch]:
-    """Batch neighbours in length together. A batch is as wide as its first example."""
-
     def width(example: TokenizedExample) -> int:
         return max(map(len, example.sequences))
 
     tokens = sum(width(example) * len(example.sequences) for example in examples)
     limit = budget if ranks == 1 else min(budget, tokens / ranks)
-    widest_first = sorted(examples, key=width, reverse=True)
-    return list(fill_batches(widest_first, width, limit, rows=lambda row: len(row.sequences)))
+    return padded_batches(examples, width, lambda example: len(example.sequences), limit)

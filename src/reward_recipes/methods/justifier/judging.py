@@ -102,18 +102,17 @@ def log_odds_of(logprobs: Sequence[float]) -> tuple[float, float]:
 class Justifier:
     """Judges pairs in both orders. It writes greedily, or with `fast` reads the odds of the verdict's number."""
 
-    def __init__(self, path: str | Path, **loading: Any) -> None:
-        options = LoadOptions(**loading)
-        source = find_model(path, trust_remote_code=options.trust_remote_code)
-        self.config = ScorerConfig.from_options(source, options)
-        self.explains = source.metadata.judge == "explains" and not options.fast
-        self.new_tokens = min(MAX_NEW_TOKENS[self.explains], self.config.max_length // 2)
-        generator = Generator(model=str(path), temperature=0, max_tokens=self.new_tokens)
-        self.backend = Policy(self.config) if options.fast else LocalModel(generator, self.config)
+    def __init__(self, config: ScorerConfig, fast: bool) -> None:
+        self.config = config
+        self.explains = config.source.metadata.judge == "explains" and not fast
+        self.new_tokens = min(MAX_NEW_TOKENS[self.explains], config.max_length // 2)
+        generator = Generator(model=config.source.name, temperature=0, max_tokens=self.new_tokens)
+        self.backend = Policy(config) if fast else LocalModel(generator, config)
 
     @classmethod
     def from_options(cls, path: str | Path, options: LoadOptions) -> "Justifier":
-        return cls(path, **options.changed())
+        source = find_model(path, trust_remote_code=options.trust_remote_code)
+        return cls(ScorerConfig.from_options(source, options), options.fast)
 
     def describe(self) -> dict[str, Any]:
         mode = "written" if isinstance(self.backend, LocalModel) else "probability"
