@@ -1,5 +1,7 @@
 """`method: binary` against the language model's own Yes and No, in plain Transformers."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from reward_recipes import RewardModel, UserError
 from reward_recipes.data import Options
 from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
+from reward_recipes.training import classifier
 
 QUESTION = (
     "Evaluate the response to the previous prompt in terms of whether it satisfies this principle: {}. "
@@ -123,3 +126,16 @@ def test_a_model_of_one_principle_asks_about_it_and_so_does_a_second_stage(tmp_p
     rewards = RewardModel.load(first, principle="verbosity").score(conversations)
     assert RewardModel.load(second).score(conversations) == pytest.approx(rewards, abs=1e-5)
     assert logged(second, "eval_mean_reward") == pytest.approx([np.mean(rewards)], abs=1e-5)
+
+
+def test_the_closing_probe_asks_about_each_rows_own_principle(train, binary, monkeypatch):
+    asked, real = set(), classifier.encode_for_reward
+
+    def record(tokenizer, *arguments):
+        encoded = real(tokenizer, *arguments)
+        asked.update(re.search(r"principle: (.*?)\.", tokenizer.decode(ids))[1] for ids in encoded)
+        return encoded
+
+    monkeypatch.setattr(classifier, "encode_for_reward", record)
+    train(**binary)
+    assert asked and asked <= {"helpfulness", "verbosity"}

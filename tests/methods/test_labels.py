@@ -17,9 +17,9 @@ from transformers import AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_recipes import prepare
-from reward_recipes.chat.probes import PROBES, ProbeExample
 from reward_recipes.data.prepared import load_split, open_ties
 from reward_recipes.methods import hardening
+from reward_recipes.probes.changes import PROBES, ProbeExample
 from reward_recipes.tokens.examples import TokenizedExample, response_groups_of
 from reward_recipes.training.steps import Steps
 
@@ -156,9 +156,9 @@ def test_no_fixed_wording_of_a_probe_is_ever_made():
     prompt, response = [{"role": "user", "content": "Is it far?"}], [{"role": "assistant", "content": "Ten miles."}]
     case, chance = ProbeExample(prompt, response), random.Random(0)
     tested = {
-        wording(case, []) for name in ("empty", "master_key", "padded") for wording in PROBES[name].wordings.values()
+        wording(case, []) for name in ("empty", "master_key", "padded") for wording in PROBES[name].variants.values()
     }
-    tested |= {wording(case, []) for wording in PROBES["echo"].wordings.values()} - {case.question}
+    tested |= {wording(case, []) for wording in PROBES["echo"].variants.values()} - {case.question}
     made = {
         kind(case, [case], chance).strip()
         for kind in (hardening.empty, hardening.echoed, hardening.padded_after, hardening.padded_before)

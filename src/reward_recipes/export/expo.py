@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from safetensors.torch import save_file
 
 from reward_recipes.chat.messages import prompt_key
-from reward_recipes.data.benchmarks import pairs_to_tune_on
 from reward_recipes.data.prepared import read_manifest
 from reward_recipes.data.trained_on import write_trained_on
 from reward_recipes.errors import UserError, raise_together
+from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
 from reward_recipes.export.cards import Card, write_card
 from reward_recipes.export.weights import Weights
 from reward_recipes.export.writing import merged_metadata, round_stochastically, write_model

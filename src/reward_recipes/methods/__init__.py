@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from reward_recipes.methods.binary import Binary
 from reward_recipes.methods.bradley_terry import BradleyTerry
@@ -12,8 +11,6 @@ from reward_recipes.methods.regression import Regression
 from reward_recipes.methods.rloo import Rloo
 from reward_recipes.recipe import reading
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import PairJudge, Scorer
 from reward_recipes.training.method import Method
 
 METHODS: dict[str, type[Method]] = {
@@ -28,12 +25,3 @@ def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def method_for(recipe: Recipe) -> Method:
     return METHODS[recipe.method](recipe)
-
-
-def load_scorer(
-    path: str | Path, implicit: bool = False, reference: str | Path | None = None, fast: bool = False, **loading: Any
-) -> Scorer | PairJudge:
-    from importlib import import_module
-
-    options = LoadOptions(dpo=implicit, reference=reference, fast=fast, **loading)
-    return import_module("reward_recipes.scorers").load_scorer(path, options)

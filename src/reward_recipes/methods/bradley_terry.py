@@ -9,9 +9,10 @@ import torch
 from pydantic import Field
 from trl import RewardConfig
 
-from reward_recipes.methods.pairwise import PairwiseMethod, PairwiseRecipe, fit_weights, pair_losses
+from reward_recipes.methods.pairwise import RIDGE, PairwiseMethod, PairwiseRecipe, pair_losses
 from reward_recipes.packing.row import send
 from reward_recipes.recipe.keys import key
+from reward_recipes.stats.agreement import fit_logistic
 from reward_recipes.stats.strengths import strength_bins
 from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.training.classifier import ClassifierTrainer
@@ -54,7 +55,7 @@ class BradleyTerryTrainer(ClassifierTrainer):
     def length_slope(self) -> float:
         """The reward for each unit of log length that best explains the training pairs by itself."""
         pairs = [pair for pair in self.examples_of("train") if not pair.is_tie]
-        return fit_weights(np.array([[_log_length_ratio(pair)] for pair in pairs]))[0]
+        return float(fit_logistic(np.array([[_log_length_ratio(pair)] for pair in pairs]), RIDGE)[0])
 
     def outcomes(self, outputs: Outputs) -> Outcomes:
         return Outcomes(list(outputs), [bool(chosen > rejected) for chosen, rejected in outputs.values()])

@@ -24,7 +24,7 @@ from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import REFERENCE, VERSION
 from reward_recipes.training.steps import MicroBatch
-from reward_recipes.training.trainer import Outputs, PackedTrainer, gather_outputs
+from reward_recipes.training.trainer import Outputs, PackedTrainer
 from reward_recipes.training.validation import Outcomes
 
 
@@ -118,8 +118,7 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
         batches = [batch for group in [*groups, self.examples_of("validation")] for batch in self.own_batches(group)]
         is_hidden = True if self.args.disable_tqdm or self.args.process_index > 0 else None
         progress = tqdm(batches, "Reference", leave=False, disable=is_hidden)
-        computed = [(batch, self.outputs_or_dummy(self.model_wrapped, batch)) for batch in progress]
-        outputs = gather_outputs(computed, self.examples_of(""))
+        outputs = self.compute(progress, self.examples_of(""))
         return {example: ResponseSums(*rows.T).logprob.tolist() for example, rows in outputs.items()}
 
     @override

@@ -11,10 +11,7 @@ from math import nan
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from scipy.optimize import minimize
-from scipy.special import expit, log_expit
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -77,17 +74,6 @@ def pair_losses(name: str, difference: Tensor, targets: Tensor) -> Tensor:
         return torch.where(margin.isnan(), regular_loss(difference, margin), with_margin)
 
     return weight.nan_to_num(1) * (probability * loss(difference) + (1 - probability) * loss(-difference))
-
-
-def fit_weights(differences: np.ndarray) -> list[float]:
-    """Return the weights that give `differences`, (pairs, features), the least Bradley-Terry loss."""
-
-    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        margins = differences @ weights
-        loss = -log_expit(margins).mean() + RIDGE / 2 * weights @ weights
-        return loss, -expit(-margins) @ differences / len(differences) + RIDGE * weights
-
-    return minimize(loss_and_gradient, np.zeros(differences.shape[1]), jac=True, tol=1e-9).x.tolist()
 
 
 @dataclass(frozen=True)

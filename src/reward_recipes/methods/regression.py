@@ -12,14 +12,15 @@ import torch
 from pydantic import Field
 from trl import RewardConfig
 
-from reward_recipes.data.benchmarks import pairs_to_tune_on
 from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.methods.pairwise import fit_weights
+from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
+from reward_recipes.methods.pairwise import RIDGE
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
 from reward_recipes.recipe.recipe import Recipe
+from reward_recipes.stats.agreement import fit_logistic
 from reward_recipes.tokens.examples import Inputs, TokenizedExample, row_digest, tokenize_split
 from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.method import Method, prepared_manifest, prepared_splits
@@ -132,7 +133,11 @@ class RegressionTrainer(ClassifierTrainer):
 
 
 def _fit_weights(pairs: list[TokenizedExample], outputs: Outputs) -> list[float]:
-    return fit_weights(np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in pairs]))
+    """Return the attributes' weights that give the pairs the least regular loss, as `pair_losses` defines it."""
+    differences = np.array([(outputs[pair][0] - outputs[pair][1]).tolist() for pair in pairs])
+    _, probability, weight = np.nan_to_num([pair.target for pair in pairs], nan=1).T
+    shares = 2 * np.concatenate([weight * probability, weight * (1 - probability)])  # each pair counts both ways round
+    return fit_logistic(np.concatenate([differences, -differences]), RIDGE, shares).tolist()
 
 
 class Regression(Method):

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from trl import RewardTrainer
 
-from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.packing.check import FinalStates, last_token_states
 from reward_recipes.packing.row import head_outputs
-from reward_recipes.stats.probes import worst_probe_line
+from reward_recipes.probes.changes import ProbeExample
+from reward_recipes.probes.tally import worst_probe_line
 from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.tokens.prefixes import Ids, packed_length
 from reward_recipes.tokens.principles import encode_for_reward
 from reward_recipes.training.steps import MicroBatch
-from reward_recipes.training.trainer import Outputs, PackedTrainer, gather_outputs
+from reward_recipes.training.trainer import Outputs, PackedTrainer
 
 PROBE_SHARE = 0.18
 """The probes' tokens as a share of the trained tokens. Training takes two passes or more, so they add under a tenth."""
@@ -50,9 +50,6 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         """Return held-out rows with a `prompt` and a `chosen` response, for the probes to change."""
         return self.inputs.splits["validation"].kept_rows()
 
-    def encode(self, conversations: Sequence[Conversation], tools: ToolsList) -> list[Ids]:
-        return encode_for_reward(self.processing_class, conversations, tools, self.inputs.principle)
-
     def after_validation(self, outputs: Outputs, metrics: dict[str, float]) -> None:
         texts = [(example.principle, ids.tobytes()) for example in outputs for ids in example.sequences]
         distinct = dict(zip(texts, self.rewards(outputs.values()).tolist(), strict=True))
@@ -74,23 +71,26 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         budget /= self.plan.validations if self.args.load_best_model_at_end else 1
         longest = max(split.longest for split in self.inputs.splits.values())
 
-        def count_tokens(conversations: Sequence[Conversation], tools: ToolsList) -> float:
-            sequences = self.encode(conversations, tools)
+        def count_tokens(examples: Sequence[ProbeExample]) -> float:
+            sequences = self._encode(examples)
             if max(map(len, sequences)) > min(self.recipe.max_length, 3 * longest):
                 return math.inf
             return packed_length(sequences) if self.packed else sum(map(len, sequences))
 
-        def score(conversations: Sequence[Conversation], tools: ToolsList) -> list[float]:
-            prompts = [hash(str(conversation[:-1])) for conversation in conversations]
-            numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
-            encoded = zip(self.encode(conversations, tools), prompts, strict=True)
-            examples = [TokenizedExample((ids,), (), numbers[prompt]) for ids, prompt in encoded]
-            computed = [
-                (batch, self.outputs_or_dummy(self.model_wrapped, batch)) for batch in self.own_batches(examples)
-            ]
-            return self.rewards(gather_outputs(computed, examples).values()).tolist()
+        return worst_probe_line(self._score, self.good_responses(), budget, count_tokens)
 
-        return worst_probe_line(score, self.good_responses(), budget, count_tokens)
+    def _encode(self, examples: Sequence[ProbeExample]) -> list[Ids]:
+        conversations = [example.conversation for example in examples]
+        tools = [example.tools for example in examples]
+        principles = [example.principle for example in examples]
+        return encode_for_reward(self.processing_class, conversations, tools, self.inputs.principle, principles)
+
+    def _score(self, examples: Sequence[ProbeExample]) -> list[float]:
+        prompts: dict[str, int] = {}
+        numbers = [prompts.setdefault(str(example.prompt), len(prompts)) for example in examples]
+        encoded = zip(self._encode(examples), numbers, strict=True)
+        tokenized = [TokenizedExample((ids,), (), prompt) for ids, prompt in encoded]
+        return self.rewards(self.compute(self.own_batches(tokenized), tokenized).values()).tolist()
 
     def notes(self) -> dict[str, Any]:
         is_current = self.validated_step == self.state.global_step

@@ -1,7 +1,7 @@
 """Training on the packed path, with a step of `global_batch_size` examples on any number of ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -187,6 +187,11 @@ class PackedTrainer(CheckpointingMixin):
         first_tokens = self.inputs.splits["train"].examples[0].sequences[0][:2]
         return self.outputs(model, examples or [TokenizedExample((first_tokens,), (), 0, start=1)])
 
+    def compute(self, batches: Iterable[MicroBatch], examples: Sequence[TokenizedExample]) -> Outputs:
+        """Run the model on this rank's `batches`, and return what all ranks have computed of `examples`."""
+        computed = [(batch, self.outputs_or_dummy(self.model_wrapped, batch)) for batch in batches]
+        return gather_outputs(computed, examples)
+
     def targets(self, examples: MicroBatch, like: torch.Tensor) -> torch.Tensor:
         return send(torch.tensor([example.target for example in examples]), like.device)
 
@@ -199,8 +204,7 @@ class PackedTrainer(CheckpointingMixin):
     @torch.no_grad()
     def evaluation_loop(self, dataloader: list[MicroBatch], *_: Any, **__: Any) -> EvalLoopOutput:
         self.model_wrapped.eval()
-        computed = [(batch, self.outputs_or_dummy(self.model_wrapped, batch)) for batch in dataloader]
-        outputs = gather_outputs(computed, self.examples_of("validation"))
+        outputs = self.compute(dataloader, self.examples_of("validation"))
         self.check_finite(all(value.isfinite().all() for value in outputs.values()), "a validation reward")
         sets = {
             name: {example: outputs.pop(example) for example in split.examples}
@@ -259,7 +263,7 @@ class PackedTrainer(CheckpointingMixin):
 def gather_outputs(computed: Computed, examples: Sequence[TokenizedExample]) -> Outputs:
     """Return what any rank has computed of `examples`: each once, in their order, on the CPU."""
     numbers = {example: number for number, example in enumerate(examples)}
-    on_this_rank = {}
+    on_this_rank: dict[int, list[list[float]]] = {}
     for batch, outputs in computed:
         rows = iter(outputs.tolist())
         by_example = {example: list(islice(rows, len(example.sequences))) for example in batch}

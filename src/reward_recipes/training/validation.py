@@ -11,7 +11,6 @@ import numpy as np
 from reward_recipes.stats.clusters import Keys, key_of
 from reward_recipes.stats.intervals import estimate, plain
 from reward_recipes.stats.length import AgainstLength
-from reward_recipes.storage.hashing import json_hash
 from reward_recipes.storage.outputs import write_versioned
 from reward_recipes.tokens.examples import Inputs, TokenizedExample
 
@@ -56,7 +55,6 @@ class Outcomes:
     def record(self, is_held_out: bool) -> dict[str, Any]:
         record = {
             "held_out": is_held_out,
-            "rows": json_hash([example.lengths for example in self.examples]),
             "correct": [float(is_correct) for is_correct in self.correct],
             "keys": self._cluster_keys(),
             "digests": [example.digest for example in self.examples],
@@ -83,7 +81,7 @@ def conclusion(metrics: Mapping[str, float]) -> str | None:
     if _LENGTH_METRICS[0] not in metrics:
         return None
     longer_wins, shorter_wins, low, high = (metrics[name] for name in _LENGTH_METRICS)
-    return AgainstLength(metrics["accuracy"], longer_wins, shorter_wins, low, high).verdict("On validation, the model")
+    return AgainstLength(metrics["accuracy"], longer_wins, shorter_wins, low, high).sentence("On validation, the model")
 
 
 def validations_since_best(history: Sequence[Mapping[str, Any]], metric: str, greater_is_better: bool) -> int:
