@@ -96,7 +96,7 @@ def simulated(referee_of, sizes, seed=0, against=False):
 def checked_conclusion(curves):
     """The conclusion, which must name exactly the values of N at which the table's interval excludes a tie."""
     conclusion = conclude(curves, MODELS)
-    claims = re.findall(r"([^.]*?) (?:are|may be) (better|worse) than ([\w' ]+?) at N = (.*?):", conclusion.sentence)
+    claims = re.findall(r"([^.]*?) (?:are|may be) (better|worse) than ([\w' ]+?) at N = (.*?)[:.]", conclusion.sentence)
     named = {
         ("B" if "B" in subject else "A", relation, rival, int(n))
         for subject, relation, rival, counts in claims
@@ -167,6 +167,13 @@ def test_the_model_that_picks_better_is_named_first(weight_of_a, winner):
     assert conclusion.sentence.startswith(f"The picks of {winner} are better")
     assert conclusion.next_step.startswith(f"Take {winner}.")
     assert ("holds A's picks" in conclusion.next_step) == (winner == "B (new)")
+
+
+def test_where_the_curves_cross_the_opening_names_the_model_that_it_recommends():
+    curves = simulated(lambda a, noise, b: 0.4 * b - abs(a - 0.6), [17] * 80, against=True)
+    conclusion = checked_conclusion(curves)
+    assert conclusion.sentence.startswith("The picks of B (new)") and "(old) are better" in conclusion.sentence
+    assert conclusion.next_step.startswith("Take B")
 
 
 def test_a_model_is_not_its_own_referee(tmp_path, cli, reward_model, candidates):

@@ -30,13 +30,13 @@ class Advantage:
         error = ERROR / len(differences)
         self.is_significant = any(student_mean(values, -1, 1, error).low > 0 for values in differences.values())
 
-    def claim(self, subject: str, relation: str, evidence: str) -> str:
+    def claim(self, subject: str, relation: str, evidence: str = "") -> str:
         *first, last = map(str, self.counts)
-        where = f"{', '.join(first)} and {last}" if first else last
+        where = f"at N = {', '.join(first)} and {last}" if first else f"at N = {last}"
+        end = f"{where}: {evidence}." if evidence else f"{where}."
         if self.is_significant:
-            return f"{subject} are {relation} at N = {where}: {evidence}."
-        doubt = f"With {len(self.estimates)} values of N tried, that could be chance."
-        return f"{subject} may be {relation} at N = {where}: {evidence}. {doubt}"
+            return f"{subject} are {relation} {end}"
+        return f"{subject} may be {relation} {end} With {len(self.estimates)} values of N tried, that could be chance."
 
 
 def conclude(curves: Curves, models: dict[str, str]) -> BestOfNConclusion:
@@ -62,10 +62,12 @@ def conclude(curves: Curves, models: dict[str, str]) -> BestOfNConclusion:
             f"Too few prompts ({len(curves.pools)}) to trust the intervals: {_outcome(rates['A'], largest['n'])}.",
             f"Run it on at least {FEWEST_PROMPTS} prompts, and better on 200.",
         )
-    return _compare(rates, models) if "B" in rates else _against_one_sample(rates["A"], "The picks")
+    return _compare(rates, models) if "B" in rates else _against_one_sample(rates["A"])
 
 
-def _against_one_sample(rates: ByN, subject: str, fills_winners: bool = True) -> BestOfNConclusion:
+def _against_one_sample(rates: ByN, letter: str = "") -> BestOfNConclusion:
+    """With a `letter`, the model is one of two, and its win rates are left to the table."""
+    subject = f"{letter}'s picks" if letter else "The picks"
     gain = Advantage({n: rates[n] - 0.5 for n in rates})
     loss = Advantage({n: 0.5 - rates[n] for n in rates})
     best = gain.best_n
@@ -74,13 +76,13 @@ def _against_one_sample(rates: ByN, subject: str, fills_winners: bool = True) ->
     is_past_peak = gain.is_significant and below_best.is_significant and largest in below_best.counts
 
     sentences = [
-        advantage.claim(subject, f"{relation} than one sample", _outcome(rates, advantage.best_n))
+        advantage.claim(subject, f"{relation} than one sample", "" if letter else _outcome(rates, advantage.best_n))
         for advantage, relation in ((loss, "worse"), (gain, "better"))
         if advantage.counts
-    ] or [f"{subject} are within noise of one sample at every N: at most, {_outcome(rates, best)}."]
+    ] or [f"{subject} are within noise of one sample at every N."]
     if is_past_peak:
-        sentences.append(f"Past N = {best} they exploit the model's errors, and the win rate falls.")
-    if fills_winners and (largest in loss.counts or is_past_peak):
+        sentences.append(f"The win rate falls past N = {best}.")
+    if letter != "B" and (largest in loss.counts or is_past_peak):
         rival = "one sample" if largest in loss.counts else f"the best of {best}"
         sentences.append(f"winners.jsonl holds the best of each whole pool, so expect it to be worse than {rival}.")
     sentence = " ".join(sentences)
@@ -104,27 +106,28 @@ def _against_one_sample(rates: ByN, subject: str, fills_winners: bool = True) ->
 
 def _compare(rates: dict[str, ByN], models: dict[str, str]) -> BestOfNConclusion:
     """Name the model that picks better, and then say what each gains over one sample."""
-    sentences = []
-    alone = {letter: _against_one_sample(rates[letter], f"{letter}'s picks", letter == "A") for letter in "AB"}
+    alone = {letter: _against_one_sample(rates[letter], letter) for letter in "AB"}
+    claims = {}
     merit = {}  # a gain over one sample comes first, and then the highest win rate of a model that beats the other
     for letter, other in ("AB", "BA"):
         advantage = Advantage({n: rates[letter][n] - rates[other][n] for n in rates[letter]})
         peak = max(values.mean() for values in rates[letter].values())
         merit[letter] = (alone[letter].is_real, peak if advantage.is_significant else 0)
         if advantage.counts:
-            lead = advantage.estimates[advantage.best_n]
-            evidence = f"at N = {advantage.best_n} they win {lead.value:.1%} more often ({lead.span()})"
-            subject = f"The picks of {letter} ({models[letter]})"
-            sentences.append(advantage.claim(subject, f"better than {other}'s", evidence))
-    comparison = " ".join(sentences) or "A's and B's picks are within noise of each other at every N."
+            evidence = f"the win rate is up to {100 * advantage.estimates[advantage.best_n].value:.1f} points higher"
+            claims[letter] = advantage.claim(
+                f"The picks of {letter} ({models[letter]})", f"better than {other}'s", evidence
+            )
+    winner, loser = sorted(merit, key=merit.__getitem__, reverse=True)
+    comparison = [claims[letter] for letter in (winner, loser) if letter in claims]
+    comparison = comparison or ["A's and B's picks are within noise of each other at every N."]
 
-    winner = max(merit, key=merit.__getitem__)
     step = alone[winner].next_step
     if alone[winner].is_real:
         step = f"Take {winner} ({models[winner]}). {step}"
         if winner == "B":
             step += " winners.jsonl holds A's picks, so run again with B as the model."
-    sentence = f"{comparison} {alone['A'].sentence} {alone['B'].sentence}"
+    sentence = " ".join([*comparison, alone[winner].sentence, alone[loser].sentence])
     return BestOfNConclusion(sentence, step, alone["A"].best_n, alone["A"].is_real)
 
 
