@@ -15,14 +15,14 @@ from reward_recipes.export.weights import Weights
 from reward_recipes.export.writing import merged_metadata, round_stochastically, write_model
 from reward_recipes.hardware import host_memory
 from reward_recipes.models.foreign import find_reward_model
-from reward_recipes.models.head_kinds import HeadKind
+from reward_recipes.models.head import HeadKind
 from reward_recipes.models.loading import dtype_name, parse_dtype, stored_quantization
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
 from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, describe_input, render
-from reward_recipes.tokens.segments import encodes_pairs
+from reward_recipes.tokens.templates import encodes_pairs
 
 RECORD, VERSION = "export.json", 1
 SAMPLES = [

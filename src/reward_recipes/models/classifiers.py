@@ -12,7 +12,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from reward_recipes.errors import UserError
-from reward_recipes.models.head_kinds import OUR_MODULE
+from reward_recipes.models.head import OUR_MODULE
 from reward_recipes.models.source import ModelSource, is_decoder
 
 TEXT_PREFIX = r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?(?!lm_head)"

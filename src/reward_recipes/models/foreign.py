@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from reward_recipes.errors import UserError, warn
-from reward_recipes.models.head_kinds import HeadKind
+from reward_recipes.models.head import HeadKind
 from reward_recipes.models.source import ADAPTER_PREFIX, TRUST_ADVICE, ModelSource, find_model, is_decoder
 from reward_recipes.models.tokenizer import read_tokenizer
 

@@ -34,8 +34,7 @@ from reward_recipes.models.classifiers import (
     is_text_only,
 )
 from reward_recipes.models.foreign import SCORED, missing_tensors, read_foreign_head
-from reward_recipes.models.head import fold, head_modules, head_name, install_head, read_head
-from reward_recipes.models.head_kinds import OPENRLHF_KEYS, HeadKind
+from reward_recipes.models.head import OPENRLHF_KEYS, HeadKind, fold, head_modules, head_name, install_head, read_head
 from reward_recipes.models.source import ModelSource, is_decoder
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

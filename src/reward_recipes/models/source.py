@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 from reward_recipes.data.trained_on import TRAINED_ON
 from reward_recipes.errors import UserError
 from reward_recipes.models import weight_files
-from reward_recipes.models.head_kinds import FOREIGN_KINDS, Head, HeadKind, identify_head
+from reward_recipes.models.head import FOREIGN_KINDS, Head, HeadKind, identify_head
 from reward_recipes.models.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, WRAPPER_PREFIX, StoredTensor, read_json
 from reward_recipes.storage import hub
 from reward_recipes.storage.outputs import read_versioned, write_versioned

@@ -11,12 +11,11 @@ import numpy as np
 from reward_recipes.chat.messages import Conversation, Tools, ToolsList
 from reward_recipes.chat.spellings import normalize_messages, normalize_tools
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.models.head_kinds import HeadKind
+from reward_recipes.models.head import HeadKind
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.models.tokenizer import read_tokenizer
 from reward_recipes.storage.hashing import json_hash
 from reward_recipes.tokens.prefixes import Ids, common_prefix
-from reward_recipes.tokens.segments import pair_template
 from reward_recipes.tokens.templates import (
     BUILT_IN,
     PLAIN_TEMPLATE,
@@ -27,6 +26,7 @@ from reward_recipes.tokens.templates import (
     dialect_of,
     ending_as_openrlhf,
     fix_date,
+    pair_template,
 )
 
 SAMPLE_CONVERSATION = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -33,6 +34,8 @@ FIXED_DATE = datetime.datetime(2024, 7, 26)  # the date that Llama 3.1's templat
 RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)  # a template is a program
 PRINCIPLE_END = "{#- principle #}"  # closes the lines with which an export's template asks about its principle
 _KWARGS_END = "{#- chat_template_kwargs #}"
+_PAIR_MARK = "{#- question and answer #}"
+_QUESTION, _ANSWER = "Is it far?", "Ten miles"
 
 
 def fix_date(template: str) -> str:
@@ -55,9 +58,10 @@ def ending_as_openrlhf(template: str) -> str:
 def concatenating_template(tokenizer: Any) -> str:
     """Return the template of a model that TRL trained on plain text: the prompt, the response and the EOS, joined."""
     text = "Ten miles"
-    plain, whole = tokenizer.encode(text, add_special_tokens=False), tokenizer.encode(text)
-    start = whole.index(plain[0])
-    added = whole[:start], whole[start + len(plain) :]  # the special tokens that the tokenizer puts around any text
+    plain = tokenizer.encode(text, add_special_tokens=False)
+    wrapped = tokenizer.encode(text)
+    start = wrapped.index(plain[0])
+    added = wrapped[:start], wrapped[start + len(plain) :]  # the special tokens that the tokenizer puts around any text
     before, after = (json.dumps("".join(tokenizer.convert_ids_to_tokens(ids))) for ids in added)
     eos = json.dumps(tokenizer.eos_token or "")
     return (
@@ -116,3 +120,40 @@ def _with_text_arguments(call: Any) -> Any:
         case {"function": {"arguments": dict(arguments)} as function}:
             return call | {"function": function | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
     return call
+
+
+def pair_template(tokenizer: Any) -> str:
+    """Return the template that gives the tokens of `tokenizer(question, answer)`, on which some encoders train.
+
+    The answer is the last message, and the question is all the others.
+    """
+    ids = tokenizer(_QUESTION, _ANSWER)["input_ids"]
+    runs = [""]  # the special tokens before, between and after the two texts
+    for token in ids:
+        if token in tokenizer.all_special_ids and token != tokenizer.unk_token_id:
+            runs[-1] += tokenizer.convert_ids_to_tokens(token)
+        elif runs[-1]:
+            runs.append("")
+    text = f"{runs[0]}{_QUESTION}{runs[1]}{_ANSWER}{runs[2]}" if len(runs) == 3 else ""
+    if tokenizer(text, add_special_tokens=False)["input_ids"] != ids:
+        raise UserError(f"`pair` cannot reproduce how {tokenizer.name_or_path} encodes two texts. Try `plain`.")
+    before, between, after = map(json.dumps, runs)
+    question = "messages[:-1] | map(attribute='content') | join('\\n\\n')"
+    return f"{_PAIR_MARK}{{{{ {before} ~ ({question}) ~ {between} ~ messages[-1].content ~ {after} }}}}"
+
+
+def encodes_pairs(tokenizer: Any) -> bool:
+    return _PAIR_MARK in str(tokenizer.chat_template)
+
+
+def mark_second_segment(model: Any, tokenizer: Any) -> None:
+    """With that template, give the tokens after the first separator type 1, if the tokenizer would."""
+    if not encodes_pairs(tokenizer) or 1 not in tokenizer(_QUESTION, _ANSWER).get("token_type_ids", ()):
+        return
+
+    def add_types(_: Any, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        ids: torch.Tensor = arguments[0] if arguments else inputs["input_ids"]
+        separators = (ids == tokenizer.sep_token_id).long()
+        return arguments, inputs | {"token_type_ids": (separators.cumsum(dim=1) > separators).long()}
+
+    model.base_model.register_forward_pre_hook(add_types, with_kwargs=True)

@@ -14,7 +14,7 @@ from reward_recipes.models.source import ModelSource
 from reward_recipes.planning.duration import compiles
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.tokens.segments import mark_second_segment
+from reward_recipes.tokens.templates import mark_second_segment
 from reward_recipes.training import speedups
 from reward_recipes.training.method import Method
 from reward_recipes.training.offload import offload_layer_inputs
