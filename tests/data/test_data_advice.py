@@ -350,7 +350,7 @@ def test_graded_words_keep_their_strengths_and_ties(tmp_path, follow, out):
 def test_with_three_numbers_the_user_says_which_is_the_tie(tmp_path, follow, out, tie):
     labels = [n for n in (2, 1, 0) if n != tie]
     rows = [Truth(n, n % 2).two() | {"label": labels[n % 2] if n < 8 else tie} for n in range(10)]
-    follow(write_rows(tmp_path / "rows.jsonl", rows), case=f"{tie} is a tie")
+    follow(write_rows(tmp_path / "rows.jsonl", rows), fill=[{tie: 0, labels[0]: -1, labels[1]: 1}[n] for n in range(3)])
     assert preferred(out) == [f"GOOD {n}" for n in range(8)]
 
 

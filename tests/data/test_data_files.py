@@ -21,7 +21,7 @@ from reward_recipes import UserError
 from reward_recipes.data import read_pairs, read_rows
 from reward_recipes.data.files import read as files
 from reward_recipes.data.files.rows import MAX_ROW_SIZE, as_number
-from reward_recipes.data.reading import read_prompts
+from reward_recipes.data.reading import ItemReader, read_prompts
 
 ROWS = [
     {"prompt": "Café, or tea?", "response_1": "Tea; it’s “fine”", "response_2": "NA", "preference_strength": -2},
@@ -247,7 +247,7 @@ def test_rows_keep_their_own_names_and_place(tmp_path):
     assert (row.values, row.where) == ({"user_id": "007", "prompt": "Hi", "response": "NA"}, f"{path}, row 4")
     conversation = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "NA"}]
     as_read = {"User ID": "007", "Prompt": "Hi", "Response": "NA"}
-    assert [row[:2] for row in ScorableRows(path)] == [(as_read, [conversation])]
+    assert [(row.columns, row.conversations) for row in ItemReader(path)] == [(as_read, [conversation])]
     assert list(read_prompts(path)) == [(as_read, conversation[:1])]
 
 
@@ -264,5 +264,5 @@ def test_a_single_column_of_prompts(tmp_path):
 def test_parquet_adds_no_keys_to_messages(tmp_path):
     calls = [{"type": "function", "function": {"name": "f", "arguments": {key: 1}}} for key in "xy"]
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": calls}]
-    (row,) = ScorableRows(saved(tmp_path, parquet([{"messages": turns}])))
+    (row,) = ItemReader(saved(tmp_path, parquet([{"messages": turns}])))
     assert row.conversations == [turns]

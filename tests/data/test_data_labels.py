@@ -15,7 +15,7 @@ from reward_recipes import UserError
 from reward_recipes.data import read_pairs
 from reward_recipes.data.layouts.votes import NEITHER, combine_votes
 from reward_recipes.data.prepared import SPLITS, load_split, open_ties, read_manifest
-from reward_recipes.data.reading import read_labelled
+from reward_recipes.data.reading import ItemReader
 
 
 def everything(folder):
@@ -224,21 +224,19 @@ def test_a_set_with_one_prompt_is_split_by_rows_that_share_no_response(prep, out
 def test_other_commands_read_ties_labels_and_places(prep, out, tmp_path):
     prep([two(0, winner="tie"), two(1, winner=""), two(2, winner="B"), two(3, winner="A")])
     file = tmp_path / "in.jsonl"
-    labelled = read_labelled(file)
-    assert [example.where for example in labelled.ties + labelled.examples] == [f"{file}, row {n}" for n in (1, 3, 4)]
-    assert (labelled.dropped, read_pairs(file)[1]) == ({"no label": 1}, {"tie": 1, "no label": 1})
-    assert [tie.record for tie in read_labelled(out, "all").ties] == [tie.record for tie in labelled.ties]
-    for source in (file, out):
-        assert Counter(row.kind for row in ScorableRows(source, ties=True)) == {"pair": 2, "tie": 1}
+    items, dropped = ItemReader(file).labelled()
+    assert [item.where for item in items] == [f"{file}, row {n}" for n in (3, 4, 1)]
+    assert dropped == read_pairs(file)[1] == {"tie": 1, "no label": 1}
+    assert [item.columns for item in ItemReader(out, "all").labelled()[0] if item.is_tie] == [items[-1].columns]
     write_rows(file, [{"prompt": "Q", "response": "A", "principle": "tact", "thumb": word} for word in ("up", "down")])
-    assert [example.record["label"] for example in read_labelled(file).examples] == [True, False]
-    assert [row.principle for row in ScorableRows(file)] == ["tact", "tact"]
+    assert [item.label for item in ItemReader(file).labelled()[0]] == [True, False]
+    assert [row.principle for row in ItemReader(file)] == ["tact", "tact"]
 
 
 @pytest.mark.parametrize("row", [two(0), {"prompt": "Q0", "responses": ["one 0", {"text": "two 0"}]}])
 def test_responses_without_a_label_can_be_scored(tmp_path, row):
-    (read,) = ScorableRows(write_rows(tmp_path / "in.jsonl", [row]))
-    assert (read.kind, read.columns, list(map(text, read.conversations))) == ("candidates", row, ["one 0", "two 0"])
+    (read,) = ItemReader(write_rows(tmp_path / "in.jsonl", [row]))
+    assert (read.is_list, read.columns, list(map(text, read.conversations))) == (True, row, ["one 0", "two 0"])
 
 
 def test_prepare_speaks_python(tmp_path, out):

@@ -1,4 +1,4 @@
-"""Text that a chat template has already formatted, back to messages. Otherwise a template would be applied twice."""
+"""Transcripts, and text that a chat template has formatted, back to messages, so that no template is applied twice."""
 
 import re
 
@@ -18,7 +18,8 @@ _HEADERS = [
 _HEADER = re.compile("|".join(_HEADERS))
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant")},
-    **{"prompter": "user", "model": "assistant", "inst": "user", "/inst": "assistant", "system_prompt": "system"},
+    **{"human": "user", "prompter": "user", "model": "assistant"},
+    **{"inst": "user", "/inst": "assistant", "system_prompt": "system"},
 }
 _BEGINNINGS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[gMASK]<sop>")
 _ENDINGS = (
@@ -26,8 +27,45 @@ _ENDINGS = (
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<extra_id_1>"),
 )
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^\s<>]{1,40}>|<[A-Z_]+_TOKEN>")
+_NEMO_TURN = re.compile(r"(?m)^[^\S\n]*<extra_id_[01]>(User|Assistant|System)(?=\s|$)")
+_HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 _LLAMA_2_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>(.*)", re.DOTALL)
 _ADDED_BY_TEMPLATES = re.compile(r"\A(Cutting Knowledge Date: .*\nToday Date: .*|<think>\s*</think>)")
+
+
+def prompt_turns(text: str, where: str) -> list[Message]:
+    if "<extra_id_" in text and len(parts := _NEMO_TURN.split(text)) > 1:
+        turns = _turns(["User", *parts] if parts[0].strip() else parts[1:])
+        turns = [turn for turn in turns if turn["content"] or turn["role"] != "system"] or turns
+    elif is_transcript(text) and (text.startswith("\n\n") or text.rstrip().endswith("Assistant:")):
+        turns = transcript_turns(text)
+    elif is_formatted(text):
+        turns = _template_turns(text, where)
+    else:
+        return [{"role": "user", "content": text}]
+    ends_with_empty_header = len(turns) > 1 and turns[-1] == {"role": "assistant", "content": ""}
+    return turns[:-1] if ends_with_empty_header else turns
+
+
+def response_turns(text: str, where: str) -> list[Message]:
+    if is_formatted(text):
+        return _template_turns(text, where)
+    if text.startswith("<extra_id_0>System"):  # NeMo's whole conversation
+        return prompt_turns(without_ending(text), where)
+    return [{"role": "assistant", "content": without_ending(text)}]
+
+
+def is_transcript(value: object) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+
+
+def transcript_turns(text: str) -> list[Message]:
+    return _turns(_HH_TURN.split("\n\n" + text.lstrip())[1:])
+
+
+def _turns(parts: list[str]) -> list[Message]:
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": _ROLES[role.lower()], "content": text.strip()} for role, text in pairs]
 
 
 def is_formatted(text: str) -> bool:
@@ -42,7 +80,7 @@ def is_formatted(text: str) -> bool:
     return bool(_SPECIAL_TOKEN.match(body)) and len(_SPECIAL_TOKEN.findall(body)) > 2  # an unknown template
 
 
-def formatted_turns(text: str, where: str) -> list[Message]:
+def _template_turns(text: str, where: str) -> list[Message]:
     """Return the messages of a text for which `is_formatted` holds, or refuse it if they cannot be told apart."""
     body = _without_beginning(text.strip())
     headers = list(_HEADER.finditer(body))

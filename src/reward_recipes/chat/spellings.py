@@ -120,8 +120,8 @@ def split_blocks(message: Message, where: str) -> list[Message]:
             case _:
                 texts.append(_text_of([block], where))
     added = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
-    own = message | {"content": "".join(texts)} | {key: value for key, value in added.items() if value}
-    return results if results and not texts else [*results, own]
+    joined = message | {"content": "".join(texts)} | {key: value for key, value in added.items() if value}
+    return results if results and not texts else [*results, joined]
 
 
 def calls_in(text: str, where: str) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from dataclasses import fields
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,8 +63,6 @@ def prep(
     values |= {"margins": _margins(margins), "take": _counts(take or []), "benchmarks": benchmark or []}
     values |= {"attributes": listed(attributes), "drop": listed(",".join(drop or []))}
     options = Options(**{field.name: values[field.name] for field in fields(Options) if field.name in values})
-    if benchmark:
-        import_module("reward_recipes.evaluation.benchmarks")  # which registers any that a user has added there
     print(prepare(sources, out, options, overwrite))
 
 

@@ -40,12 +40,6 @@ def _parse(
     )
 
 
-def _prepare(
-    sources: Sequence[str | Path], out: Path, options: Options, overwrite: bool, name: str | None = None
-) -> None:
-    print(prepare(sources, out, options, overwrite, reuse=True, name=name))
-
-
 def run_script(description: str | None, source: str | Sequence[str], out: str, options: Options) -> None:
     """Run a script of data_prep/: read its command line, prepare the data unless it is up to date, and report.
 
@@ -56,7 +50,7 @@ def run_script(description: str | None, source: str | Sequence[str], out: str, o
         options: How to read and prepare the data.
     """
     arguments, options = _parse(description, source, out, options)
-    _prepare(arguments.sources, arguments.out, options, arguments.overwrite)
+    print(prepare(arguments.sources, arguments.out, options, arguments.overwrite, reuse=True))
 
 
 def run_pairs_and_ratings_script(
@@ -64,14 +58,15 @@ def run_pairs_and_ratings_script(
 ) -> None:
     """Prepare OUT/pairs and, where the source keeps ratings beside its pairs, OUT/ratings."""
     arguments, pairs = _parse(description, source, out, pairs)
-    pairs_out, ratings_out = arguments.out / "pairs", arguments.out / "ratings"
+    pairs_out = arguments.out / "pairs"
+    ratings_out = arguments.out / "ratings"
     has_ratings = locate(arguments.sources[0], "ratings").files != locate(arguments.sources[0], "pairs").files
     if not has_ratings and is_prepared(ratings_out):
         PREPARED.check_is_free(ratings_out, arguments.overwrite)
-    _prepare(arguments.sources, pairs_out, pairs, arguments.overwrite)
+    print(prepare(arguments.sources, pairs_out, pairs, arguments.overwrite, reuse=True))
     if has_ratings:
         ratings = replace(ratings, split_like=str(pairs_out), skip_invalid=pairs.skip_invalid)
-        _prepare(arguments.sources, ratings_out, ratings, arguments.overwrite)
+        print(prepare(arguments.sources, ratings_out, ratings, arguments.overwrite, reuse=True))
     elif is_prepared(ratings_out):
         PREPARED.clear(ratings_out)
         with suppress(OSError):  # it stays if the user keeps files there
@@ -93,10 +88,13 @@ def run_held_out_script(
     for kind, rows in converted.items():
         file = arguments.out / "converted" / f"{kind}.jsonl"
         write_lines(file, (row for row in rows if row["split"] != "test"))
-        _prepare([file], arguments.out / kind, replace(options, kind=kind), arguments.overwrite, name)
+        print(
+            prepare(file, arguments.out / kind, replace(options, kind=kind), arguments.overwrite, reuse=True, name=name)
+        )
     for kind, file_name in TEST_FILES.items():
         if kind in converted:
-            test, file = [row for row in converted[kind] if row["split"] == "test"], arguments.out / file_name
+            test = [row for row in converted[kind] if row["split"] == "test"]
+            file = arguments.out / file_name
             write_lines(file, test)
             print(f"Test: {len(test):,} {noun_for(kind)} in {file}. Evaluate on them once, when tuning is done.")
 

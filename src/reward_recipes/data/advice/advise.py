@@ -1,13 +1,11 @@
 """Add to an error from reading what the user needs in order to go on, from a sample of the source's rows."""
 
-import filecmp
 import runpy
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from reward_recipes.data.advice import fields, questions
 from reward_recipes.data.files.locate import DataSource
@@ -17,7 +15,7 @@ from reward_recipes.data.layouts.kinds import read_examples
 from reward_recipes.data.layouts.labels import UnknownLabelError
 from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion
 from reward_recipes.data.layouts.row_reader import COLUMNS_JUDGED_BY, RowReader
-from reward_recipes.errors import InvalidRow, UserError, shown
+from reward_recipes.errors import InvalidRow, UserError
 from reward_recipes.storage.shipped import starter_folder
 
 SAMPLE_ROWS = 3_000
@@ -55,31 +53,13 @@ class PrepCall:
     overwrite: bool
 
 
-@dataclass(frozen=True)
-class Trial:
-    """What comes of reading some rows with some options."""
-
-    options: Options
-    meanings: tuple[str, ...] = ()  # what the user says of the data by choosing these options
-    error: UserError | None = None  # None unless it gives no example, or many rows are invalid
-    examples: list[Example] = field(default_factory=list)
-    invalid: int = 0
-
-
-Caller = list
-
-
 @contextmanager
-def advising(reader: RowReader, read: Read = read_examples, prep: PrepCall | None = None, old=None) -> Iterator[None]:
+def advising(reader: RowReader, read: Read = read_examples, prep: PrepCall | None = None) -> Iterator[None]:
     """Add advice to an error that `reader` meets in the block. `read` reads a source as the block does."""
-    if old:
-        reader, read, prep = RowReader(prep, source=read[0]), reader, None
     try:
         yield
     except UserError as error:
-        if reader.source is None:
-            raise
-        advice = Adviser(reader, reader.source, read, prep).advice(error)
+        advice = Adviser(reader, reader.source, read, prep).advice(error) if reader.source else []
         raise UserError("\n".join([str(error), *advice])) from None
 
 
@@ -89,115 +69,101 @@ class Adviser:
         self.source = source
         self.read = read
         self.prep = prep
+        self.out = prep.out if prep else "data/mine"
         self.sample = _sample(source, reader)
-        self.readable = [row for row in self.sample if not row.fault]
+        self.rows = [row for row in self.sample if not row.fault]
+        # Options are tried on both ends of the sample, since a sorted file shows only one label at its top.
+        self.trial_rows = self.rows[:COLUMNS_JUDGED_BY] + self.rows[COLUMNS_JUDGED_BY:][-COLUMNS_JUDGED_BY:]
 
     def advice(self, error: UserError) -> list[str]:
         """Return the lines to print after the error."""
-        if not self.readable:
+        if not self.rows:
             return []
-        script = self._shipped_script()
-        if script or not isinstance(error, AmbiguousDataError | InvalidRow):
-            return script
-        question = self._question(error) if isinstance(error, AmbiguousDataError) else []
+        lines = self._shipped_script()
+        if lines or not isinstance(error, AmbiguousDataError | InvalidRow):
+            return lines
+        if isinstance(error, AmbiguousDataError):
+            lines += self._question(error)
         if isinstance(error, InvalidRow):
-            as_given = self._try(self.options, self.sample)
-            if not as_given.error:
-                return question + self._skipping(as_given.invalid)
-        if isinstance(error, AmbiguousDataError) and error.shows_fields:
-            return question + self._fields()
-        return question or self._fields()
+            lines += self._bad_rows()
+        if not lines or (isinstance(error, AmbiguousDataError) and error.shows_fields):
+            lines += self._fields()
+        return lines
 
-    def _try(self, options: Options, rows: Sequence[Row], read: Read | None = None) -> Trial:
+    def _try(self, read: Read, options: Options, rows: Sequence[Row]) -> tuple[list[Example], int]:
+        """Return the rows' examples, and how many rows are invalid. Raise an error if many are."""
         reader = RowReader(replace(options, skip_invalid=True))
-        try:
-            examples = list((read or self.read)([replace(self.source, sample=rows)], reader))
-            reader.finish()
-        except UserError as error:
-            return Trial(options, error=error)
-        kept = [example for example in examples if not example.dropped]
+        examples = list(read([replace(self.source, sample=rows)], reader))
+        reader.finish()
         invalid = len({reject["where"] for reject in reader.rejects})
-        if invalid > max(1, MAX_INVALID_SHARE * len(rows)) or not kept:
-            return Trial(options, error=reader.first_rejection or UserError("Every row would be dropped."))
-        return Trial(options, examples=kept, invalid=invalid)
+        if reader.first_rejection and invalid > max(1, MAX_INVALID_SHARE * len(rows)):
+            raise reader.first_rejection
+        return [example for example in examples if not example.dropped], invalid
 
     def _shipped_script(self) -> list[str]:
         sources = self.prep.sources if self.prep else [self.source.name]
         if self.options.transform or self.source.tables or len(sources) > 1:
             return []
         for columns, (title, name) in SCRIPTS.items():
-            if self.readable[0].values.keys() >= set(columns):
-                script = starter_folder() / "data_prep" / name
-                options = runpy.run_path(str(script))["OPTIONS"]
-                if not self._try(options, self.readable[:COLUMNS_JUDGED_BY], read_examples).error:
-                    local = Path("data_prep", name)
-                    path = local if local.is_file() and filecmp.cmp(local, script, shallow=False) else script
-                    command = shlex.join(["python", str(path), *sources, "--out", self._out()])
+            if self.rows[0].values.keys() >= set(columns):
+                script = str(starter_folder() / "data_prep" / name)
+                with suppress(UserError):
+                    self._try(read_examples, runpy.run_path(script)["OPTIONS"], self.trial_rows)
+                    command = shlex.join(["python", script, *sources, "--out", self.out])
                     return [f"This is the layout of {title}, which has a script:", f"  {command}"]
         return []
 
-    def _skipping(self, invalid: int) -> list[str]:
+    def _bad_rows(self) -> list[str]:
+        """Count the invalid rows, and offer to skip them, unless they are so many that the layout must be wrong."""
+        try:
+            _, invalid = self._try(self.read, self.options, self.sample)
+        except UserError:
+            return []
         count = f"{invalid:,} of the {len(self.sample):,} rows that were tried cannot be read."
         return [f"{count} Correct them, or set them aside:", self._command(replace(self.options, skip_invalid=True))]
 
     def _question(self, error: AmbiguousDataError) -> list[str]:
-        answers = self._answers(error, Trial(self.options))
-        if not answers:
-            return self._label_table(error) if isinstance(error, UnknownLabelError) else []
-        prompt, claims = questions.claims([answer.examples for answer in answers])
-        about = f" The example is from the prompt {shown(prompt)}." if prompt else ""
-        lines = [f"Only you can say which of these is right.{about}"] if len(answers) > 1 else []
-        for answer, claim in zip(answers, claims, strict=True):
-            condition = ", and ".join(filter(None, [claim, *answer.meanings])) or "this is what the data means"
-            options = replace(answer.options, skip_invalid=self.options.skip_invalid or answer.invalid > 0)
-            skipped = " (rows that cannot be read are set aside)" if answer.invalid else ""
-            lines += [f"If {condition}{skipped}:", self._command(options)]
-        return lines
+        answers = list(self._answers(error, self.options))
+        if answers:
+            heading, conditions = questions.conditions(answers)
+            commands = [self._command(answer.options) for answer in answers]
+            return [heading, *chain(*zip(conditions, commands, strict=True))]
+        if isinstance(error, UnknownLabelError) and error.responses == 2:
+            lines, labels = questions.label_table(self._label_values(error, self.options))
+            return [*lines, self._command(replace(self.options, labels=labels))] if lines else []
+        return []
 
-    def _answers(self, error: AmbiguousDataError, so_far: Trial) -> list[Trial]:
-        """Try each answer that the error allows. One that leads to a second question is split by its answers."""
+    def _answers(self, error: AmbiguousDataError, options: Options, *meanings: str) -> Iterator[questions.Answer]:
+        """Yield each answer that reads the rows. One that leads to a second question is split by its answers."""
         suggestions = error.suggestions
-        rows = self.readable[:COLUMNS_JUDGED_BY] + self.readable[COLUMNS_JUDGED_BY:][-1:]
         if isinstance(error, UnknownLabelError):
-            values = self._label_values(error, so_far.options)
-            suggestions = questions.label_readings(error, list(values))
-            places = {row.where for row in [*rows, *islice(values.values(), COLUMNS_JUDGED_BY)]}
-            rows = [row for row in self.readable if row.where in places]
-        answers = []
+            suggestions = questions.label_readings(error, list(self._label_values(error, options)))
         for suggestion in filter(self._can_be_typed, suggestions):
-            trial = self._try(suggestion.applied_to(so_far.options), rows)
-            trial = replace(trial, meanings=(*so_far.meanings, suggestion.meaning))
-            if isinstance(trial.error, AmbiguousDataError) and suggestion.meaning:
-                is_first_question = not so_far.meanings
-                answers += (self._answers(trial.error, trial) if is_first_question else []) or [trial]
-            elif not trial.error:
-                answers.append(trial)
-        return answers
+            changed = suggestion.applied_to(options)
+            try:
+                examples, _ = self._try(self.read, changed, self.trial_rows)
+            except AmbiguousDataError as second:
+                further = [] if meanings else list(self._answers(second, changed, suggestion.meaning))
+                yield from further or [questions.Answer(changed, [*meanings, suggestion.meaning], [])]
+            except UserError:
+                continue
+            else:
+                yield questions.Answer(changed, [*meanings, suggestion.meaning], examples)
 
     def _label_values(self, error: UnknownLabelError, options: Options) -> dict[str, Row]:
-        rows = RowReader(options).read(replace(self.source, sample=self.readable))
+        rows = RowReader(options).read(replace(self.source, sample=self.rows))
         return questions.label_values(error, [row for _, row, _ in rows if not row.fault])
 
-    def _label_table(self, error: UnknownLabelError) -> list[str]:
-        table = questions.label_table(error, self._label_values(error, self.options))
-        if not table:
-            return []
-        lines, suggestion = table
-        return [*lines, self._command(suggestion.applied_to(self.options))]
-
     def _fields(self) -> list[str]:
-        rows = self.readable[:COLUMNS_JUDGED_BY]
-        lines = [f"The fields of {self.source.name}:", *fields.field_tree(rows)]
+        lines = [f"The fields of {self.source.name}:", *fields.field_tree(self.rows[:COLUMNS_JUDGED_BY])]
         if self.options.transform:  # Its author has chosen the columns.
             return lines
-        summary, suggestions = fields.missing_columns(rows[0], self.options)
+        summary, suggestions = fields.missing_columns(self.rows[0], self.options)
         lines += summary
-        if suggestions:
-            lines.append("Take the case that fits, and replace the words in capitals by your fields and their values.")
         for suggestion in filter(self._can_be_typed, suggestions):
             lines += [f"If {suggestion.meaning}:", self._command(suggestion.applied_to(self.options))]
         source = "data" if self.source.tables else repr(self.source.name)
-        return [*lines, TRANSFORM_SCRIPT.format(source=source, out=self._out())]
+        return [*lines, TRANSFORM_SCRIPT.format(source=source, out=self.out)]
 
     def _can_be_typed(self, suggestion: Suggestion) -> bool:
         has_commas = any("," in label for label in suggestion.changes.get("labels", ()))
@@ -215,9 +181,6 @@ class Adviser:
             return f"  add `{typed}`"
         words = ["reward-recipes", "prep", *self.prep.sources, "--out", self.prep.out]
         return f"  {shlex.join(words)} {'--overwrite ' if self.prep.overwrite else ''}{typed}"
-
-    def _out(self) -> str:
-        return self.prep.out if self.prep else "data/mine"
 
 
 def _sample(source: DataSource, reader: RowReader) -> list[Row]:

@@ -4,20 +4,27 @@ import os
 import re
 from collections.abc import Sequence
 from itertools import permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 from reward_recipes.chat.messages import text_of
 from reward_recipes.data.files.columns import numbered
 from reward_recipes.data.files.rows import Row, display_name, is_blank, parsed
-from reward_recipes.data.layouts.examples import Example
+from reward_recipes.data.layouts.examples import Example, Record
 from reward_recipes.data.layouts.labels import EITHER_SIGN, WORDS, UnknownLabelError, normalize_label, vote_cells
-from reward_recipes.data.layouts.options import Suggestion
+from reward_recipes.data.layouts.options import Options, Suggestion
 from reward_recipes.data.layouts.sides import response_in
 from reward_recipes.data.layouts.votes import NEITHER
 from reward_recipes.errors import shown
 
 MAX_LABELS = 12
+MAX_PROMPTS = 50  # among which an example is looked for
 _OPPOSITES = {"0": "1", "true": "false", "false": "true", "yes": "no", "no": "yes"}
+
+
+class Answer(NamedTuple):
+    options: Options
+    meanings: list[str]  # what the user says of the data by choosing these options
+    examples: list[Example]  # the sample, as they read it
 
 
 def label_values(error: UnknownLabelError, rows: Sequence[Row]) -> dict[str, Row]:
@@ -52,25 +59,20 @@ def label_readings(error: UnknownLabelError, values: Sequence[str]) -> list[Sugg
         return EITHER_SIGN
     if all(0 <= float(value) <= 1 for value in sides) and not error.are_votes:
         share = {"columns": {"probability": error.header}}
-        return [Suggestion("", suggestion.changes | share) for suggestion in EITHER_SIGN]
-    orders = list(permutations(sides)) if len(sides) == 3 else []
-    return [
-        Suggestion(f"{order[0]} means that the first response wins, and {order[2]} is a tie", {"labels": order})
-        for order in orders
-    ]
+        return [Suggestion(suggestion.meaning, suggestion.changes | share) for suggestion in EITHER_SIGN]
+    return []
 
 
-def label_table(error: UnknownLabelError, values: dict[str, Row]) -> tuple[list[str], Suggestion] | None:
+def label_table(values: dict[str, Row]) -> tuple[list[str], list[str]]:
     """Return an example of each value, and the option `labels` with a blank for each that is not a known word."""
-    if error.responses != 2 or not 2 <= len(values) <= MAX_LABELS or any("," in value for value in values):
-        return None
+    if not 2 <= len(values) <= MAX_LABELS or any("," in value for value in values):
+        return [], []
     lines = ["Only you can say what the labels mean. An example of each, with the first response and the second:"]
     for value, row in values.items():
         cells = parsed(row.values.get("responses")) or [row.values[name] for name in numbered(row, "response")]
         lines.append(f"  {shown(value)}: {' and '.join(shown(response_in(cell)) for cell in cells)}")
     lines.append(f"Replace each N by a strength: negative if the first wins, 0 for a tie, and {NEITHER} for no vote.")
-    labels = [f"{value}={'N' if _known_sign(value) is None else _known_sign(value)}" for value in values]
-    return lines, Suggestion("", {"labels": labels})
+    return lines, [f"{value}={'N' if _known_sign(value) is None else _known_sign(value)}" for value in values]
 
 
 def _known_sign(value: str) -> int | None:
@@ -83,22 +85,23 @@ def _is_number(word: str) -> bool:
     return bool(re.fullmatch(r"-?\d+(\.\d+)?(e-\d+)?", word))
 
 
-def claims(readings: Sequence[list[Example]]) -> tuple[str, list[str]]:
-    """Return a prompt on which the readings disagree, and what each says of its responses. Both are empty if none."""
-    by_prompt: list[dict[str, list[Example]]] = [{} for _ in readings]
-    for groups, examples in zip(by_prompt, readings, strict=True):
-        for example in examples:
-            groups.setdefault(text_of(example.record["prompt"][-1:]), []).append(example)
-    for prompt in by_prompt[0]:
-        stated = [_claim(groups.get(prompt, [])) for groups in by_prompt]
+def conditions(answers: Sequence[Answer]) -> tuple[str, list[str]]:
+    """Return the question, and the condition for each answer, with an example on which they disagree if any does."""
+    question = "Only you can say what is right."
+    claims = [""] * len(answers)
+    for prompt in (example.record["prompt"] for example in answers[0].examples[:MAX_PROMPTS]):
+        stated = [
+            _claim([each.record for each in answer.examples if each.record["prompt"] == prompt]) for answer in answers
+        ]
         if all(stated) and len(set(stated)) > 1:
-            return prompt, stated
-    stated = [_claim(examples) for examples in readings]  # They may have no row in common, or one row to a prompt.
-    return "", stated if len(set(stated)) > 1 else [""] * len(readings)
+            question += f" The example is from the prompt {shown(text_of(prompt[-1:]))}."
+            claims = stated
+            break
+    parts = [filter(None, [claim, *answer.meanings]) for claim, answer in zip(claims, answers, strict=True)]
+    return question, [f"If {', and '.join(part)}:" for part in parts]
 
 
-def _claim(examples: list[Example]) -> str:
-    records = [example.record for example in examples]
+def _claim(records: list[Record]) -> str:
     if not records:
         return ""
     if "chosen" in records[0]:

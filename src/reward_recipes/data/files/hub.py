@@ -9,7 +9,7 @@ LISTING_TIMEOUT_SECONDS = 15
 
 _HH_RLHF_PARTS = ("harmless-base", "helpful-base", "helpful-online", "helpful-rejection-sampled")
 
-# The files that the scripts in data_prep/ read. The benchmarks name theirs in data/benchmarks.py.
+# The files that the scripts in data_prep/ read. Each benchmark names its own.
 KNOWN_FILES = {
     "nvidia/HelpSteer2": ["preference/preference.jsonl.gz", "train.jsonl.gz", "validation.jsonl.gz"],
     "nvidia/HelpSteer3": [

@@ -35,7 +35,7 @@ class DataSource:
     @property
     def parts(self) -> dict[Path | MemoryTable, str | None]:
         """Its files or tables, each with its split. `read_rows` and `file_fingerprint` take either."""
-        return {**self.files, **self.tables}
+        return dict([*self.files.items(), *self.tables.items()])
 
     @property
     def is_one_table(self) -> bool:
@@ -49,10 +49,6 @@ class DataSource:
 
     def name_of(self, part: Path | MemoryTable) -> str:
         return part.relative_to(self.folder).as_posix() if self.folder and isinstance(part, Path) else part.name
-
-    @property
-    def root(self) -> Path:
-        return self.folder or next(iter(self.files)).parent
 
 
 def is_path(source: object) -> bool:

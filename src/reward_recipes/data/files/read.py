@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from reward_recipes.chat.spellings import drop_nulls
-from reward_recipes.data.files import tables, workbooks
+from reward_recipes.data.files import tables
 from reward_recipes.data.files.memory import MemoryTable
 from reward_recipes.data.files.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, make_row, unreadable
 from reward_recipes.errors import UserError, shown, warn
@@ -69,7 +69,7 @@ def scan_rows(
             yield from _parquet_rows(stream, path)
             return
         if magic.startswith(_ZIP):
-            yield from workbooks.workbook_rows(stream, path, expected, note)
+            yield from tables.workbook_rows(stream, path, expected, note)
             return
         encoding = encoding or detect_encoding(stream, path)
         if not encoding:

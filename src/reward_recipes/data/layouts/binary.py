@@ -1,6 +1,6 @@
 """Binary labels, each on one response: a thumb, a pass or a fail, or whether the response meets a principle."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from reward_recipes.chat.messages import text_of
@@ -8,7 +8,7 @@ from reward_recipes.data.files.columns import BAD_QUALITIES, GOOD_QUALITIES, wor
 from reward_recipes.data.files.locate import DataSource
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.cells import exchange_of, no_such_columns
-from reward_recipes.data.layouts.examples import Example, extras, weight_of
+from reward_recipes.data.layouts.examples import Example, Record, extras, weight_of
 from reward_recipes.data.layouts.labels import MistypedLabelError, UnknownLabelError, normalize_label
 from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion
 from reward_recipes.data.layouts.row_reader import IN_ANY_LAYOUT, RowReader
@@ -67,24 +67,34 @@ def binary_examples(source: DataSource, reader: RowReader) -> Iterator[Example]:
             f"For binary labels, {options.spell('labels')} takes two values: one for good, and one for bad."
         )
     column = _label_column(reader.first_rows(source), options)
+
+    def fields(row: Row) -> Record:
+        principle = {"principle": (row.text("principle") or "").strip()} if row.has("principle") else {}
+        record = {"label": _label(row, column, reader), **principle, **extras(row), **weight_of(row)}
+        reader.read_as.setdefault(row.headers.get(column, column), "label")
+        reader.account(row, ["response", "messages", column, "principle", "weight"], decides_winner=False)
+        return record
+
+    yield from single_responses(source, reader, fields, ["label"], "no label")
+
+
+def single_responses(
+    source: DataSource, reader: RowReader, fields: Callable[[Row], Record], labels: Sequence[str], unlabelled: str
+) -> Iterator[Example]:
+    """Yield each row's response with its `fields`. A row with none of the `labels` is dropped as `unlabelled`."""
     for number, row, split in reader.read(source):
         try:
             prompt, response = exchange_of(row.readable())
-            label = _label(row, column, reader)
-            principle = {"principle": (row.text("principle") or "").strip()} if row.has("principle") else {}
-            record = {"prompt": prompt, "response": response, "label": label, **principle}
-            record |= extras(row) | weight_of(row)
+            record = {"prompt": prompt, "response": response, **fields(row)}
         except InvalidRow as error:
             reader.reject(row, error)
             yield Example([number], dropped="invalid")
             continue
-        reader.read_as.setdefault(row.headers.get(column, column), "label")
-        reader.account(row, ["response", "messages", column, "principle", "weight"], decides_winner=False)
         dropped = None
         if not text_of(prompt).strip():
             dropped = "empty prompt"
-        elif label is None:
-            dropped = "no label"
+        elif all(record[name] is None for name in labels):
+            dropped = unlabelled
         yield Example([number], record, dropped, split, where=row.where, original=row.original)
 
 

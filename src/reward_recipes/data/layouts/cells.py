@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from reward_recipes.chat.formatted import formatted_turns, is_formatted, without_ending
+from reward_recipes.chat.formatted import is_formatted, is_transcript, prompt_turns, response_turns, without_ending
 from reward_recipes.chat.messages import has_content, text_of
 from reward_recipes.chat.spellings import Message, calls_in, check_message, drop_nulls, split_blocks
 from reward_recipes.data.files.rows import FormattedNumber, NotAvailable, Row, Text, check_is_not_numpy, parse_literal
@@ -20,8 +20,6 @@ _ROLES = {
 _FOR_OTHER_TRAINERS = ("loss", "loss_scale", "loss_divisor")  # keys of a message that no template reads
 _STORED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|name|tool_calls)["']\s*:""")
 _BEGINS_AS_MESSAGES = re.compile(r"""(?s)\s*\[.*?["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)""")
-_NEMO_TURN = re.compile(r"(?m)^[^\S\n]*<extra_id_[01]>(User|Assistant|System)(?=\s|$)")
-_HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
 class MissingResponseError(InvalidRow):
@@ -39,7 +37,7 @@ def as_messages(value: Any, role: str, where: str) -> list[Message]:
     if isinstance(value, str):
         stored = _stored_messages(value, where)
         if not stored:
-            return _prompt_turns(value, where) if role == "user" else _response_turns(value, where)
+            return prompt_turns(value, where) if role == "user" else response_turns(value, where)
         value = stored
     if value is None or value == []:
         raise InvalidRow(f"{where}: the value is missing. Give text or a list of messages.")
@@ -113,41 +111,6 @@ def _message(item: Any, where: str) -> Message:
         raise InvalidRow(f"{where}: a message's content is {shown(content)}. It must be text.")
     check_message(message, where)
     return message
-
-
-def _prompt_turns(text: str, where: str) -> list[Message]:
-    if "<extra_id_" in text and len(parts := _NEMO_TURN.split(text)) > 1:
-        turns = _turns(["User", *parts] if parts[0].strip() else parts[1:])
-        turns = [turn for turn in turns if turn["content"] or turn["role"] != "system"] or turns
-    elif is_transcript(text) and (text.startswith("\n\n") or text.rstrip().endswith("Assistant:")):
-        turns = transcript_turns(text)
-    elif is_formatted(text):
-        turns = formatted_turns(text, where)
-    else:
-        return [{"role": "user", "content": text}]
-    ends_with_empty_header = len(turns) > 1 and turns[-1] == {"role": "assistant", "content": ""}
-    return turns[:-1] if ends_with_empty_header else turns
-
-
-def _response_turns(text: str, where: str) -> list[Message]:
-    if is_formatted(text):
-        return formatted_turns(text, where)
-    if text.startswith("<extra_id_0>System"):  # NeMo's whole conversation
-        return _prompt_turns(without_ending(text), where)
-    return [{"role": "assistant", "content": without_ending(text)}]
-
-
-def is_transcript(value: Any) -> bool:
-    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
-
-
-def transcript_turns(text: str) -> list[Message]:
-    return _turns(_HH_TURN.split("\n\n" + text.lstrip())[1:])
-
-
-def _turns(parts: list[str]) -> list[Message]:
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    return [{"role": _ROLES[role.lower()], "content": text.strip()} for role, text in pairs]
 
 
 def prompt_of(row: Row) -> list[Message]:

@@ -56,9 +56,7 @@ def choose_reader(sources: Sequence[DataSource], reader: RowReader) -> ExampleRe
     example_reader = _example_reader(sources, reader)
     for name, kinds in _ONLY_FOR.items():
         if getattr(options, name) and example_reader.kind not in kinds:
-            raise UserError(
-                f"{options.spell(name)} applies only to {' and '.join(map(noun_for, kinds))}. Leave it out."
-            )
+            raise UserError(f"{options.spell(name)} does not apply to {noun_for(example_reader.kind)}. Leave it out.")
     return example_reader
 
 

@@ -26,7 +26,9 @@ WORDS = {
     **dict.fromkeys(("tie", "draw", "equal", "same", "both", "=", "tie(bothbad)", "bothgood"), 0),
     **dict.fromkeys(("neither", "bothbad"), NEITHER),
 }
-EITHER_SIGN = [Suggestion("", {"positive": side}) for side in ("first", "second")]
+EITHER_SIGN = [
+    Suggestion(f"high numbers favour the {side} response", {"positive": side}) for side in ("first", "second")
+]
 
 
 class Label(NamedTuple):

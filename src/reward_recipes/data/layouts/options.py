@@ -92,8 +92,6 @@ class Options:
     def non_default(self) -> dict[str, Any]:
         return {name: value for name, value in self.as_dict().items() if value}
 
-    given = non_default
-
     def updated(self, keywords: Mapping[str, Any]) -> "Options":
         for name in keywords.keys() - self.as_dict().keys():
             raise UserError(f"There is no option `{name}`.{suggestion(name, self.as_dict())}")

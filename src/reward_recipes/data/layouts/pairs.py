@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations, pairwise, product
+from itertools import combinations, product
 from typing import Any
 
 from reward_recipes.chat.messages import copy_key
@@ -264,8 +264,6 @@ def _deciding_key(row: Row, items: list[Any], column: str | None, options: Optio
     keys = _marks_in_objects(items)
     if not keys or column in options.columns:
         return None
-    if len(keys) == 2 and keys[1] == "rank" and _are_in_one_order(items, keys[0], row.at("responses")):
-        keys.pop()
     choices = {
         f"{row.header('responses')}.*.{display_name(key)}": "ranks" if key == "rank" else "scores" for key in keys
     }
@@ -278,20 +276,13 @@ def _deciding_key(row: Row, items: list[Any], column: str | None, options: Optio
 
 
 def _marks_in_objects(items: list[Any]) -> list[str]:
-    """Return the keys under which the responses of a list carry a score, and then `rank` if they have that."""
+    """Return the keys under which the responses of a list carry a score, or else `rank` if they have that."""
     if not all(isinstance(item, dict) for item in items):
         return []
     keys = dict.fromkeys(key for item in items for key, value in item.items() if not isinstance(value, dict | list))
     names = {key: set(words_in(key)) for key in keys}
     scores = [key for key, words in names.items() if words & SCORE_WORDS and not words & (BAD_QUALITIES | _PROSE)]
-    return scores + (["rank"] if "rank" in keys else [])
-
-
-def _are_in_one_order(items: list[Any], key: str, where: str) -> bool:
-    """Whether no response has both a lower score and a better rank than another."""
-    marks = [(as_number(item.get(key), where), as_number(item.get("rank"), where)) for item in items]
-    ordered = sorted((-score, rank) for score, rank in marks if score is not None and rank is not None)
-    return all(first[1] <= second[1] for first, second in pairwise(ordered))
+    return scores or [key for key in keys if key == "rank"]
 
 
 def all_pairs(base: Example, sides: Sides, marks: Sequence[float | None], ranks: bool = False) -> Iterator[Example]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, combinations, pairwise
 from typing import Any
 
-from reward_recipes.chat.messages import copy_key, text_of
+from reward_recipes.chat.messages import copy_key
 from reward_recipes.data.files.columns import BAD_QUALITIES, GOOD_QUALITIES, RANK_WORDS, SCORE_WORDS, words_in
 from reward_recipes.data.files.locate import DataSource
 from reward_recipes.data.files.rows import Row, as_number, normalize_column_name
-from reward_recipes.data.layouts.binary import BINARY_NAMES, as_binary_label
+from reward_recipes.data.layouts.binary import BINARY_NAMES, as_binary_label, single_responses
 from reward_recipes.data.layouts.cells import exchange_of, no_such_columns
-from reward_recipes.data.layouts.examples import Example, context_key, extras
+from reward_recipes.data.layouts.examples import Example, Record, context_key, extras
 from reward_recipes.data.layouts.labels import Label
 from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion
 from reward_recipes.data.layouts.pairs import decided
@@ -60,11 +60,8 @@ def find_attributes(sources: Sequence[DataSource], reader: RowReader) -> list[At
     first_rows = reader.first_rows(sources[0], FIRST_LOOK)
     if not first_rows:
         raise UserError(f"{sources[0].name} has no row that can be read.")
-    with_numbers, _ = numeric_columns(first_rows, reader.options)
-    if set(_asked_for(reader.options)) <= set(with_numbers):
-        attributes = _attributes(lambda: first_rows, first_rows[0], reader)  # so that a refusal comes quickly
-        if len(first_rows) < FIRST_LOOK and len(sources) == 1:
-            return attributes
+    if set(_asked_for(reader.options)) <= set(numeric_columns(first_rows, reader.options)[0]):
+        _attributes(lambda: first_rows, first_rows[0], reader)  # so that a refusal comes quickly
     return _attributes(lambda: _all_rows(sources, reader.options), first_rows[0], reader)
 
 
@@ -175,25 +172,16 @@ def _candidates(row: Row, options: Options) -> dict[str, Any]:
 
 
 def rating_examples(source: DataSource, reader: RowReader, attributes: Sequence[Attribute]) -> Iterator[Example]:
-    names = {attribute.name for attribute in attributes}
-    for number, row, split in reader.read(source):
-        try:
-            prompt, response = exchange_of(row.readable())
-            cells = _candidates(row, reader.options)
-            ratings = {attribute.name: _rating(attribute, cells, row) for attribute in attributes}
-            record = {"prompt": prompt, "response": response, **ratings, **extras(row)}
-        except InvalidRow as error:
-            reader.reject(row, error)
-            yield Example([number], dropped="invalid")
-            continue
+    names = [attribute.name for attribute in attributes]
+
+    def fields(row: Row) -> Record:
+        cells = _candidates(row, reader.options)
+        record = {attribute.name: _rating(attribute, cells, row) for attribute in attributes} | extras(row)
         rated = [name for name, header in row.headers.items() if normalize_column_name(header) in names]
         reader.account(row, ["response", "messages"], decides_winner=False, ratings=rated)
-        dropped = None
-        if not text_of(prompt).strip():
-            dropped = "empty prompt"
-        elif all(rating is None for rating in ratings.values()):
-            dropped = "no rating"
-        yield Example([number], record, dropped, split, where=row.where, original=row.original)
+        return record
+
+    return single_responses(source, reader, fields, names, "no rating")
 
 
 def _rating(attribute: Attribute, cells: dict[str, Any], row: Row) -> float | None:

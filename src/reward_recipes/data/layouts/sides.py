@@ -5,16 +5,15 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from reward_recipes.chat.formatted import is_transcript, transcript_turns
 from reward_recipes.chat.spellings import Message
 from reward_recipes.data.files.columns import standard_name
 from reward_recipes.data.files.rows import Row, parsed
 from reward_recipes.data.layouts.cells import (
     as_messages,
-    is_transcript,
     no_such_columns,
     prompt_of,
     separated,
-    transcript_turns,
     with_system,
 )
 from reward_recipes.data.layouts.examples import Example

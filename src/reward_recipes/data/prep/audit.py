@@ -1,7 +1,10 @@
 """What is wrong with a data set, found from a few hashes and lengths for each example."""
 
 import json
-from collections import Counter
+import re
+import sys
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,11 +12,55 @@ from itertools import pairwise
 from reward_recipes.chat.messages import digest, prompt_key, text_of
 from reward_recipes.chat.spellings import Message
 from reward_recipes.data.layouts.examples import Example, Record
-from reward_recipes.data.prep.contamination import BenchmarkIndex
 from reward_recipes.stats.strengths import strength_bins
 
 LEAK = "also in validation"
 ALWAYS_DROPPED = (LEAK, "benchmark")  # Either would inflate a score.
+GRAM, STRIDE = 24, 4
+"""N-grams are of this many letters and digits, about five words. A row's are looked up at every fourth place."""
+SHORTEST = 40
+"""A prompt with fewer letters and digits turns up by chance, so it counts only as a whole user turn."""
+SHARE = 0.7
+"""A row is flagged if its user turns hold this share of one prompt's n-grams."""
+
+
+class BenchmarkIndex:
+    def __init__(self, prompts: Iterable[list[Message]]) -> None:
+        first_turns = (text for prompt in prompts for text in _user_turns(prompt)[:1])
+        self.texts = {_letters(text): text for text in first_turns}  # by key: the text's letters and digits
+        self.sizes: dict[str, int] = {}  # a key -> how many n-grams it has
+        self.owners: dict[str, list[str]] = defaultdict(list)  # an n-gram -> the keys that have it
+        for key in self.texts:
+            if len(key) >= SHORTEST:
+                grams = _grams(key, stride=1)
+                self.sizes[key] = len(grams)
+                for gram in grams:
+                    self.owners[gram].append(key)
+
+    def match(self, prompt: list[Message]) -> tuple[str, str] | None:
+        """Return the user turn that holds a benchmark's prompt, and that prompt."""
+        for text in _user_turns(prompt):
+            key = _letters(text)
+            if key in self.texts:
+                return text, self.texts[key]
+            counts = Counter(owner for gram in _grams(key, STRIDE) for owner in self.owners.get(gram, ()))
+            shares = [(STRIDE * count / self.sizes[owner], owner) for owner, count in counts.items()]
+            share, owner = max(shares, default=(0, ""))
+            if share >= SHARE:
+                return text, self.texts[owner]
+        return None
+
+
+def _user_turns(prompt: list[Message]) -> list[str]:
+    return [text_of([turn]) for turn in prompt if turn["role"] == "user"]
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()) or text
+
+
+def _grams(key: str, stride: int) -> set[str]:
+    return {key[start : start + GRAM] for start in range(0, len(key) - GRAM + 1, stride)}
 
 
 @dataclass(slots=True)
@@ -35,8 +82,8 @@ class Entry:
     label: bool | None  # a binary one
     strength: float | None
     has_source_strength: bool  # and not the default one
-    provenance: str = ""
-    principle: str = ""
+    provenance: str
+    principle: str
     dropped: str | None = None
     copies: int = 1
     weight: float = 1.0  # a factor on the row's own
@@ -64,6 +111,8 @@ def entry_for(example: Example, source: int, benchmark: BenchmarkIndex | None, h
         label=record["label"] if isinstance(record.get("label"), bool) else None,
         strength=record.get("strength") if "chosen" in record else None,
         has_source_strength=has_source_strength,
+        provenance=sys.intern(record.get("provenance", "")),
+        principle=sys.intern(record.get("principle", "")),
     )
 
 

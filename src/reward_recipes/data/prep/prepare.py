@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from reward_recipes.data.advice.advise import PrepCall, advising
-from reward_recipes.data.benchmarks import find_benchmark_files
 from reward_recipes.data.files.locate import DataSource, is_path, locate, locate_in_memory
 from reward_recipes.data.files.memory import Data
 from reward_recipes.data.files.read import file_fingerprint
@@ -20,20 +20,18 @@ from reward_recipes.data.layouts.kinds import ExampleReader, choose_reader, kind
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.layouts.row_reader import RowReader
 from reward_recipes.data.layouts.votes import agreement
-from reward_recipes.data.prep import audit, mixes
-from reward_recipes.data.prep.contamination import BenchmarkIndex
+from reward_recipes.data.prep import audit, splits
+from reward_recipes.data.prep.audit import BenchmarkIndex
 from reward_recipes.data.prep.report import Prepared
-from reward_recipes.data.prep.splits import assign_splits
 from reward_recipes.data.prep.store import ExampleStore
 from reward_recipes.data.prepared import FORMAT_VERSION, MANIFEST, describe_folder, read_manifest
 from reward_recipes.data.reading import read_prompts
 from reward_recipes.errors import UserError
+from reward_recipes.evaluation.benchmarks import benchmark_files
 from reward_recipes.storage.outputs import OutputFolder, read_versioned, write_lines
 
 REJECTS = "rejects.jsonl"
 PREPARED = OutputFolder(MANIFEST, r"((train|validation)(_ties)?|rejects)\.jsonl|README\.md")
-# The manifest names these only where they are set, so that folders from before they existed stay up to date.
-_NEWER_OPTIONS = ("encoding", "ignore", "take", "transform", "best", "weigh_prompts")
 
 CountTokens = Callable[[Path], Record]
 """Returns the token counts of the split files in a folder. It is training's code, which data/ cannot import."""
@@ -55,17 +53,17 @@ def prepare(
         PREPARED.check_is_free(out, overwrite)
     typed_names, located = _locate_all(sources, kind_to_locate(options))
     PREPARED.check_inputs(out, (path for source in located for path in source.files))
-    benchmark_files = [path for name in options.benchmarks for path in find_benchmark_files(name)[1]]
+    benchmark_paths = [path for name in options.benchmarks for path in benchmark_files(name)]
     if options.split_like:
         read_manifest(Path(options.split_like))  # which refuses a wrong folder before the long read
-    if reuse and not overwrite and _is_current(out, _inputs(located, benchmark_files, options)):
+    if reuse and not overwrite and _is_current(out, _inputs(located, benchmark_paths, options)):
         return Prepared(out, read_manifest(out), was_up_to_date=True)
 
-    benchmark_prompts = [prompt for path in benchmark_files for _, prompt in read_prompts(path)]
-    benchmark = BenchmarkIndex(benchmark_prompts) if benchmark_files else None
+    benchmark_prompts = [prompt for path in benchmark_paths for _, prompt in read_prompts(path)]
+    benchmark = BenchmarkIndex(benchmark_prompts) if benchmark_paths else None
     with PREPARED.writing(out, overwrite) as stage, tempfile.TemporaryFile(dir=stage) as spool:
         reader = RowReader(options)
-        store = ExampleStore(spool, options, mixes.source_names(typed_names), benchmark)
+        store = ExampleStore(spool, options, splits.source_names(typed_names), benchmark)
         with advising(reader, prep=PrepCall(typed_names, str(out), overwrite)):
             example_reader = choose_reader(located, reader)
             for index, source in enumerate(located):
@@ -75,16 +73,16 @@ def prepare(
 
         findings = {"benchmark": [entry for entry in store.kept() if entry.overlap]} if benchmark else {}
         audit.apply(findings, options.drop)  # first, so that validation gets its full share
-        how_split = assign_splits(store.kept(), options) if store.kept() else ""
+        how_split = splits.assign_splits(store.kept(), options) if store.kept() else ""
         findings |= audit.findings(store.kept())
         checks = audit.apply(findings, options.drop)
-        mixes.take(store.kept(), typed_names, options)
+        splits.take(store.kept(), typed_names, options)
         accounts = store.accounts(reader, located[0].name)
         _check_labels(example_reader.kind, store.kept(ties=False), options)
         if not options.margins:
-            mixes.level_margins(store.kept(ties=False))
+            splits.level_margins(store.kept(ties=False))
         if options.weigh_prompts:
-            mixes.weigh_prompts(store.kept())
+            splits.weigh_prompts(store.kept())
 
         store.write(stage)
         if reader.rejects:
@@ -99,15 +97,15 @@ def prepare(
             **accounts,
             "audit": checks | _label_audit(example_reader.kind, store),
             **_how_it_was_read(reader, store, located),
-            "inputs": _inputs(located, benchmark_files, options),
+            "inputs": _inputs(located, benchmark_paths, options),
         }
         if len(located) > 1:
-            manifest["by_source"] = mixes.by_source(store.kept(ties=False), findings, list(store.source_names))
+            manifest["by_source"] = splits.by_source(store.kept(ties=False), findings, list(store.source_names))
         describe_folder(stage, list(store.columns), manifest)
     return Prepared(out, read_manifest(out))
 
 
-def _locate_all(sources: "Data | Sequence[Data]", kind: str | None) -> tuple[list[str], list[DataSource]]:
+def _locate_all(sources: Any, kind: str | None) -> tuple[list[str], list[DataSource]]:
     """Return what the user calls each source, and the source. A list is a mix, unless it is a list of rows."""
     is_mix = isinstance(sources, list | tuple) and any(map(_is_source, sources[:1]))
     mix = list(sources) if is_mix else [sources]
@@ -128,16 +126,15 @@ def _is_source(item: object) -> bool:
 
 def _credit(source: DataSource) -> str:
     """Return the source's name. That of a prepared folder includes what it was made from, whose licences apply."""
-    if not source.prepared:
-        return source.name
-    with suppress(UserError):  # The manifest may be another program's.
-        return f"{source.name} ({read_versioned(source.prepared / MANIFEST, FORMAT_VERSION).get('source')})"
+    if source.prepared:
+        with suppress(UserError):  # The manifest may be another program's.
+            return f"{source.name} ({read_versioned(source.prepared / MANIFEST, FORMAT_VERSION).get('source')})"
     return source.name
 
 
 def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options) -> Record:
     """Return everything that the result depends on, as the manifest will give it back."""
-    values = {name: value for name, value in options.as_dict().items() if value or name not in _NEWER_OPTIONS}
+    values = options.as_dict()
     if options.transform:  # by all of its file, since it may call others. One without a file is never up to date.
         file = Path(getattr(getattr(options.transform, "__code__", None), "co_filename", ""))
         values["transform"] = file_fingerprint(file) if file.is_file() else uuid4().hex
@@ -181,9 +178,9 @@ def _check_labels(kind: str, entries: list[audit.Entry], options: Options) -> No
 
 def _contents(example_reader: ExampleReader, store: ExampleStore) -> Record:
     decided = store.kept(ties=False)
-    contents: Record = {"splits": mixes.rows_by_split(decided), "by_strength": audit.by_strength(decided)}
+    contents: Record = {"splits": splits.rows_by_split(decided), "by_strength": audit.by_strength(decided)}
     if example_reader.kind == "pairs":
-        contents["ties"] = mixes.rows_by_split(store.kept(ties=True))
+        contents["ties"] = splits.rows_by_split(store.kept(ties=True))
     if example_reader.kind == "ratings":
         contents["attributes"] = [attribute.name for attribute in example_reader.attributes]
         contents["negated"] = [attribute.name for attribute in example_reader.attributes if attribute.lowest_is_best]

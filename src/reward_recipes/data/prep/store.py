@@ -1,7 +1,6 @@
 """Every example of the sources: a few facts about each in memory, its text in a file, and an account of every row."""
 
 import json
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,8 +14,7 @@ from reward_recipes.data.layouts.examples import Example, Record
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.layouts.row_reader import RowReader
 from reward_recipes.data.prep import audit
-from reward_recipes.data.prep.audit import Entry
-from reward_recipes.data.prep.contamination import BenchmarkIndex
+from reward_recipes.data.prep.audit import BenchmarkIndex, Entry
 from reward_recipes.data.prepared import SPLITS, ties_of
 from reward_recipes.errors import UserError
 
@@ -55,8 +53,6 @@ class ExampleStore:
             self.columns |= dict.fromkeys(record)
             self.first = self.first or _beginnings(record)
         entry = audit.entry_for(example, source, self.benchmark, has_source_strength)
-        entry.provenance = sys.intern(record.get("provenance", ""))
-        entry.principle = sys.intern(record.get("principle", ""))
         if len(entry.responses) == 2 and entry.responses[0] == entry.responses[1]:
             entry.dropped = "identical responses"
         self.entries.append(entry)
