@@ -60,7 +60,7 @@ def test_real_helpsteer2_and_its_overlap_with_rewardbench(cli, real_data, out):
 
 @pytest.mark.slow
 def test_real_hh_rlhf_is_accounted_for(script, real_data, out):
-    script("hh_rlhf.py", real_data / "hh_rlhf")
+    script("hh_rlhf.py", real_data / "hh_rlhf/harmless-base_test.jsonl.gz")
     manifest = read_manifest(out)
     dropped = {"transcripts differ before the last turn": 5, "repeated-roles": 4}
     assert manifest["rows"] == {"read": 2312, "kept": 2303, "dropped": dropped}
