@@ -15,7 +15,6 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reward_recipes.data.scorable import ScorableRows
 
 from reward_recipes import UserError
 from reward_recipes.data import read_pairs, read_rows

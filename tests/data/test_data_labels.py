@@ -7,7 +7,6 @@ from collections import Counter
 from statistics import fmean
 
 import pytest
-from reward_recipes.data.scorable import ScorableRows
 from runs import read_lines, write_rows
 
 import reward_recipes

@@ -127,7 +127,7 @@ def missing_columns(row: Row, options: Options) -> tuple[list[str], list[Suggest
     if missing:
         lines.append(f"Missing: {', '.join(missing)}.")
     if not recognised and not any(isinstance(cell, list | dict) for cell in row.values.values()):
-        lines.append("If those names are a row of data, give the file a header such as `prompt,chosen,rejected`.")
+        lines.append("If those names are a row of data, add a header such as `prompt,chosen,rejected`.")
     if suggestions:
         lines.append("Take the case that fits, and replace the words in capitals by your fields and their values.")
     return lines, suggestions
