@@ -41,7 +41,7 @@ def plan_recipe(recipe: Recipe, subject: str, hardware: Hardware) -> tuple[RunSp
 
 
 def report(planned: Sequence[tuple[RunSpec, Plan]], machine: formatting.Machine, command: str) -> tuple[str, bool]:
-    """Return the text for one run or a pipeline of them, and whether it fits. It ends with the verdict."""
+    """Return the text for one run or a pipeline of them, and whether it fits. It ends with the conclusion."""
     plans = [plan for _, plan in planned]
     parts = [part for plan in plans for part in (formatting.describe(plan), "\n".join(_notes(plan)))]
     parts += formatting.disk_and_hours(plans, machine)

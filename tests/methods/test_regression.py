@@ -124,10 +124,12 @@ def test_regression_settings_that_cannot_work_are_named(cli, recipe, regression,
     assert message in cli("train", recipe(**regression | keys), status=2)
 
 
-def test_every_checkpoint_has_fitted_weights(tmp_path, cli, recipe, regression, prepared):
+def test_every_checkpoint_has_fitted_weights(tmp_path, cli, recipe, train, regression, prepared):
     keys = regression | ADAM | {"attribute_weights": "fit", "validation_pairs": prepared / "pairs"}
     cli("train", recipe(**keys), "--time_limit", 0)
-    assert 1.0 not in json.loads((tmp_path / "run" / "checkpoint-1" / "reward_model.json").read_text())["weights"]
+    folders = tmp_path / "run/checkpoint-1", train("one_step", **keys, max_steps=1)
+    stopped, finished = (json.loads((folder / "reward_model.json").read_text())["weights"] for folder in folders)
+    assert stopped == pytest.approx(finished)
 
 
 def test_a_trained_head_is_not_dropped_for_other_attributes(train, cli, recipe, regression):

@@ -1,18 +1,19 @@
 """The model sees what a conversation holds, in any spelling, or the user is told what it does not see."""
 
 import json
+import os
 
 import httpx2
 import numpy as np
 import pytest
 from families import TEMPLATES, VOCABULARY, real_template, tokenizer_for
 from grids import exhaustive
-from runs import ADAM, LORA, assert_same_weights, logged, read_lines, write_rows
+from runs import ADAM, LORA, assert_same_weights, logged, plan_of, read_lines, write_rows
 from servers import in_thread
 from tiny import chat, plain_rewards, tiny_model, tiny_tokenizer
 from transformers import AutoTokenizer
 
-from reward_recipes import RewardModel, UserError
+from reward_recipes import RewardModel, UserError, prepare
 from reward_recipes.data.prepared import load_split
 from reward_recipes.serving.app import Limits, Service, build_app
 from reward_recipes.storage.earlier_runs import DataRules
@@ -56,7 +57,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def data(tmp_path, cli):
-    def prepare(sides, *options, name="data", **columns):
+    def write(sides, *options, name="data", **columns):
         rows = [
             {"prompt": f"Question {n}", "chosen": chosen, "rejected": rejected, "split": split, **columns}
             for split, n0 in (("train", 0), ("validation", 100))
@@ -65,7 +66,7 @@ def data(tmp_path, cli):
         cli("prep", write_rows(tmp_path / f"{name}.jsonl", rows), "--out", tmp_path / name, *options)
         return tmp_path / name
 
-    return prepare
+    return write
 
 
 @pytest.mark.slow
@@ -243,3 +244,18 @@ def test_an_empty_response_has_a_reward_though_the_template_refuses_one():
         tokenizer.apply_chat_template(chat("Well?", ""))
     prompt = tokenizer.apply_chat_template(chat("Well?", "")[:1], tokenize=False, add_generation_prompt=True)
     assert render(tokenizer, chat("Well?", "")) == prompt + tokenizer.eos_token
+
+
+def test_a_binary_model_is_trained_on_the_reasoning_that_it_is_asked_about(tmp_path, recipe, model):
+    rows = [
+        {"prompt": f"Q{number}?", "response": f"<think>\n{text}\n</think>\n\nYes.", "label": text == "sound"}
+        | {"principle": "sound reasoning", "split": "train" if number else "validation"}
+        for number in range(3)
+        for text in ("sound", "faulty")
+    ]
+    data = prepare(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "data")
+    inputs = plan_of(
+        recipe(method="binary", model_name_or_path=model("qwen3", head=False), dataset=os.fspath(data))
+    ).inputs
+    for example in inputs.splits["train"].examples:
+        assert ("faulty" in inputs.tokenizer.decode(example.sequences[0])) == (example.target[0] == 0)

@@ -86,6 +86,7 @@ def test_damage_anywhere_in_a_large_file_is_found(tmp_path):
     with (weights := tmp_path / "model.safetensors").open("wb") as file:
         file.truncate(2**28)
     checkpoints.mark_complete(tmp_path, True, None, {})
+    checkpoints.record_hashes(tmp_path)
     assert checkpoints.damage(tmp_path) is None
     with weights.open("r+b") as file:
         file.seek(2**27 + 200_000)

@@ -97,14 +97,19 @@ def untrained_model(source: ModelSource, policy: bool, **options: Any) -> Any:
 
 
 def load_pretrained(
-    auto_class: Any, source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any] | None, **options: Any
+    auto_class: Any,
+    source: ModelSource,
+    dtype: torch.dtype,
+    quantization: dict[str, Any] | None,
+    trains: bool = False,
+    **options: Any,
 ) -> tuple[Any, set[str]]:
     """Return the model with the full weights, and the names of the tensors that its files lacked."""
     root = source.root
     method = stored_quantization(root)
     if method in DEQUANTIZED and quantization:
         raise UserError(f"{root.name} is stored in {method}, which bitsandbytes cannot load. Leave 4 or 8 bits out.")
-    if (options.pop("trains", False) or source.adapter) and method in DEQUANTIZED:
+    if (trains or source.adapter) and method in DEQUANTIZED:
         options["quantization_config"] = DEQUANTIZED[method](dequantize=True)
     if quantization:
         if not find_spec("bitsandbytes"):
@@ -119,7 +124,7 @@ def load_pretrained(
         options["key_mapping"] = _without_wrappers(root) | options.get("key_mapping", {})
     options |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True, **root.hub_options}
     try:
-        with _quiet_loading():
+        with quietly():
             model, report = auto_class.from_pretrained(root.name, **options)
     except (OSError, SafetensorError, ImportError, ValueError) as error:
         raise UserError(f"Cannot load {root.name}: {error}") from None
@@ -272,8 +277,8 @@ def _without_wrappers(source: ModelSource) -> dict[str, str]:
 
 
 @contextmanager
-def _quiet_loading() -> Iterator[None]:
-    """Hide Transformers' progress bar, and its alarming report on a new head: the callers judge what is missing."""
+def quietly() -> Iterator[None]:
+    """Hide Transformers' progress bars, and its alarming report on a new head: the callers judge what is missing."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     hook = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))

@@ -43,7 +43,7 @@ def _paths_as_text(value: Any) -> Any:
 
 def _with_home_expanded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _with_home_expanded(item) for name, item in value.items()}
+        return {name: _with_home_expanded(path) for name, path in value.items()}
     return str(Path(value).expanduser()) if value.startswith("~/") else value
 
 

@@ -88,6 +88,8 @@ def notices(method: Method, plan: Plan) -> Iterator[str]:
 
 def _head_notices(method: Method, plan: Plan, inputs: Inputs) -> Iterator[str]:
     recipe, source = plan.recipe, plan.source
+    if method.keeps_head(source) and recipe.head_init_std is not None:
+        yield f"`head_init_std` has no effect, since the run keeps the head of {source.name}."
     if not method.keeps_head(source):
         yield f"The reward head is new{', and replaces the one that it had' if source.has_head else ''}."
     elif source.foreign_head:

@@ -1,14 +1,12 @@
 """Progress as readable lines under one bar, in place of the Trainer's dicts. The loggers still get every figure."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
-from transformers.utils import logging
 from typing_extensions import override
 
 _SHOWN = {
@@ -24,24 +22,16 @@ Headline = Callable[[dict[str, float]], str]
 
 def show_progress(trainer: Trainer, headline: Headline) -> None:
     """A notebook keeps its own table."""
-    has_bar, has_printer = trainer.pop_callback(ProgressCallback), trainer.pop_callback(PrinterCallback)
+    has_bar = trainer.pop_callback(ProgressCallback)
+    has_printer = trainer.pop_callback(PrinterCallback)
     if has_bar or has_printer:
         trainer.add_callback(_Progress(headline, bool(has_bar)))
 
 
-@contextmanager
-def without_library_bars() -> Iterator[None]:
-    """Hide Transformers' bar for writing a model, which would break into ours at every checkpoint."""
-    previous = logging.set_tqdm_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)
-
-
 class _Progress(TrainerCallback):
     def __init__(self, headline: Headline, has_bar: bool) -> None:
-        self.headline, self.has_bar = headline, has_bar
+        self.headline = headline
+        self.has_bar = has_bar
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -16,7 +16,7 @@ from reward_recipes import distributed
 from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.errors import UserError
 from reward_recipes.models.classifiers import classifier_class
-from reward_recipes.models.loading import load_pretrained
+from reward_recipes.models.loading import load_pretrained, quietly
 from reward_recipes.models.source import RewardModelMetadata, find_model
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.advice import out_of_memory
@@ -26,7 +26,7 @@ from reward_recipes.storage.outputs import explaining_a_full_disk, sync
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import optimiser_for
 from reward_recipes.training.method import Method
-from reward_recipes.training.progress import show_progress, without_library_bars
+from reward_recipes.training.progress import show_progress
 from reward_recipes.training.saving import checkpoints, stopping
 from reward_recipes.training.saving.background import BackgroundWriter
 from reward_recipes.training.saving.publish import LOGS
@@ -171,7 +171,7 @@ class CheckpointingMixin(Trainer):
         write = super()._save
 
         def save(weights: dict[str, torch.Tensor] | None) -> None:
-            with without_library_bars():
+            with quietly():
                 write(output_dir, weights)
             apply_umask(Path(output_dir))
 
