@@ -14,7 +14,11 @@ STAGES = $(BIN)/reward-recipes stages recipes/$(SIZE)_regression.yaml recipes/$(
 	--out "$(or $(OUT),outputs/$(SIZE)_stages_seed$(SEED))" --seed $(SEED) \
 	$(if $(MODEL),--model "$(MODEL)") $(if $(DATA),--data "$(DATA)") $(if $(EVAL),--eval-data "$(EVAL)") $(ARGS)
 
-.PHONY: help install demo sample prep stages head-to-head test test-all test-quick keys lint bench gpu-check
+RESOLVE = echo 'trl[vllm]' | $(BIN)/uv pip compile -q --system-certs --python-platform x86_64-manylinux_2_34 -
+OLDEST_TESTS = tests/methods/test_bradley_terry.py tests/scoring/test_text_to_reward.py tests/serving/test_serve.py \
+	tests/packing/test_prefix_cache.py tests/rl/test_reward_function.py
+
+.PHONY: help install demo sample prep stages head-to-head test test-all test-quick test-oldest resolve keys lint bench gpu-check
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -48,14 +52,32 @@ $(VENV)/transformers4: tests/transformers4.txt | $(READY)
 	$(BIN)/python -m pip install --no-deps --upgrade --target $@ -r $<
 	touch $@
 
-test: $(READY) $(VENV)/transformers4 ## run the tests
+# The tests load our reward client with verl's own code, which needs none of verl's dependencies for that.
+$(VENV)/verl: | $(READY)
+	$(BIN)/python -m pip install --no-deps --target $@ verl==0.9.1
+
+test: $(READY) $(VENV)/transformers4 $(VENV)/verl ## run the tests
 	$(BIN)/pytest -n 2 $(ARGS)
 
-test-all: $(READY) $(VENV)/transformers4 ## and the full grids and compiled runs too
+test-all: $(READY) $(VENV)/transformers4 $(VENV)/verl ## and the full grids and compiled runs too
 	$(BIN)/pytest -n 2 -m "" $(ARGS)
 
 test-quick: $(READY) ## run those that are not marked slow
 	$(BIN)/pytest -n 2 -m "not slow and not exhaustive" $(ARGS)
+
+# The floors come from pyproject.toml, so that the two cannot disagree.
+FLOORS = $(shell sed -nE 's/^ *"(transformers|fastapi|starlette|prometheus-client)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+
+$(VENV)/oldest: pyproject.toml | $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --no-deps --target $@ $(FLOORS)
+
+test-oldest: $(READY) $(VENV)/oldest ## train, score and serve on the oldest Transformers and FastAPI that we allow
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -n 2 $(OLDEST_TESTS) $(ARGS)
+
+resolve: $(READY) ## check that installing us beside trl[vllm] gives the vLLM that TRL alone gets
+	$(RESOLVE) | grep '^vllm==' > $(VENV)/vllm.txt
+	$(RESOLVE) pyproject.toml | grep -Fxf $(VENV)/vllm.txt
 
 keys: $(READY) ## write docs/keys.md from the recipes' fields
 	$(BIN)/python -c "from reward_recipes.methods import RECIPES; from reward_recipes.recipe.reference import keys_page; \

@@ -10,11 +10,10 @@ import typer
 from typer.core import TyperGroup
 
 from reward_recipes.cli.collect import best_of_n, collect, label
-from reward_recipes.cli.evaluate import compare, evaluate, probe
+from reward_recipes.cli.evaluate import compare, evaluate, probe, score
 from reward_recipes.cli.prep import prep
 from reward_recipes.cli.serve import ServeCommand, serve
 from reward_recipes.cli.train import TAKES_OVERRIDES, docs, expo, export, init, plan, stages, train
-from reward_recipes.cli.use import score
 from reward_recipes.errors import UserError, check_is_utf8, exit_on_user_error
 
 

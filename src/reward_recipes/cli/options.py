@@ -82,9 +82,6 @@ def adding(options: dict[str, tuple[Any, Any]]) -> Callable[[Command], Command]:
     return add
 
 
-with_loading_options = adding(_LOADING)
-
-
 def loads_a_model(*also: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Return a decorator that gives a command the loading flags, and passes them as its parameter `loading`.
 

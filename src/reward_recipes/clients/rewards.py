@@ -15,7 +15,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
-from reward_recipes.scoring.protocols import Principles, Rubrics, Score, Scorer, one_for_each
+from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
 from reward_recipes.scoring.rubrics import parse_rubrics
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Rewards:
         changes = replace(options, device="auto", trust_remote_code=False).changed()
         self.identity = cache_key(self.source.fingerprint(), changes)
 
-    def load(self) -> Scorer:
+    def load(self) -> "RewardModel | RemoteScorer":
         return self.remote or load_reward_model(self.name, self.options)
 
     def cached_scores(self, cache: CallCache, conversations: Sequence[Conversation]) -> list[Score | None]:

@@ -86,7 +86,8 @@ def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[
 
 
 def _switch_and_check(model: Any, max_length: int, run: Run, dtype: torch.dtype, worst_of_ranks: Reduce) -> str | None:
-    native, probes = model.config._attn_implementation, _probes(model.config.get_text_config(), max_length)
+    native = model.config._attn_implementation
+    probes = _probes(model.config.get_text_config(), max_length)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         expected = [run(sequences, False) for sequences in probes]
         switch_to_packed(model)

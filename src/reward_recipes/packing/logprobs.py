@@ -29,7 +29,8 @@ class ResponseLogprobs:
     """Reads `model` through the fused output layer that TRL adds to it, which never holds all the logits."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.backbone = (model.get_base_model() if isinstance(model, PeftModel) else model).base_model
         self.backbone.full_forward = self.backbone.forward
         self.backbone.forward = MethodType(_forward_at, self.backbone)
@@ -44,7 +45,8 @@ class ResponseLogprobs:
         if packed:
             inputs, positions = pack(sequences, self.device)
         else:
-            inputs, width = pad(sequences, 0, self.device), max(map(len, sequences))
+            inputs = pad(sequences, 0, self.device)
+            width = max(map(len, sequences))
             positions = [np.arange(len(ids)) + row * width for row, ids in enumerate(sequences)]
         before = np.concatenate([path[start - 1 : -1] for path, start in zip(positions, starts, strict=True)])
         labels = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]

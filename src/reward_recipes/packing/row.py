@@ -66,8 +66,12 @@ class PackedLayout:
 def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any], list[NDArray[np.int64]]]:
     """Return the inputs for one row, and for each sequence the places of its tokens in that row."""
     places = [np.empty(0, np.int64)] * len(sequences)
-    tokens, positions, keys = [], [], []
-    previous, path, used = np.empty(0, np.int32), np.empty(0, np.int64), 0
+    tokens = []
+    positions = []
+    keys = []
+    previous = np.empty(0, np.int32)
+    path = np.empty(0, np.int64)
+    used = 0
     # In sorted order, no earlier sequence shares more with this one than its neighbour does.
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
         ids = sequences[index]
@@ -78,7 +82,8 @@ def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any]
             tokens.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
             keys.append(path)
-        previous, used = ids, used + new
+        previous = ids
+        used += new
 
     layout = PackedLayout.of(list(map(len, tokens)), keys, [path[-1] for path in places])
     inputs: dict[str, Any] = {

@@ -102,7 +102,7 @@ class ScorerConfig:
         """Return indices into `sequences`, batch by batch."""
         alone = [[index] for index, ids in enumerate(sequences) if len(ids) > self.batched_length]
         others = [index for index, ids in enumerate(sequences) if len(ids) <= self.batched_length]
-        together = _batches(
+        together = batches(
             [sequences[index] for index in others],
             [prompts[index] for index in others],
             self.token_budget(device),
@@ -210,7 +210,7 @@ def prompt_key(conversation: Conversation) -> str:
     return json.dumps(list(conversation[:-1]), sort_keys=True, default=str)
 
 
-def _batches(
+def batches(
     sequences: Sequence[Ids], prompts: Sequence[str], budget: int, packed: bool, unpacks: bool
 ) -> list[list[int]]:
     """Return indices into `sequences`, batch by batch. Packed rows keep a prompt's responses together.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.scoring.config import ScorerConfig, check_conversations, prompt_key
 from reward_recipes.scoring.devices import choose_placement
 from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Principles, Rubrics, Score
+from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
 from reward_recipes.tokens.encoding import encode, load_tokenizer, response_start
 from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.tokens.prefixes import Ids
@@ -47,8 +46,9 @@ class Policy:
         """Return each sequence's sum of log p over its tokens from `start` on."""
         sums = np.zeros(len(sequences))
         for batch in self.setup.batches(sequences, prompts, self.reader.device, self.packed, self.unpacks):
-            members = [sequences[index] for index in batch], [starts[index] for index in batch]
-            sums[batch] = self.reader.sums(self.model, *members, self.packed).logprob.tolist()
+            members = [sequences[index] for index in batch]
+            member_starts = [starts[index] for index in batch]
+            sums[batch] = self.reader.sums(self.model, members, member_starts, self.packed).logprob.tolist()
         return sums
 
 
@@ -89,24 +89,23 @@ class ImplicitReward:
         rubrics: Rubrics = None,
         row_sizes: Sequence[int] | None = None,
     ) -> list[Score]:
-        bounds = list(pairwise([0, *accumulate(row_sizes or [1] * len(conversations))]))
-        rows = [conversations[start:end] for start, end in bounds]
-        return self.score_rows(rows, [tools[start] for start, _ in bounds] if tools else None)
-
-    def score_rows(self, rows: Sequence[Sequence[Conversation]], tools: ToolsList = None) -> list[Score]:
         """Score each row's conversations from the token at which training would start their responses."""
-        conversations = [conversation for row in rows for conversation in row]
         check_conversations(conversations)
+        if any(rubrics or ()):
+            raise UserError("An implicit reward follows no rubric. Leave it out.")
+        tools = one_for_each(conversations, tools, "tools")
         setup = self.policy.setup
         uncut: list[Ids] = []
         starts: list[int] = []
-        lost: list[list[str]] = []
-        for row, schemas in zip(rows, tools or repeat(None), strict=False):
-            encoded = encode(setup.tokenizer, row, [schemas] * len(row))
+        dropped: list[list[str]] = []
+        for size in row_sizes or [1] * len(conversations):
+            row = conversations[len(uncut) : len(uncut) + size]
+            schemas = tools[len(uncut)]
+            encoded = encode(setup.tokenizer, row, [schemas] * size)
             start = response_start(setup.tokenizer, _prompt_of(row), schemas, encoded)
             uncut += encoded
             starts += [max(start - max(len(ids) - setup.max_length, 0), 1) for ids in encoded]
-            lost += [dropped_parts(setup.tokenizer, conversation, schemas, setup.markers) for conversation in row]
+            dropped += [dropped_parts(setup.tokenizer, conversation, schemas, setup.markers) for conversation in row]
         sequences = [setup.cut(ids) for ids in uncut]
         keys = list(map(prompt_key, conversations))
         rewards = self.policy.logprobs(sequences, starts, keys)
@@ -119,7 +118,7 @@ class ImplicitReward:
             raise UserError(f"{setup.source.name} gave a reward that is not a number. Try --dtype float32.")
         return [
             Score(reward, len(ids), len(ids) > setup.max_length, losses=kinds)
-            for reward, ids, kinds in zip(rewards.tolist(), uncut, lost, strict=True)
+            for reward, ids, kinds in zip(rewards.tolist(), uncut, dropped, strict=True)
         ]
 
     def describe(self) -> dict[str, Any]:

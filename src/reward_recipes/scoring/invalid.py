@@ -37,9 +37,7 @@ def penalize_invalid(
     ]
 
 
-def fill_invalid(
-    rewards: Sequence[float | None], groups: Sequence[Hashable], floors: Sequence[float] | None = None
-) -> list[float]:
+def fill_invalid(rewards: Sequence[float | None], groups: Sequence[Hashable], floors: Sequence[float]) -> list[float]:
     """Replace each None with its group's lowest reward minus 1, or with its floor if the group has no reward."""
     penalized: dict[Hashable, float] = {}
     for reward, group in zip(rewards, groups, strict=True):
@@ -47,5 +45,5 @@ def fill_invalid(
             penalized[group] = min(reward - PENALTY, penalized.get(group, reward))
     return [
         penalized.get(group, floor) if reward is None else reward
-        for reward, group, floor in zip(rewards, groups, floors or [-100.0] * len(rewards), strict=True)
+        for reward, group, floor in zip(rewards, groups, floors, strict=True)
     ]

@@ -59,33 +59,23 @@ class Scorer(Protocol):
         """Return what a score depends on: the model, its fingerprint, dtype, length limit, template and so on."""
 
 
-PrincipleScorer = Scorer
-
-
-@runtime_checkable
-class RowScorer(Protocol):
-    """A scorer that has to know where the prompt ends, which only the conversations of one row can tell it."""
-
-    def score_rows(self, rows: Sequence[Sequence[Conversation]], tools: ToolsList = None) -> list[Score]:
-        """Return one score per conversation, in order. `tools` has an entry for each row."""
-
-
 @dataclass(frozen=True)
 class Judgement:
     """What a judge says of a chosen and a rejected response, when they come in that order and then in the other."""
 
-    leads: tuple[float | None, float | None]  # above 0 if it names the chosen one; None if the verdict cannot be read
+    leads: tuple[float | None, float | None]  # above 0 if it names the chosen one; None if it cannot be read
     explanations: tuple[str, ...] = ()  # all that it wrote, unless it wrote nothing
     truncated: bool = False
     losses: list[str] = field(default_factory=list)
 
     @property
     def verdicts(self) -> list[str | None]:
-        return [None if not lead else "chosen" if lead > 0 else "rejected" for lead in self.leads]
+        names = {True: "chosen", False: "rejected"}
+        return [names[lead > 0] if lead else None for lead in self.leads]
 
     @property
     def gap(self) -> float:
-        """The mean lead, or 0 if only one order names the chosen response. An unreadable verdict counts as wrong."""
+        """The mean lead, or 0 if only one order names the chosen response. An unreadable answer counts as wrong."""
         first, second = (lead or -1.0 for lead in self.leads)
         return (first + second) / 2 if first * second > 0 else 0.0
 

@@ -16,7 +16,7 @@ from scipy.special import expit
 
 from reward_recipes.chat.messages import Conversation, Tools, ToolsList
 from reward_recipes.errors import UserError
-from reward_recipes.models.foreign import SCORED, find_reward_model, random_head, reward_bias
+from reward_recipes.models.foreign import SCORED, find_reward_model, missing_tensors, reward_bias
 from reward_recipes.models.loading import attach_trained_head, load_classifier
 from reward_recipes.packing.check import last_token_states
 from reward_recipes.packing.mixers import unpacked_mixers
@@ -37,7 +37,7 @@ from reward_recipes.tokens.encoding import (
 from reward_recipes.tokens.omissions import describe_dropped_parts, dropped_parts
 from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.tokens.principles import render_for_reward
-from reward_recipes.tokens.segments import mark_second_segment
+from reward_recipes.tokens.templates import mark_second_segment
 
 NOT_FOR_HEADS = ("dpo", "reference", "fast")
 
@@ -271,7 +271,7 @@ def _load_model(setup: ScorerConfig) -> Any:
     model.config.get_text_config().pad_token_id = pad_id(source, setup.tokenizer)
     if setup.runs_own_forward:
         if missing:
-            raise random_head(source, min(missing))
+            raise missing_tensors(source, missing)
         return model
     mark_second_segment(model, setup.tokenizer)
     model = attach_trained_head(model, missing, source)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 from reward_recipes.errors import UserError
-from reward_recipes.models.head_kinds import HeadKind
+from reward_recipes.models.head import HeadKind
 from reward_recipes.models.source import ModelSource
 
 LOW_STDS = 4
@@ -42,10 +42,6 @@ class Scale:
 
     def undo(self, reward: float) -> float:
         return reward * self.std + self.mean
-
-    @property
-    def deviation(self) -> float:
-        return self.std
 
 
 def stored_scale(source: ModelSource) -> Scale | None:

@@ -150,7 +150,3 @@ def _trace_response(message: Message, tracers: _Tracers, tokenizer: Any) -> None
 
 def _opens_a_thought(tokenizer: Any) -> bool:
     return render(tokenizer, SAMPLE_CONVERSATION[:1], generation_prompt=True).rstrip().endswith("<think>")
-
-
-losses = dropped_parts
-describe_losses = describe_dropped_parts

@@ -1,3 +1,0 @@
-from reward_recipes.models.head import HeadKind
-
-__all__ = ["HeadKind"]
