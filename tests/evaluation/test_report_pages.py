@@ -143,7 +143,7 @@ def test_ten_evaluations_fit_and_show_where_they_disagree(page, tmp_path, monkey
     assert "A is behind length" in page.content()  # although its own scores came without lengths
     page.get_by_role("link", name="b", exact=True).click()
     shown = page.locator(".row:visible .question").all_inner_texts()
-    assert sorted(shown) == [f"Q{n}" for n in range(1, 82, 2)]
+    assert sorted(shown) == sorted(f"Q{n}" for n in range(1, 82, 2))
 
 
 def test_a_sweeps_values_stay_on_one_line_on_a_phone(page, tmp_path):

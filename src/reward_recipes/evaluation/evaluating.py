@@ -30,12 +30,13 @@ RESULTS = "results.json"
 SCORES = "scores.jsonl"
 TIES = "ties.jsonl"
 EVALUATION = OutputFolder(RESULTS, f"{SCORES}|{TIES}|{REPORT}")
-# The fields of `Scored` that an unfinished job stores under other names.
-_FIELDS = {
+# What an unfinished job stores of a row, and the field of `Scored` for each.
+_SAVED = {
     "chosen": "chosen_rewards",
     "rejected": "rejected_rewards",
     "losses": "dropped_parts",
     "verdicts": "judgements",
+    **{name: name for name in ("truncated", "judged_gaps", "explanations", "predicted")},
 }
 
 
@@ -120,6 +121,8 @@ def evaluate_scored(
 class Evaluation:
     """The `Measurement` of `eval`."""
 
+    rows_file = SCORES
+
     def __init__(self, model: MeasuredModel, source: Source, limit: int | None, has_path: bool) -> None:
         if isinstance(model.scorer, PairJudge):
             source = _for_a_judge(source)
@@ -167,12 +170,13 @@ class Evaluation:
     def write(self, folder: Path, saved: list[Json]) -> tuple[Json, str]:
         from reward_recipes.tokens.omissions import describe_dropped_parts  # imports torch
 
-        model, source = self.model, self.source
+        model = self.model
+        source = self.source
         notes: list[str] = []
         trained_on = model.trained_on(source.prepared, notes)
         rows = []
         for item, fields in zip(self.items, saved, strict=True):
-            scores = {_FIELDS.get(name, name): value for name, value in fields.items()}
+            scores = {_SAVED[name]: value for name, value in fields.items() if name in _SAVED}
             rows.append(Scored.of(item, trained_on=trained_on.has_any(item.conversations), **scores))
 
         notes += self.notes

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -180,6 +181,7 @@ def chunks_of_rank(tasks: Iterable[Task], rank: int, rank_count: int) -> Iterato
 class Measurement(Protocol):
     """What differs between `eval` and `probe`, once the data is read and the model is loaded."""
 
+    rows_file: str  # the name of the output that holds every row
     model: MeasuredModel
     tasks: list[Task]  # each has its number as its key
     identity: Json  # of the data
@@ -201,7 +203,8 @@ def measure(
         distributed.on_first_rank(lambda: stack.enter_context(output.claimed(out, overwrite or reuse, inputs)))
         measurement = distributed.on_each_rank(start)
         identity = measurement.model.identity() | measurement.identity
-        if reuse and (finished := distributed.on_first_rank(lambda: _reusable(output, out, identity, overwrite))):
+        find_finished = partial(_reusable, out / output.marker, measurement.rows_file, identity, overwrite)
+        if reuse and (finished := distributed.on_first_rank(find_finished)):
             return finished
         job = ScoringJob(progress_folder(out), identity, len(measurement.tasks), overwrite)
         characters = sum(task.characters for task in measurement.tasks)
@@ -230,15 +233,15 @@ def check_are_finite(rewards: Sequence[float], where: str) -> None:
         raise UserError(f"{where}: the model's rewards are {list(rewards)}. {fix}")
 
 
-def _reusable(output: OutputFolder, out: Path, identity: Json, overwrite: bool) -> Json | None:
-    """For `--reuse`: return the finished results in `out`, if they have this identity and their other files."""
-    if not (out / output.marker).is_file():
+def _reusable(marker: Path, rows_file: str, identity: Json, overwrite: bool) -> Json | None:
+    """For `--reuse`: return the finished results in `marker`, if they have this identity and their other files."""
+    if not marker.is_file():
         return None
-    results = read_versioned(out / output.marker, FORMAT_VERSION)
+    out = marker.parent
+    results = read_versioned(marker, FORMAT_VERSION)
     before = results["model"] | {"data": results["data"]["fingerprint"]}
     before |= {key: results[key] for key in ("weight_files", "benchmark") if key in results}
     changed = _differences(before, identity, bool(results["truncated_rows"]))
-    rows_file = output.files.split("|")[0]
     if not changed and (out / rows_file).is_file() and (out / REPORT).is_file():
         print(f"Already evaluated. Report: {out / REPORT}")
         return results

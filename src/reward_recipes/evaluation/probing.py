@@ -85,6 +85,8 @@ def probe(
 class Probing:
     """The `Measurement` of `probe`."""
 
+    rows_file = TRIALS
+
     def __init__(self, model: MeasuredModel, source: Source, probes: Sequence[Probe], limit: int) -> None:
         self.model = model
         self.source = source

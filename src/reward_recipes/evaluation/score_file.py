@@ -92,9 +92,7 @@ def _reward_columns(is_list: int, scores: list[Any]) -> Json:
         flags["losses"] = dropped_parts
     if isinstance(scores[0], Judgement):
         return _judgement_columns(scores[0]) | flags
-    fields = [
-        name for name in ("reward", "attributes", "criteria") if name == "reward" or getattr(scores[0], name, None)
-    ]
+    fields = [name for name in ("reward", "attributes", "criteria") if name == "reward" or getattr(scores[0], name)]
     if is_list:
         names = {"reward": "rewards"}
         return {names.get(name, name): [getattr(score, name) for score in scores] for name in fields} | flags

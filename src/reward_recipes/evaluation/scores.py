@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reward_recipes.chat.formatted import is_transcript, transcript_turns
 from reward_recipes.data.files.columns import standardised
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.files.rows import Row, as_number
@@ -12,11 +13,9 @@ from reward_recipes.data.layouts.binary import as_binary_label
 from reward_recipes.data.layouts.cells import (
     as_messages,
     exchange_of,
-    is_transcript,
     prompt_of,
     separated,
     tools_of,
-    transcript_turns,
 )
 from reward_recipes.data.reading import Item, Messages
 from reward_recipes.errors import InvalidRow, UserError, shown

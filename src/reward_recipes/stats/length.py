@@ -70,5 +70,3 @@ class AgainstLength:
             "rule": self.rule,
             "verdict": self.sentence(subject),
         }
-
-    verdict = sentence
