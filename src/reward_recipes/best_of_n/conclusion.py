@@ -88,7 +88,7 @@ def _against_one_sample(rates: ByN, letter: str = "") -> BestOfNConclusion:
     sentence = " ".join(sentences)
 
     if loss.is_significant and not gain.is_significant:
-        step = "Do not use these picks, or run RL against their model. `reward-recipes probe` shows what it rewards."
+        step = "Do not use these picks, and do not run RL on this model. `reward-recipes probe` shows what it rewards."
         return BestOfNConclusion(sentence, step, 1, False)
     if not gain.is_significant:
         return BestOfNConclusion(sentence, "Run it on more prompts.", best, False)
