@@ -10,6 +10,7 @@ from pandas import DataFrame
 from pyarrow import Table
 from pyarrow.parquet import write_table
 
+from reward_recipes import prepare
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import evaluate, report, sources
 from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID
@@ -76,6 +77,8 @@ def test_data_in_memory_gives_the_results_of_its_file(tmp_path, subset):
         results = evaluate(LongerIsBetter(), data, tmp_path / str(number))
         assert results["data"]["fingerprint"] == expected["data"]["fingerprint"]
         assert (results["benchmark"], results["intervals"]) == (expected["benchmark"], expected["intervals"])
+    prepared = prepare(rows, tmp_path / "prepared")
+    assert evaluate(LongerIsBetter(), prepared, tmp_path / "out")["data"]["source"] == str(tmp_path / "prepared")
     with pytest.raises(UserError, match="the list, row 1"):
         evaluate(LongerIsBetter(), [row(0), row(1, chosen=None)], tmp_path / "bad")
 

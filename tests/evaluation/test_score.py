@@ -114,6 +114,18 @@ def test_unlabelled_responses_get_a_reward_each(tmp_path, cli, reward_model, col
     assert read_lines(out) == [row | {"rewards": rewards, "truncated": False}]
 
 
+def test_a_rows_rubric_gives_its_reward_and_criteria(tmp_path, cli, train, prepared, language_model):
+    run = train(method="binary", dataset=prepared / "binary", model_name_or_path=language_model, max_steps=1)
+    rubric = [{"criterion": "It is polite", "weight": 2}, {"criterion": "It is short", "weight": 1}]
+    rows = [ROWS[0], ROWS[1] | {"rubric": rubric}]
+    cli("score", run, write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "out.jsonl")
+    conversations = [chat(row["prompt"], row["response"]) for row in rows]
+    plain, graded = RewardModel.load(run).score_in_detail(conversations, rubrics=[None, rubric])
+    assert [plain.reward, graded.reward] == rewards_of(tmp_path / "out.jsonl")
+    first, second = read_lines(tmp_path / "out.jsonl")
+    assert "criteria" not in first and second["criteria"] == pytest.approx(graded.criteria, abs=1e-4)
+
+
 def test_a_file_that_changes_meanwhile_is_refused(tmp_path, cli, reward_model, monkeypatch):
     file, real = write_rows(tmp_path / "rows.jsonl", ROWS[:2]), RewardModel.score_in_detail
     monkeypatch.setattr(

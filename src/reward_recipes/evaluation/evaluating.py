@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from reward_recipes import distributed
-from reward_recipes.data.files.locate import is_path
 from reward_recipes.data.files.memory import Data
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.prepared import read_manifest
@@ -18,7 +17,7 @@ from reward_recipes.evaluation import report
 from reward_recipes.evaluation.job import REPORT, AnyModel, Json, MeasuredModel, check_are_finite, measure, publish
 from reward_recipes.evaluation.rows import Scored
 from reward_recipes.evaluation.scores import read_scores, write_scores
-from reward_recipes.evaluation.sources import Source, load_items, sample
+from reward_recipes.evaluation.sources import Source, load_items, path_of, sample
 from reward_recipes.evaluation.summary import Summary, summarise
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
 from reward_recipes.scoring.options import LoadOptions
@@ -79,7 +78,7 @@ def evaluate(
         source = load_items(data, benchmark, split, reading)
         if prior_sets:
             source.items.extend(source.benchmark.prior_sets(source.items))
-        return Evaluation(MeasuredModel.load(model, options), source, limit, is_path(data))
+        return Evaluation(MeasuredModel.load(model, options), source, limit, path_of(data))
 
     return measure(start, EVALUATION, Path(out), data, overwrite, reuse)
 
@@ -123,14 +122,14 @@ class Evaluation:
 
     rows_file = SCORES
 
-    def __init__(self, model: MeasuredModel, source: Source, limit: int | None, has_path: bool) -> None:
+    def __init__(self, model: MeasuredModel, source: Source, limit: int | None, path: str | None) -> None:
         if isinstance(model.scorer, PairJudge):
             source = _for_a_judge(source)
         decided = [item for item in source.items if not item.is_tie]
         ties = [item for item in source.items if item.is_tie]
         self.model = model
         self.source = source
-        self.has_path = has_path
+        self.path = path
         self.notes = []
         self.limit = limit if limit is not None and limit < len(decided) else None
         if limit is not None:
@@ -194,7 +193,7 @@ class Evaluation:
         if settings := model.settings():
             facts["training"] = settings
         summary = summarise(source.benchmark, rows, notes, is_sample=self.limit is not None)
-        return _write(folder, summary, facts, history, source.name if self.has_path else None)
+        return _write(folder, summary, facts, history, self.path)
 
 
 def _for_a_judge(source: Source) -> Source:

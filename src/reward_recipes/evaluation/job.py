@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from reward_recipes import distributed
-from reward_recipes.data.files.locate import is_path
 from reward_recipes.data.files.memory import Data
 from reward_recipes.data.trained_on import TrainedOn, read_trained_on
 from reward_recipes.errors import UserError
+from reward_recipes.evaluation.sources import path_of
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import PairJudge, Scorer
@@ -197,7 +197,8 @@ def measure(
     start: Callable[[], Measurement], output: OutputFolder, out: Path, data: Data, overwrite: bool, reuse: bool
 ) -> Json:
     """Claim `out`, score what `start` plans or resume it, and publish the results. Every process calls it."""
-    inputs = [Path(str(data))] if is_path(data) else []
+    path = path_of(data)
+    inputs = [Path(path)] if path else []
     distributed.join_scoring_ranks()
     with ExitStack() as stack:
         distributed.on_first_rank(lambda: stack.enter_context(output.claimed(out, overwrite or reuse, inputs)))

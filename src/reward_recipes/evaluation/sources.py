@@ -1,11 +1,12 @@
 """`--data` to the rows that are scored, and `--limit` to a sample of them."""
 
+import os
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from reward_recipes.data.files.locate import is_path, locate
+from reward_recipes.data.files.locate import locate
 from reward_recipes.data.files.memory import Data, MemoryTable
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.layouts.options import Options
@@ -23,9 +24,15 @@ class Source(NamedTuple):
     prepared: Path | None = None
 
 
+def path_of(data: Data) -> str | None:
+    """Return how `--data` would name it, or None for data in memory."""
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else None
+
+
 def load_items(data: Data, name: str | None = None, split: str | None = None, reading: Options | None = None) -> Source:
     """Read a benchmark as it is published, and any other data as `prep` would. `name` is that of `--benchmark`."""
-    published = published_as(str(data)) if is_path(data) else None
+    path = path_of(data)
+    published = published_as(path) if path else None
     benchmark = named_benchmark(name) if name else published
     if split or reading not in (None, Options()):
         if published or (benchmark and benchmark.subsets):
@@ -41,7 +48,7 @@ def load_items(data: Data, name: str | None = None, split: str | None = None, re
     first_row = next(read_rows(parts[0]), None)
     has_its_columns = first_row is not None and benchmark.columns <= first_row.values.keys()
     if benchmark is not USER_PAIRS and has_its_columns and not (located and located.prepared):
-        source = Source(benchmark, benchmark.read(parts), {}, _name_of(data))
+        source = Source(benchmark, benchmark.read(parts), {}, path or locate(data).name)
     else:
         source = _read_labelled(data, benchmark)
     source.benchmark.check([item for item in source.items if not item.is_tie])
@@ -52,17 +59,13 @@ def _is_of_split(part: Path | MemoryTable, split: str) -> bool:
     return part.name.startswith(f"{split}-") or part.name.endswith(f"'s {split} split")
 
 
-def _name_of(data: Data) -> str:
-    return str(data) if is_path(data) else locate(data).name
-
-
 def _read_labelled(
     data: Data, benchmark: Benchmark, split: str | None = None, reading: Options | None = None
 ) -> Source:
     reader = ItemReader(data, split, reading)
     items, dropped = reader.labelled()
     benchmark = benchmark if items[0].rejected else USER_DATA[items[0].kind]
-    return Source(benchmark, items, dropped, _name_of(data), reader.source.prepared)
+    return Source(benchmark, items, dropped, path_of(data) or reader.source.name, reader.source.prepared)
 
 
 def sample(benchmark: Benchmark, items: Sequence[Item], limit: int) -> list[Item]:
