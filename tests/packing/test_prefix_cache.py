@@ -5,6 +5,7 @@ import pytest
 import torch
 from families import FAMILIES, family_model
 from tiny import chat, plain_rewards, tiny_model
+from transformers import CONFIG_MAPPING
 
 from reward_recipes import RewardModel, UserError
 from reward_recipes.serving.app import Limits, Service
@@ -34,6 +35,8 @@ def served(folder, **options):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_gets_its_own_rewards_or_has_no_cache(tmp_path, name):
+    if name not in CONFIG_MAPPING:
+        pytest.skip("this Transformers is older than the family")
     if not FAMILIES[name].packs:
         assert served(tiny_model(tmp_path / "encoder", "bert", head=True)).prefix_cache is None
         return
