@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from reward_recipes.chat.formatted import is_formatted, is_transcript, prompt_turns, response_turns, without_ending
-from reward_recipes.chat.formatted import transcript_turns as transcript_turns
 from reward_recipes.chat.messages import has_content, text_of
 from reward_recipes.chat.spellings import Message, calls_in, check_message, drop_nulls, split_blocks
 from reward_recipes.data.files.rows import FormattedNumber, NotAvailable, Row, Text, check_is_not_numpy, parse_literal
