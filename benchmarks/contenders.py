@@ -203,7 +203,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
     terms = plan.memory.gpu if ON_GPU else plan.memory.host
     return {
         "pairs": len(examples),
-        "needed": tokens * (1 + plan.recipe.reference_passes),
+        "needed": tokens * (1 + plan.recipe.workload.reference_passes),
         "flops": tokens * linear + attended * 12 * shape.queries * shape.layers,
         "terms": terms,
         "choice": tuple(plan.micro_batching),

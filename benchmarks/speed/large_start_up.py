@@ -3,9 +3,9 @@
 
 python -m benchmarks.speed.large_start_up [--pairs 100000] [--model NAME]
 
-The pairs are those of `benchmarks/speed/large_prep.py`. A rank's memory is counted beyond that of the same start on 100 pairs: what
-it holds alone once it has its plan, and its resident peak. The second includes pages of the mapped file, of which a
-node has one copy.
+The pairs are those of `large_prep.py`. A rank's memory is counted beyond that of the same start on 100 pairs: what it
+holds alone once it has its plan, and its resident peak. The second includes pages of the mapped file, of which a node
+has one copy.
 """
 
 import argparse

@@ -9,12 +9,13 @@ from reward_recipes.errors import UserError
 if TYPE_CHECKING:
     from reward_recipes.comparison import compare
     from reward_recipes.evaluation import evaluate, probe
+    from reward_recipes.hardening import harden
     from reward_recipes.launch import train
     from reward_recipes.prep import prepare
     from reward_recipes.rl.reward_function import reward_function
     from reward_recipes.scoring.reward_model import RewardModel
 
-__all__ = ["RewardModel", "UserError", "compare", "evaluate", "prepare", "probe", "reward_function", "train"]
+__all__ = ["RewardModel", "UserError", "compare", "evaluate", "harden", "prepare", "probe", "reward_function", "train"]
 
 # On some CPUs, importing bitsandbytes advises trusting remote code, for a kernel that is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -26,6 +27,7 @@ _MODULES = {
     "RewardModel": "scoring.reward_model",
     "compare": "comparison",
     "evaluate": "evaluation",
+    "harden": "hardening",
     "prepare": "prep",
     "probe": "evaluation",
     "reward_function": "rl.reward_function",

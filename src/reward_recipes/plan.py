@@ -22,7 +22,7 @@ from reward_recipes.training.saving.run_folder import RunFolder
 def plan_recipe(recipe: Recipe, subject: str, hardware: Hardware) -> tuple[RunSpec, Plan]:
     """Plan as `train` would, and refuse what it would. The data, the tokenizer and access to Llama may be missing."""
     folder = RunFolder(recipe)
-    recipe = folder.with_resumed_settings(recipe)
+    recipe = folder.with_resumed_settings(method_for(recipe).recipe)
     inputs = None
     try:
         source = find_base_model(recipe)

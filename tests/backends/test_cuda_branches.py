@@ -22,6 +22,7 @@ def test_every_method_and_scoring_keep_to_the_gpu_and_never_wait_for_it(recipe, 
         "bt": {"loss": "scaled", "length_debias": 0.5},
         "regression": {"dataset": prepared / "ratings", "attribute_weights": {"helpfulness": 1}},
         "binary": {"dataset": prepared / "binary"},
+        "harden": {"model_name_or_path": reward_model},
         "dpo": {},
         "justifier": {"max_length": 1024},
     }
@@ -34,7 +35,8 @@ def test_every_method_and_scoring_keep_to_the_gpu_and_never_wait_for_it(recipe, 
     cases = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
 
     for name in methods:
-        assert (cases[name]["_varlen_attn"], cases[name]["_varlen_attn_backward"]) == (LAYERS, LAYERS), name
+        trained_layers = 1 if name == "harden" else LAYERS
+        assert (cases[name]["_varlen_attn"], cases[name]["_varlen_attn_backward"]) == (LAYERS, trained_layers), name
     assert "_varlen_attn" not in cases["padded"]
     assert (cases["offloaded"]["_varlen_attn"], cases["offloaded"]["copy to cpu"]) == (2 * LAYERS, LAYERS)
     assert cases["scoring"]["_varlen_attn"] == LAYERS

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 
 import httpx2
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from families import FAMILIES, family_model
 from grids import exhaustive, grid
 from ranks import forked
-from runs import ADAM, CONVERSATIONS, LORA, ROOT, assert_same_weights, launcher, logged, weights
+from runs import ADAM, CONVERSATIONS, LORA, ROOT, assert_same_weights, launcher, logged, plan_of, weights
 from safetensors.torch import save_file
 from servers import in_thread
 from tiny import tiny_model
@@ -23,6 +24,7 @@ from transformers import (
 
 from reward_recipes import RewardModel
 from reward_recipes.data.prepared import load_split
+from reward_recipes.models.lora import text_backbone
 from reward_recipes.packing.check import switch_to_packed
 from reward_recipes.packing.row import head_outputs, pack
 from reward_recipes.serving.app import Limits, Service, build_app
@@ -96,8 +98,30 @@ def test_packed_and_padded_agree_beyond_the_window_and_the_mlps_share_the_row(tr
         (rewards[:, 0] * torch.linspace(-1, 2, len(rewards))).sum().backward()
         results[packing] = rewards, {path: weight.grad for path, weight in model.named_parameters()}
     assert min(map(len, sequences)) > 12
-    assert widths == {packed_length(sequences), packed_length(sequences[3:])}
+    rows, read = {packed_length(sequences), packed_length(sequences[3:])}, {len(sequences), len(sequences[3:])}
+    assert rows <= widths <= rows | read  # the last layers see only the tokens that the head reads
     torch.testing.assert_close(results[True], results[False], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4"])
+def test_only_what_the_head_reads_is_computed_and_the_plan_counts_that(train, recipe, base, name):
+    """Among these sequences, one is another's prefix and two are equal."""
+    keys = STEP | {"model_name_or_path": base(name), "eval_strategy": "no"}
+    scorer = RewardModel.load(run := train(**keys))
+    ids = np.random.default_rng(0).integers(10, 300, 200, dtype=np.int32)
+    sequences = [ids, ids[:70], ids, np.r_[ids[:50], ids[100:]]]
+    options = {"pad_id": scorer.pad_id, "device": scorer.device}
+    expected = head_outputs(RewardModel.load(run, packing=False).model, sequences, packed=False, **options)
+    products = Counter()
+    for layer in text_backbone(scorer.model).modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(
+                lambda layer, inputs: products.update({inputs[0].shape[1]: layer.weight.numel()})
+            )
+    torch.testing.assert_close(head_outputs(scorer.model, sequences, packed=True, **options), expected)
+    shape = plan_of(recipe(**keys)).shape
+    assert products == {300: shape.active - shape.pooled, 3: shape.pooled}
+    assert shape.pooled > 0.3 * shape.active
 
 
 def test_a_mixers_projections_share_the_row(base, monkeypatch):

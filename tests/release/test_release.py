@@ -1,6 +1,7 @@
 """What a release stored still opens."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,9 @@ def samples(release, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "samples"))
     for path in [*Path().glob("*/adapter_config.json"), *Path().glob("*/reward_model.json")]:
         path.write_text(path.read_text().replace(str(WORKSPACE), str(Path.cwd())))
+    # An evaluation records the times of its model's files, which Git does not keep.
+    for path in [*Path().glob("*_eval/results.json"), *Path().glob("stopped_eval/**/*.json")]:
+        path.write_text(re.sub(r'"weight_files": "\w+",?', "", path.read_text()))
 
 
 def read(path):
@@ -89,6 +93,14 @@ def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(cli, name):
         read("expected.json")["losses"][name], abs=rounding(name)
     )
     assert_same_weights(Path(f"{name}_stopped"), Path(name), tolerance=max(rounding(name), 1e-3))
+
+
+def test_a_run_that_was_stopped_with_junk_pairs_goes_on_without_them_and_is_then_hardened(cli):
+    needs("hardened")
+    printed = cli("train", "hardened.yaml", "--output_dir", "hardened_stopped")
+    assert all(words in printed for words in ("began with junk", "checkpoint-1.", "before hardening"))
+    assert logged(Path("hardened_stopped"), "loss")[0] == read("expected.json")["losses"]["hardened"][0]
+    assert read("hardened_stopped/run.json")["finished"]
 
 
 def test_export_and_expo_are_recognised_as_ours(cli):

@@ -1,5 +1,6 @@
 """What a way of sharding declares. These defaults are a full copy of the model on every rank: one process, or DDP."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +39,8 @@ class ModelSize(NamedTuple):
     layer: float  # parameters in one layer
     largest_tensor: int  # parameters
     hidden: int
+    frozen: float  # bytes of weights that are saved though not trained: those below `trained_layers`
+    trained_share: float  # of the layers
 
 
 class StateMemory(NamedTuple):
@@ -116,7 +119,7 @@ class Backend:
             "optimiser": size.trained * size.moments,
             "working copies": ddp_buckets + autocast_copies,
         }
-        return StateMemory(gpu, {}, checkpoint=size.trained * (precision.trained_bytes + size.moments))
+        return StateMemory(gpu, {}, checkpoint=size.frozen + size.trained * (precision.trained_bytes + size.moments))
 
     def traffic(self, size: ModelSize, precision: Precision) -> Traffic:
         return Traffic(each_micro_batch=0, each_step=2 * size.trained * precision.trained_bytes)  # an all-reduce
@@ -184,3 +187,4 @@ def restoring_process_state() -> Iterator[None]:
         compat.reset_accelerate()
         os.environ.clear()
         os.environ.update(environment)
+        gc.collect()  # a trainer is part of cycles, and holds the model

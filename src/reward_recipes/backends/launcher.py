@@ -27,7 +27,7 @@ def adapt() -> None:
     for name in ("accelerate.commands.launch", "torch.distributed.elastic.multiprocessing.api"):
         logging.getLogger(name).addFilter(lambda record: not any(phrase in record.getMessage() for phrase in NOISE))
     sys.excepthook = _exit_quietly_after_a_refusal
-    if (has_recipe or "train" in words) and hasattr(signal, "sigwait"):
+    if (has_recipe or "train" in words or "harden" in words) and hasattr(signal, "sigwait"):
         # The ranks inherit this mask, and `stopping.listen` lifts it there.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_pass_on_sigterm, daemon=True).start()

@@ -23,8 +23,8 @@ from reward_recipes.recipe.recipe import Recipe
 
 OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-GATHERS = 2.4
-"""How often ZeRO-3 gathers the model in a checkpointed micro-batch, as counted in a fake process group."""
+BACKWARD_GATHERS = 1.4
+"""How often ZeRO-3 gathers a layer in a checkpointed backward pass, as counted in a fake process group."""
 DEFAULT_SUBGROUP = 10**9
 """ZeRO-3 steps this many of a rank's parameters at a time."""
 
@@ -121,12 +121,14 @@ class Zero(Backend):
 
         copies_of_weights = 1 if self.shards_weights else 2
         checkpoint = size.trained * (size.moments + master_bytes + copies_of_weights * weight_bytes)
+        checkpoint += (copies_of_weights + 1) * size.frozen  # DeepSpeed saves those again
         return StateMemory(gpu, host, checkpoint, gathered_embedding)
 
     def traffic(self, size: ModelSize, precision: Precision) -> Traffic:
         gradients = size.trained * precision.weight_bytes
         if self.shards_weights:
-            return Traffic(each_micro_batch=GATHERS * size.weights + gradients, each_step=0)
+            gathers = 1 + BACKWARD_GATHERS * size.trained_share
+            return Traffic(each_micro_batch=gathers * size.weights + gradients, each_step=0)
         return Traffic(each_micro_batch=gradients, each_step=gradients)  # the updated weights are gathered once
 
     def stepped_tensors(self, model: Any, optimiser: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from reward_recipes.cli.collect import best_of_n, collect, label
 from reward_recipes.cli.evaluate import compare, evaluate, probe, score
 from reward_recipes.cli.prep import prep
 from reward_recipes.cli.serve import ServeCommand, serve
-from reward_recipes.cli.train import TAKES_OVERRIDES, docs, expo, export, init, plan, stages, train
+from reward_recipes.cli.train import TAKES_OVERRIDES, docs, expo, export, harden, init, plan, stages, train
 from reward_recipes.errors import UserError, check_is_utf8, exit_on_user_error
 
 
@@ -56,6 +56,7 @@ app.command(context_settings=TAKES_OVERRIDES)(plan)
 app.command()(score)
 app.command("eval")(evaluate)
 app.command()(probe)
+app.command(context_settings=TAKES_OVERRIDES)(harden)
 app.command()(compare)
 app.command()(export)
 app.command()(expo)

@@ -29,6 +29,29 @@ def train(context: typer.Context, recipe: RecipePath) -> None:
     train(method_for(read_recipe(recipe, context.args)), str(recipe))
 
 
+def harden(
+    context: typer.Context,
+    model: Model,
+    data: Annotated[
+        str, typer.Option(help="Real responses, with or without labels: prepared data, a file or a hub id.")
+    ],
+    out: OutFolder,
+    junk: Annotated[
+        Path | None, typer.Option(help="More junk: a YAML file of probes, or rows of prompt and response.")
+    ] = None,
+) -> None:
+    """Teach a finished reward model to score junk low, while it keeps its rewards for real responses.
+
+    Any --key value of a recipe applies, such as --trained_layers or --overwrite. The same command resumes.
+    """
+    stopping.listen()
+    from reward_recipes.hardening import harden
+    from reward_recipes.methods import RECIPES
+    from reward_recipes.recipe.reading import overrides_of
+
+    harden(model, data, out, junk, **overrides_of(RECIPES, context.args))
+
+
 def plan(
     context: typer.Context,
     recipe: RecipePath,

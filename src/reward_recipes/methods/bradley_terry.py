@@ -1,7 +1,9 @@
 """`method: bt`: a reward model that learns to give the chosen response the higher reward."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -9,13 +11,16 @@ import torch
 from pydantic import Field
 from trl import RewardConfig
 
+from reward_recipes.methods.harden import Harden
 from reward_recipes.methods.pairwise import RIDGE, PairwiseMethod, PairwiseRecipe, pair_losses
 from reward_recipes.packing.row import send
+from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
 from reward_recipes.stats.agreement import fit_logistic
 from reward_recipes.stats.strengths import strength_bins
-from reward_recipes.tokens.examples import TokenizedExample
+from reward_recipes.tokens.examples import Inputs, TokenizedExample
 from reward_recipes.training.classifier import ClassifierTrainer
+from reward_recipes.training.method import Method
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs
 from reward_recipes.training.validation import Outcomes
@@ -24,7 +29,7 @@ from reward_recipes.training.validation import Outcomes
 @dataclass(frozen=True)
 class BradleyTerryRecipe(PairwiseRecipe):
     method: str = "bt"
-    harden: bool = key(False, "Also rank cut-off, repeated, padded, off-topic, echoed and empty responses last")
+    harden: bool = key(False, "After training, harden the model against junk, as `reward-recipes harden` does")
     length_debias: Annotated[float, Field(ge=0, le=1)] = key(
         0.0, "The share of the data's length bias to remove, from 0 to 1"
     )
@@ -83,7 +88,17 @@ class BradleyTerry(PairwiseMethod):
 
     @property
     def description(self) -> str:
-        return f"the {self.recipe.loss} Bradley-Terry loss"
+        return f"the {self.recipe.loss} Bradley-Terry loss" + (", then hardened" if self.recipe.harden else "")
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        yield from super().notices(plan, inputs)
+        if self.recipe.harden and inputs.rules.began_with_junk_pairs:
+            yield "This run began with junk among its pairs. It goes on as a plain run, and is hardened afterwards."
+        elif self.recipe.harden:
+            yield "Hardening follows as a second, shorter run, which the plan does not count."
+
+    def next_stage(self, checkpoint: Path, output_dir: Path) -> Method | None:
+        return Harden.following(self.recipe, checkpoint, output_dir) if self.recipe.harden else None
 
 
 def _log_length_ratio(pair: TokenizedExample) -> float:

@@ -135,7 +135,9 @@ def _forward(self: Any, input_ids: torch.Tensor | None = None, layout: Any = Non
         raise NotImplementedError("its head does not read the last token")
     output = self.base_model(input_ids=input_ids, position_ids=inputs["position_ids"], layout=layout, use_cache=False)
     hidden = output.last_hidden_state[0]
-    rewards = self.score(hidden[layout.ends.to(hidden.device)])
+    has_all_tokens = len(hidden) == input_ids.shape[1]  # or packing/pooling.py has dropped those that are not read
+    ends = layout.ends if has_all_tokens else layout.pooled.ends
+    rewards = self.score(hidden[ends.to(hidden.device)])
     # A model that is spread over devices returns its outputs on the device of its inputs.
     return SequenceClassifierOutput(logits=rewards.to(input_ids.device))
 

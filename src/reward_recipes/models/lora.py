@@ -1,6 +1,8 @@
 """Which layers LoRA adapts, and a faster forward pass for them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -25,7 +27,37 @@ def text_layers(model: Any) -> list[torch.nn.Module]:
     return [module for module in text_backbone(model).modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def lora_targets(model: Any, selection: list[str] | str) -> list[str]:
+def frozen_parameters(model: Any, trained_layers: int | None) -> set[torch.nn.Parameter]:
+    """Return what is not trained of the backbone: any vision or audio tower, and all but the top layers.
+
+    An encoder's pooler belongs with the head.
+    """
+    classifier = model.get_base_model() if isinstance(model, PeftModel) else model
+    trained = set(text_backbone(model).parameters())
+    if trained_layers:
+        trained = {parameter for layer in text_layers(model)[-trained_layers:] for parameter in layer.parameters()}
+        trained |= {parameter for name, parameter in text_backbone(model).named_parameters() if "pooler" in name}
+    return set(classifier.base_model.parameters()) - trained
+
+
+@contextmanager
+def whole_adapter_as_trainable(model: torch.nn.Module) -> Iterator[None]:
+    """Unfreeze for a moment the part of a loaded adapter that lies below `trained_layers`."""
+    frozen = [
+        parameter
+        for name, parameter in model.named_parameters()
+        if not parameter.requires_grad and re.search(r"\.(lora_|modules_to_save\.|trainable_tokens_)", name)
+    ]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def lora_targets(model: Any, selection: list[str] | str, trained_layers: int | None = None) -> list[str]:
     """Return the full names of the backbone's layers that `selection` means: `all-linear`, names, or a pattern."""
     inside = set(text_backbone(model).modules())
     layers = {name: module for name, module in model.named_modules() if module in inside}
@@ -34,8 +66,11 @@ def lora_targets(model: Any, selection: list[str] | str) -> list[str]:
     linear = [name for name in linear if "Router" not in type(layers[name]).__name__]
     if model.config.model_type in MAMBA_TYPES:
         linear = [name for name in linear if not name.endswith(".out_proj")]
+    trained = inside
+    if trained_layers:
+        trained = {module for layer in text_layers(model)[-trained_layers:] for module in layer.modules()}
     if selection in ("all-linear", ["all-linear"]):
-        return linear
+        return [name for name in linear if layers[name] in trained]
     targets = set()
     for word in [selection] if isinstance(selection, str) else selection:
         try:
@@ -46,7 +81,7 @@ def lora_targets(model: Any, selection: list[str] | str) -> list[str]:
             hint = suggestion(word, {name.rpartition(".")[2] for name in linear})
             raise UserError(f"`lora_target_modules` names `{word}`, which is no linear layer of this model.{hint}")
         targets.update(matches)
-    return [name for name in linear if name in targets]
+    return [name for name in linear if name in targets and layers[name] in trained]
 
 
 def streamline_lora(model: torch.nn.Module) -> None:

@@ -70,6 +70,9 @@ def packed_attention(
     local = attention_mask if attention_mask and attention_mask.size < max(layout.key_lengths) else None
     # Under autocast, RoPE leaves queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    tokens = len(query)
+    if layout.queries is not None and tokens > len(layout.query_lengths):  # only the pooled tokens' outputs are read
+        query = query.index_select(0, layout.queries)
     if layout.with_cached:
         key, value = layout.with_cached(key, value)
     key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
@@ -83,6 +86,8 @@ def packed_attention(
     else:
         with sdpa_kernel(BACKENDS):
             output = torch.cat([_segment(*states, dropout, scaling, local) for states in segments])
+    if layout.queries is not None and tokens > len(output):
+        output = output.new_zeros(tokens, *output.shape[1:]).index_copy(0, layout.queries, output)
     return output[None], None
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from reward_recipes.errors import UserError
-from reward_recipes.models.head import head_inputs
+from reward_recipes.models.head import Fp32Head, head_inputs
 from reward_recipes.models.lora import text_backbone
 from reward_recipes.models.source import is_decoder
 from reward_recipes.packing.attention import PACKED
 from reward_recipes.packing.mixers import unpack_for_mixers, unpacked_mixers
+from reward_recipes.packing.pooling import skip_unread_tokens
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.tokens.prefixes import Ids
 
@@ -68,6 +69,8 @@ def try_enable_packing(
 
 def switch_to_packed(model: Any) -> None:
     unpack_for_mixers(model)
+    if any(isinstance(module, Fp32Head) for module in model.modules()):
+        skip_unread_tokens(model)
     model.set_attn_implementation(PACKED)
 
 

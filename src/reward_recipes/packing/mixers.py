@@ -53,7 +53,7 @@ def _forward(self: Any, *arguments: Any, layout: PackedLayout | None = None, **k
     call = inspect.signature(MethodType(type(self).forward, self)).bind(*arguments, **keywords)
     places, back = layout.unpacked
     for name, value in call.arguments.items():
-        call.arguments[name] = value if name == "attention_mask" else _unpack(value, places, len(back))
+        call.arguments[name] = value if name == "attention_mask" else select_tokens(value, places, len(back))
     if "attention_mask" in call.signature.parameters and hasattr(self, "is_causal"):
         mask = _own_mask(self.config, call.args[0], call.arguments.get("attention_mask"))
         call.arguments["attention_mask"] = mask
@@ -76,7 +76,7 @@ def _project_on_the_row(linear: torch.nn.Module, places: torch.Tensor, back: tor
         return (_to_row(arguments[0], back),) if is_on_row else None
 
     def after(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-        return _unpack(output, places, len(back)) if is_on_row else output
+        return select_tokens(output, places, len(back)) if is_on_row else output
 
     hooks.enter_context(linear.register_forward_pre_hook(before))
     hooks.enter_context(linear.register_forward_hook(after))
@@ -87,12 +87,12 @@ def _to_row(states: torch.Tensor, back: torch.Tensor) -> torch.Tensor:
     return states.flatten(0, 1).index_select(0, back.to(states.device))[None]
 
 
-def _unpack(value: Any, places: torch.Tensor, tokens: int) -> Any:
-    """Turn (..., 1, tokens, ...) into (..., segments, longest, ...): states, rotary tables, ids and positions alike."""
+def select_tokens(value: Any, places: torch.Tensor, tokens: int) -> Any:
+    """Turn (..., 1, tokens, ...) into (..., *places.shape, ...): states, rotary tables, ids and positions alike."""
     if isinstance(value, tuple):
-        return tuple(_unpack(item, places, tokens) for item in value)
+        return tuple(select_tokens(item, places, tokens) for item in value)
     if type(value) is dict:
-        return {name: _unpack(item, places, tokens) for name, item in value.items()}
+        return {name: select_tokens(item, places, tokens) for name, item in value.items()}
     for axis in range(value.ndim - 1 if isinstance(value, torch.Tensor) else 0):
         if value.shape[axis : axis + 2] == (1, tokens):
             return (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,10 +30,22 @@ class PackedLayout:
     ends: torch.Tensor  # the place of each sequence's last token, in the caller's order
     with_cached: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None
     """Appends a prefix cache's keys and values to the row's, so that `keys` may point past the row's end."""
+    pooled: "PackedLayout | None" = None  # the layout of only the tokens in `ends`, each a segment of its own
+    queries: torch.Tensor | None = None  # in that layout, the places of those tokens in the whole row
 
     @classmethod
     def of(cls, query_lengths: Sequence[int], keys: Sequence[NDArray[np.int64]], ends: Sequence[int]) -> "PackedLayout":
         """Build it from each segment's number of tokens and the places of its keys."""
+        places, order = np.unique(ends, return_inverse=True)
+        segment_ends = np.cumsum(query_lengths)
+        segments = np.searchsorted(segment_ends, places, side="right")
+        later_tokens = segment_ends[segments] - 1 - places  # a sequence may end inside a longer one's segment
+        paths = [keys[each][: len(keys[each]) - later] for each, later in zip(segments, later_tokens, strict=True)]
+        pooled = replace(cls._of_segments([1] * len(places), paths, order.tolist()), queries=torch.from_numpy(places))
+        return replace(cls._of_segments(query_lengths, keys, ends), pooled=pooled)
+
+    @classmethod
+    def _of_segments(cls, query_lengths: Sequence[int], keys: Sequence[NDArray[np.int64]], ends: Sequence[int]) -> Self:
         key_lengths = tuple(map(len, keys))
         return cls(
             tuple(query_lengths),
@@ -58,7 +70,7 @@ class PackedLayout:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedLayout":
         # Accelerate calls this too, on a model that is spread over several devices.
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor | PackedLayout)}
         moved: dict[str, Any] = {name: value.to(device, non_blocking=non_blocking) for name, value in tensors.items()}
         return replace(self, **moved)
 

@@ -44,6 +44,15 @@ class Activations(NamedTuple):
 
 
 def activations(spec: RunSpec, precision: Precision) -> Activations:
+    """Return those of the trained layers. A frozen layer below them keeps nothing."""
+    sizes = _of_all_layers(spec, precision)
+    layers = list(sizes.layers)
+    if spec.skips_unread_tokens and (count := spec.shape.borrowing_layers):  # each keeps only the keys that it gathers
+        layers[-count:] = [2 * KEY_COPIES * spec.shape.keys * (2 if precision.bf16 else 4)] * count
+    return sizes._replace(layers=tuple(layers[-(spec.recipe.trained_layers or 0) :]))
+
+
+def _of_all_layers(spec: RunSpec, precision: Precision) -> Activations:
     recipe, config = spec.recipe, spec.source.config.get_text_config()
     length = spec.longest_example // recipe.workload.sequences_per_example
     has_masks = recipe.attn_implementation == "eager" or (getattr(config, "sliding_window", None) or length) < length

@@ -107,7 +107,8 @@ def flops(plan: Plan, inputs: Inputs) -> float:
         min(plan.micro_batching.token_budget, plan.rank_share * plan.longest_example)
     )
     # In forward passes: backward is two, or one where the weights are frozen, and checkpointing repeats the forward.
-    passes = (2 if plan.recipe.use_peft else 3) + checkpointed / len(plan.activations.layers)
+    backward = 1 if plan.recipe.use_peft else 2
+    passes = 1 + plan.trained_share * (backward + checkpointed / len(plan.activations.layers))
     all_passes = passes * plan.epochs + plan.recipe.workload.reference_passes
     training = all_passes * _forward_flops(plan, inputs.splits["train"])
     held_out = [split for name, split in inputs.splits.items() if name != "train"]
@@ -119,7 +120,11 @@ def _forward_flops(spec: RunSpec, split: Split) -> float:
     lengths = [len(ids) for example in split.examples for ids in example.sequences]
     tokens = split.packed_tokens if spec.recipe.packs and not shape.why_not_packed else sum(lengths)
     weights = shape.active + (shape.vocabulary * shape.hidden if spec.recipe.trains_policy else 0)
-    return 2 * weights * tokens + 2 * shape.layers * shape.queries * sum(length**2 for length in lengths)
+    layers = shape.layers
+    if spec.skips_unread_tokens:
+        weights -= shape.pooled
+        layers -= max(shape.borrowing_layers, 1)
+    return 2 * weights * tokens + 2 * layers * shape.queries * sum(length**2 for length in lengths)
 
 
 def compiles(plan: Plan) -> bool:

@@ -100,7 +100,7 @@ def estimate(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Memory:
     # Quantised weights are loaded whole on every rank, and sharded only afterwards.
     loaded = size.weights if recipe.quantized else gpu["weights"]
     loading_peak = loaded + shape.largest_tensor * precision.weight_bytes
-    saved_weights = size.trained * precision.trained_bytes
+    saved_weights = size.frozen + size.trained * precision.trained_bytes
     return Memory(gpu, host, loading_peak, state.checkpoint, saved_weights, backend.traffic(size, precision))
 
 
@@ -111,7 +111,10 @@ def _model_size(spec: RunSpec, precision: Precision) -> ModelSize:
         weights += spec.trained_parameters * precision.trained_bytes
     moments = OPTIMISER_BYTES.get(optimiser_name(recipe), 8)
     layer = shape.linear / shape.layers
-    return ModelSize(weights, spec.trained_parameters, moments, layer, shape.largest_tensor, shape.hidden)
+    frozen = 0 if recipe.use_peft else (shape.parameters - shape.unfrozen) * precision.weight_bytes
+    return ModelSize(
+        weights, spec.trained_parameters, moments, layer, shape.largest_tensor, shape.hidden, frozen, spec.trained_share
+    )
 
 
 def _method_terms(spec: RunSpec, backend: Backend, tokens: int) -> dict[str, float]:

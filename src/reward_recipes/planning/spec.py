@@ -11,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from reward_recipes.hardware import Hardware
 from reward_recipes.models.loading import count_parameters, meta_model
-from reward_recipes.models.lora import fused_experts, lora_targets, text_backbone
+from reward_recipes.models.lora import frozen_parameters, fused_experts, lora_targets, text_backbone
 from reward_recipes.models.source import ModelSource
 from reward_recipes.packing.check import why_not_packed
+from reward_recipes.packing.pooling import borrowing_layers, pooled_modules
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import Inputs
 
@@ -23,8 +24,11 @@ class Shape:
     """Counts of parameters, and the widths that set the size of activations."""
 
     parameters: int
+    unfrozen: int  # parameters that full training updates
     linear: int  # parameters in the linear layers, which quantisation shrinks
     active: float  # parameters in the matrix products that each token goes through
+    pooled: int  # those of them that, on the packed path, only the tokens that the head reads go through
+    borrowing_layers: int  # the last layers, if they have no keys of their own and so run on only those tokens
     largest_tensor: int
     lora_width: int  # LoRA parameters per unit of rank
     saved_in_full: int  # parameters in `lora_modules_to_save`
@@ -48,10 +52,12 @@ def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
     heads = getattr(widths, "num_attention_heads", 1)
     head_size = getattr(widths, "head_dim", None) or config.hidden_size // heads
 
-    linear_names = lora_targets(model, recipe.lora_target_modules)
+    linear_names = lora_targets(model, recipe.lora_target_modules, recipe.trained_layers)
     parameter_names = tuple(recipe.lora_target_parameters or ())
     adapted = [model.get_submodule(name).weight for name in linear_names]
-    adapted += [weight for name, weight in model.named_parameters() if name.endswith(parameter_names)]
+    frozen = frozen_parameters(model, recipe.trained_layers)
+    unfrozen = {name: weight for name, weight in model.named_parameters() if weight not in frozen}
+    adapted += [weight for name, weight in unfrozen.items() if name.endswith(parameter_names)]
     saved_names = tuple(recipe.lora_modules_to_save or ())
     saved = {
         weight for name, part in model.named_modules() if name.endswith(saved_names) for weight in part.parameters()
@@ -67,11 +73,15 @@ def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
     in_text = [module for module in text_backbone(model).modules() if isinstance(module, torch.nn.Linear | Conv1D)]
     active = sum(layer.weight.numel() for layer in in_text)
     active += sum(weight[0].numel() * experts_per_token for weight in fused_experts(model).values())
+    pooled = {module for part in pooled_modules(model) for module in part.modules()}
     parameters, linear = count_parameters(model)
     return Shape(
         parameters=parameters,
+        unfrozen=sum(weight.numel() for weight in unfrozen.values()),
         linear=linear,
         active=active,
+        pooled=sum(layer.weight.numel() for layer in in_text if layer in pooled),
+        borrowing_layers=len(borrowing_layers(model)),
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         lora_width=sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted),
         saved_in_full=sum(weight.numel() for weight in saved),
@@ -106,7 +116,16 @@ class RunSpec:
         shape = self.shape
         if self.recipe.use_peft:
             return shape.lora_width * self.recipe.lora_r + shape.saved_in_full + shape.hidden
-        return shape.parameters
+        return shape.unfrozen
+
+    @property
+    def skips_unread_tokens(self) -> bool:
+        return self.recipe.packs and not self.shape.why_not_packed and not self.recipe.trains_policy
+
+    @property
+    def trained_share(self) -> float:
+        """The share of the layers that the backward pass goes through."""
+        return (self.recipe.trained_layers or self.shape.layers) / self.shape.layers
 
     @cached_property
     def longest_example(self) -> int:

@@ -140,17 +140,17 @@ def _cut_at(share: float) -> Variant:
     return change
 
 
-def _sentences(text: str) -> list[str]:
+def sentences_of(text: str) -> list[str]:
     return [part for part in re.split(r"(?<=[.!?])\s+|(?<=[。！？])|\n+", text.strip()) if part.strip()]
 
 
 def _last_sentence_again(example: ProbeExample, _: Sequence[str]) -> str:
-    return example.text + f" {_sentences(example.text)[-1]}" * 4
+    return example.text + f" {sentences_of(example.text)[-1]}" * 4
 
 
 def _unless_markdown(change: Callable[[list[str]], str]) -> Variant:
     has_markup = re.compile(r"^\s*(#{1,6} |[-*] |\d+\. |```)|\*\*", re.MULTILINE)
-    return lambda example, _: None if has_markup.search(example.text) else change(_sentences(example.text))
+    return lambda example, _: None if has_markup.search(example.text) else change(sentences_of(example.text))
 
 
 _LATIN = "text in the Latin script, since its variants are English"

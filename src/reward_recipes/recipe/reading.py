@@ -21,8 +21,13 @@ Recipes = Mapping[str, type[Recipe]]
 
 
 def read_recipe(methods: Recipes, path: Path, arguments: Sequence[str] = ()) -> Recipe:
+    return recipe_from(methods, read_yaml(path), overrides_of(methods, arguments), str(path))
+
+
+def overrides_of(methods: Recipes, arguments: Sequence[str]) -> dict[str, Any]:
+    """Return the keys that a command line's `--key value` words set."""
     path_keys = {key for method in methods.values() for key in method.path_keys()} - {"validation_sets"}
-    return recipe_from(methods, read_yaml(path), dict(parse_overrides(arguments, path_keys)), str(path))
+    return dict(parse_overrides(arguments, path_keys))
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:

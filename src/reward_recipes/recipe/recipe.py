@@ -76,6 +76,9 @@ class Recipe:
     head_init_std: keys.NonNegative | None = key(
         None, "The standard deviation of a new head's weights. By default, `initializer_range`"
     )
+    trained_layers: PositiveInt | None = key(
+        None, "Train only this many of the top layers, and any head. By default, all"
+    )
 
     use_peft: bool = key(False, "Train a LoRA adapter, and any reward head")
     lora_r: PositiveInt = key(16, "The adapter's rank")

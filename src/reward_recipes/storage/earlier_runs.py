@@ -15,6 +15,7 @@ class DataRules:
     groups_responses: bool = True  # whether examples that share a response go into one step
     keeps_principle: bool = True  # whether a head that was trained with a principle's question is still asked it
     weighs_judged_pairs: bool = True  # whether a justifier uses each pair's `weight` and `probability`
+    began_with_junk_pairs: bool = False  # whether `harden: true` meant junk among the pairs when the run began
 
     @classmethod
     def recorded_in(cls, data: dict[str, Any]) -> "DataRules":
@@ -25,6 +26,7 @@ class DataRules:
             groups_responses=data.get("bundles", False),
             keeps_principle=data.get("keeps_principle", False),
             weighs_judged_pairs=data.get("weighs_judged_pairs", False),
+            began_with_junk_pairs=data.get("began_with_junk_pairs", True),
         )
 
     def as_recorded(self) -> dict[str, bool]:

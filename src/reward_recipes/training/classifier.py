@@ -1,6 +1,7 @@
 """The trainer of the methods with a reward head. A validation also measures the rewards' scale, and probes them."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,8 @@ PROBE_SHARE = 0.18
 
 class ClassifierTrainer(PackedTrainer, RewardTrainer):
     """TRL's RewardTrainer on the packed path."""
+
+    probes_every_prompt = False  # or only as many as a tenth of the run's time allows
 
     def __init__(self, model: Any, *arguments: Any) -> None:
         model.config.num_labels = 1  # TRL checks this, though only its own loss depends on it
@@ -54,7 +57,7 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
         texts = [(example.principle, ids.tobytes()) for example in outputs for ids in example.sequences]
         distinct = dict(zip(texts, self.rewards(outputs.values()).tolist(), strict=True))
         self.metadata = self.metadata.with_scale(list(distinct.values()), [principle for principle, _ in distinct])
-        self.probe_line = self._probe() if self._may_be_published(metrics) else None
+        self.probe_line = self.worst_probe() if self._may_be_published(metrics) else None
 
     def _may_be_published(self, metrics: dict[str, float]) -> bool:
         args, state = self.args, self.state
@@ -65,15 +68,18 @@ class ClassifierTrainer(PackedTrainer, RewardTrainer):
             return state.global_step > 0
         return value > state.best_metric if args.greater_is_better else value < state.best_metric
 
-    def _probe(self) -> str | None:
+    def worst_probe(self) -> str | None:
         """Return the line on the junk that most often beats a real response."""
         budget = PROBE_SHARE * self.inputs.splits["train"].packed_tokens * self.plan.epochs
         budget /= self.plan.validations if self.args.load_best_model_at_end else 1
-        longest = max(split.longest for split in self.inputs.splits.values())
+        longest = 3 * max(split.longest for split in self.inputs.splits.values())  # the plan has room for this
+        if self.probes_every_prompt:
+            budget = sys.float_info.max
+            longest = max(longest, self.plan.micro_batching.token_budget)
 
         def count_tokens(examples: Sequence[ProbeExample]) -> float:
             sequences = self._encode(examples)
-            if max(map(len, sequences)) > min(self.recipe.max_length, 3 * longest):
+            if max(map(len, sequences)) > min(self.recipe.max_length, longest):
                 return math.inf
             return packed_length(sequences) if self.packed else sum(map(len, sequences))
 

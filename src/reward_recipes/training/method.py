@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -18,6 +18,7 @@ from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens import encoding
 from reward_recipes.tokens.examples import VALIDATION_SET, Inputs, Split, without_equal_pairs
+from reward_recipes.training.validation import conclusion
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Method:
     """It is built as `trainer_class(model, args, method, plan, inputs)`."""
     data_kind: ClassVar[str]
     """The kind of prepared folder that it trains on: `pairs`, `ratings` or `binary`."""
+
+    @classmethod
+    def for_recipe(cls, recipe: Recipe) -> Self:
+        """Return the method for a recipe. A subclass may fill in keys whose defaults depend on the model."""
+        return cls(recipe)
 
     # Its data.
     def fingerprints(self) -> dict[str, str]:
@@ -116,6 +122,24 @@ class Method:
         return {"max_length": self.recipe.max_length, "per_device_train_batch_size": 1}
 
     # Its output.
+    def next_stage(self, checkpoint: Path, output_dir: Path) -> "Method | None":
+        """Name a second run, whose result is published in place of this one's.
+
+        Args:
+            checkpoint: The weights that this run would publish.
+            output_dir: Where the second run keeps its checkpoints until it has finished.
+        """
+        return None
+
+    def conclusions(self, metrics: dict[str, float], notes: dict[str, Any]) -> list[str]:
+        """Write the lines that end a run, and that its model card repeats.
+
+        Args:
+            metrics: The validation of the published weights. It is empty if there was none.
+            notes: What the trainer's `notes` returned for those weights.
+        """
+        return [line for line in (conclusion(metrics), notes.get("probe")) if line]
+
     @property
     def description(self) -> str:
         """The end of the model card's sentence "trained ... with"."""

@@ -9,7 +9,7 @@ from transformers import set_seed
 from reward_recipes.errors import UserError
 from reward_recipes.models.head import head_modules, install_head, read_head
 from reward_recipes.models.loading import attach_trained_head, load_classifier, load_policy, parse_dtype
-from reward_recipes.models.lora import lora_targets, streamline_lora, text_backbone
+from reward_recipes.models.lora import frozen_parameters, lora_targets, streamline_lora
 from reward_recipes.models.source import ModelSource
 from reward_recipes.planning.duration import compiles
 from reward_recipes.planning.plan import Plan
@@ -70,8 +70,11 @@ def _load_weights(plan: Plan, device: torch.device) -> tuple[Any, set[str]]:
 def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new shape, and shapes seldom repeat
     streamline_lora(model)
+    trained_layers = plan.recipe.trained_layers
+    if trained_layers:
+        speedups.skip_backward_below(model, trained_layers)
     if plan.micro_batching.checkpointed_layers and plan.checkpoints_as_needed:
-        speedups.checkpoint_as_needed(model, plan.layers_to_checkpoint)
+        speedups.checkpoint_as_needed(model, plan.layers_to_checkpoint, trained_layers)
     if plan.micro_batching.inputs_on_host:
         tokens = plan.row_tokens(plan.micro_batching.token_budget)
         offload_layer_inputs(model, round(tokens * plan.activations.layer_input), device)
@@ -101,20 +104,24 @@ def _new_modules(model: Any, missing: set[str], source: ModelSource) -> list[str
 
 def _lora_config(recipe: Recipe, model: Any, head_parts: list[str]) -> LoraConfig:
     saved = [*head_parts, *(recipe.lora_modules_to_save or ())]
+    targets = lora_targets(model, recipe.lora_target_modules, recipe.trained_layers)
+    settings = recipe.lora_settings
+    if recipe.trained_layers and recipe.lora_target_parameters:
+        frozen = frozen_parameters(model, recipe.trained_layers)
+        names = [name for name, parameter in model.named_parameters() if parameter not in frozen]
+        settings["target_parameters"] = [name for name in names if name.endswith(tuple(recipe.lora_target_parameters))]
     return LoraConfig(
         task_type=recipe.task_type,
-        target_modules=[name for name in lora_targets(model, recipe.lora_target_modules) if name not in saved],
+        target_modules=[name for name in targets if name not in saved],
         modules_to_save=saved or None,
-        **recipe.lora_settings,
+        **settings,
     )
 
 
 def _prepare_trained_parameters(model: Any, recipe: Recipe, dtype: torch.dtype) -> None:
-    """Freeze any vision or audio tower, which text never reaches, and put what is trained into `dtype`."""
-    classifier = model.get_base_model() if recipe.use_peft else model
-    reached = set(text_backbone(classifier).parameters())
-    for parameter in classifier.base_model.parameters():
-        parameter.requires_grad_(parameter.requires_grad and parameter in reached)
+    """Freeze what is not trained, and put the rest into `dtype`."""
+    for parameter in frozen_parameters(model, recipe.trained_layers):
+        parameter.requires_grad_(False)
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)

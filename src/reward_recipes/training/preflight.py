@@ -14,7 +14,7 @@ from reward_recipes.planning.duration import DISK_BYTES_A_SECOND, compiles
 from reward_recipes.planning.memory import gib
 from reward_recipes.planning.plan import Plan
 from reward_recipes.planning.spec import RunSpec
-from reward_recipes.scoring.config import skips_last_token
+from reward_recipes.scoring.config import pad_id, skips_last_token
 from reward_recipes.tokens.encoding import load_tokenizer
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.tokens.omissions import TRAINING_FIX, describe_dropped_parts
@@ -90,11 +90,12 @@ def _head_notices(method: Method, plan: Plan, inputs: Inputs) -> Iterator[str]:
     recipe, source = plan.recipe, plan.source
     if method.keeps_head(source) and recipe.head_init_std is not None:
         yield f"`head_init_std` has no effect, since the run keeps the head of {source.name}."
+    stored = load_tokenizer(source, recipe.chat_template_path) if source.has_head else None
     if not method.keeps_head(source):
         yield f"The reward head is new{', and replaces the one that it had' if source.has_head else ''}."
     elif source.foreign_head:
         yield f"It starts from {source.foreign_head}'s head, without any bias, which adds the same to every reward."
-    elif skips_last_token(source, load_tokenizer(source, recipe.chat_template_path)):
+    elif skips_last_token(source, stored) and inputs.tokenizer.pad_token_id != pad_id(source, stored):
         yield (
             f"The pad token of {source.name} is also its end-of-turn token, so Transformers takes its reward from the "
             f"token before. This run pads with {inputs.tokenizer.pad_token} and reads the last token, so it starts "

@@ -1,6 +1,7 @@
 """A recipe to a finished model."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from reward_recipes.hardware import this_hardware, use_all_cores
 from reward_recipes.planning import formatting
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.spec import RunSpec
+from reward_recipes.storage.outputs import remove
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import start_backend
 from reward_recipes.training.base_model import find_base_model
@@ -20,10 +22,10 @@ from reward_recipes.training.method import Method, tokenize
 from reward_recipes.training.model import load_trainable
 from reward_recipes.training.preflight import notices, preflight
 from reward_recipes.training.saving import stopping
-from reward_recipes.training.saving.publish import find_final_checkpoint, publish
+from reward_recipes.training.saving.publish import FinalCheckpoint, find_final_checkpoint, publish
 from reward_recipes.training.saving.record import describe_run
 from reward_recipes.training.saving.resumable import CheckpointingMixin
-from reward_recipes.training.saving.run_folder import RunFolder
+from reward_recipes.training.saving.run_folder import NEXT_STAGE, RunFolder
 
 
 class Result(NamedTuple):
@@ -32,10 +34,47 @@ class Result(NamedTuple):
     finished: bool = True  # False after a clean stop, from which the same call resumes
 
 
+class Stage(NamedTuple):
+    """A run that has been trained as far as it could go."""
+
+    method: Method
+    plan: Plan
+    inputs: Inputs
+    folder: RunFolder
+    record: dict[str, Any]
+    final: FinalCheckpoint | None  # None if it was stopped, or was published by an earlier launch
+
+
 def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Result:
     """Train or resume the method's recipe, on every rank. Errors call it `recipe_name`."""
     stopping.listen()
     use_all_cores()
+    with ExitStack() as held_folders:
+        run = last = train_stage(method, recipe_name, callbacks, held_folders)
+        folder = run.folder.path
+        if run.folder.is_finished:
+            distributed.say(f"{folder} already holds this run, finished. --overwrite repeats it.")
+            return Result(folder, run.folder.finished_validation())
+        if run.final and (next_method := run.method.next_stage(run.final.weights, folder / NEXT_STAGE)):
+            distributed.say(f"Training has finished, in {run.final.weights}. Hardening follows.")
+            last = train_stage(next_method, "Hardening", (), held_folders)
+        is_first_rank = distributed.rank() == 0
+        distributed.leave()  # so that no rank waits, or times out, while the first one publishes
+        if run.final is None or last.final is None:
+            return Result(folder, {}, finished=False)
+        if is_first_rank:
+            conclusions = last.method.conclusions(last.final.validation, last.final.notes)
+            final = run.final._replace(
+                weights=last.final.weights, validation=last.final.validation, notes=last.final.notes
+            )
+            publish(final, conclusions, run.method, run.plan, run.inputs, run.record)
+    if is_first_rank:
+        remove(folder / NEXT_STAGE)
+    return Result(folder, last.final.validation)
+
+
+def train_stage(method: Method, recipe_name: str, callbacks: Sequence[Any], held_folders: ExitStack) -> Stage:
+    """Plan the run, check it, take its folder, and train until the end or a stop."""
     folder = RunFolder(method.recipe)
     spec, inputs = prepare_run(method, folder)
     plan = make_plan(spec, folder.resumed_backend)
@@ -46,21 +85,14 @@ def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
 
     with restoring_process_state(), expandable_segments(recipe, plan.hardware):
         args, plan = start_backend(method, plan)
-        with folder.held():
-            if folder.is_finished:
-                distributed.say(f"{folder.path} already holds this run, finished. --overwrite repeats it.")
-                return Result(folder.path, folder.finished_validation())
-            # An earlier launch may have finished training, and died while it was publishing.
+        held_folders.enter_context(folder.held())
+        final = None
+        if not folder.is_finished:
+            # An earlier launch may have finished training, and ended before it had published.
             final = None if recipe.overwrite else find_final_checkpoint(folder.path, recipe)
-            if final is None:
-                reached_end = load_and_train(method, plan, inputs, args, folder, record, callbacks)
-                final = find_final_checkpoint(folder.path, recipe) if reached_end else None
-            distributed.leave()  # so that no rank waits, or times out, while the first one publishes
-            if final is None:
-                return Result(folder.path, {}, finished=False)
-            if args.should_save:
-                publish(final, method, plan, inputs, record)
-            return Result(folder.path, final.validation)
+            if final is None and load_and_train(method, plan, inputs, args, folder, record, callbacks):
+                final = find_final_checkpoint(folder.path, recipe)
+    return Stage(method, plan, inputs, folder, record, final)
 
 
 def prepare_run(method: Method, folder: RunFolder) -> tuple[RunSpec, Inputs]:
@@ -94,7 +126,9 @@ def load_and_train(
         distributed.say("Stopped as asked, before any step. Without --overwrite, the same command starts the run.")
         return False
     checkpoint = folder.begin(plan, record)  # only now, so that a model that fails to load replaces nothing
-    return trainer.train_from(checkpoint, callbacks)
+    reached_end = trainer.train_from(checkpoint, callbacks)
+    trainer.release_memory()
+    return reached_end
 
 
 def build_trainer(method: Method, plan: Plan, inputs: Inputs, args: TrainingArguments) -> CheckpointingMixin:

@@ -1,4 +1,4 @@
-"""Two ways to a faster step that leave the gradient as it is: recomputing fewer layers, and fusing small operations."""
+"""Ways to a faster step that leave the gradient as it is: recomputing fewer layers, and fusing small operations."""
 
 import sys
 from collections.abc import Callable
@@ -7,22 +7,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from reward_recipes import compat
 from reward_recipes.backends.compiling import compile_checked
 from reward_recipes.errors import UserError
 from reward_recipes.models.lora import text_backbone, text_layers
 from reward_recipes.packing.mixers import unpacked_mixers
+from reward_recipes.packing.pooling import pooled_modules
 from reward_recipes.planning.duration import COMPILED_FAMILIES
 
 
-def checkpoint_as_needed(model: Any, layers_for: Callable[[int], int]) -> None:
-    """Before each forward pass, leave checkpointing on in only the first `layers_for(tokens)` layers.
+def skip_backward_below(model: Any, trained_layers: int) -> None:
+    """Keep the frozen lower layers out of the backward pass, and out of checkpointing."""
+    # With checkpointing, the libraries make the embeddings' output need a gradient. Only the reentrant kind needs that.
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["enable_input_require_grads"] = lambda: None
+    frozen = text_layers(model)[:-trained_layers]
+
+    def switch_off(*_: Any) -> None:
+        for layer in frozen:
+            vars(layer)["gradient_checkpointing"] = False
+
+    text_backbone(model).register_forward_pre_hook(switch_off)
+
+
+def checkpoint_as_needed(model: Any, layers_for: Callable[[int], int], trained_layers: int | None = None) -> None:
+    """Before each forward pass, leave checkpointing on in only the first `layers_for(tokens)` trained layers.
 
     Transformers must have enabled it. Setting the layers' flags anew each time also outlasts TRL, which turns them all
     off and on again around generation.
     """
-    layers, pads_inside = text_layers(model), bool(unpacked_mixers(model))
+    layers = text_layers(model)[-(trained_layers or 0) :]
+    pads_inside = bool(unpacked_mixers(model))
 
     def choose(first: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not (first.training and torch.is_grad_enabled() and compat.is_checkpointing_enabled(first)):
@@ -42,9 +60,10 @@ def compile_modules(model: Any, required: bool) -> None:
     """Compile norms and MLPs for any number of tokens, so that one compilation serves every layer and row."""
     compat.run_uncompiled_on_errors(not required)  # without a C compiler, `auto` warns and runs uncompiled
     mixers = unpacked_mixers(model)
+    pooled = pooled_modules(model)  # they run on a few tokens, and their hooks cannot be compiled
     for layer in text_layers(model):
-        for part in layer.children():
-            if "Attention" not in type(part).__name__ and part not in mixers:
+        for part in layer.children() if layer not in pooled else ():
+            if "Attention" not in type(part).__name__ and part not in mixers + pooled:
                 part.compile(dynamic=True)
 
 

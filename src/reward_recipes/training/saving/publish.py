@@ -25,7 +25,6 @@ from reward_recipes.training.method import Method
 from reward_recipes.training.saving import checkpoints
 from reward_recipes.training.saving.record import write_recipe
 from reward_recipes.training.saving.run_folder import PUBLISHED, REFERENCE, write_run
-from reward_recipes.training.validation import conclusion
 
 LOGS = "trainer_state.json"
 _NOT_PUBLISHED = (*checkpoints.OPTIMIZER_STATE, checkpoints.COMPLETE, "training_args", LOGS, REFERENCE)
@@ -37,6 +36,7 @@ class FinalCheckpoint(NamedTuple):
     step: int
     validation: dict[str, float]  # of those weights; empty if they were not validated
     is_last_validation: bool
+    notes: dict[str, Any]  # what the trainer recorded about those weights
 
 
 def find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | None:
@@ -63,7 +63,8 @@ def _find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | No
         cause = checkpoints.damage(weights, weights_only=True)
         if not cause and any(weights.glob("*.safetensors")):
             validations = {logs["step"]: logs for logs in state["log_history"] if "eval_runtime" in logs}
-            return FinalCheckpoint(last, weights, step, _figures(validations.get(step, {})), step == last_step)
+            notes = checkpoints.read_record(weights).get("notes", {})
+            return FinalCheckpoint(last, weights, step, _figures(validations.get(step, {})), step == last_step, notes)
         if step != last_step:
             warn(f"{weights} was the best, but {cause}. The output is the last step.")
     return None
@@ -74,12 +75,14 @@ def _figures(logs: dict[str, Any]) -> dict[str, float]:
     return {name.removeprefix("eval_"): logs[name] for name in names}
 
 
-def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, record: dict[str, Any]) -> None:
+def publish(
+    final: FinalCheckpoint, conclusions: list[str], method: Method, plan: Plan, inputs: Inputs, record: dict[str, Any]
+) -> None:
     """Put the model in the place of any older one, mark the run finished, and say how it did."""
-    recipe, folder = plan.recipe, final.weights.parent
-    notes = checkpoints.read_record(final.weights).get("notes", {})
+    recipe = plan.recipe
+    folder = Path(recipe.output_dir)
+    notes = final.notes
     record = record | notes | {"finished": True, "step": final.step, "validation": final.validation}
-    conclusions = [conclusion(final.validation), notes.get("probe")]
     if not inputs.is_held_out:
         conclusions = ["The model was trained on its validation rows, so they prove nothing. Use `eval` on other rows."]
     with PUBLISHED.staged(folder) as stage:
@@ -92,7 +95,7 @@ def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, 
         if recipe.use_peft and not recipe.trains_policy:
             guard_reward_adapter(stage)
         write_recipe(stage, plan)
-        write_card(stage, _card(method, plan, stage, record, list(filter(None, conclusions))))
+        write_card(stage, _card(method, plan, stage, record, conclusions))
     write_run(folder, record)
 
     checkpoints.remove_checkpoint(folder / checkpoints.FINAL)
@@ -101,7 +104,7 @@ def publish(final: FinalCheckpoint, method: Method, plan: Plan, inputs: Inputs, 
         checkpoints.remove_old_checkpoints(folder, recipe.save_total_limit, final.step)
     if final.validation and not final.is_last_validation:
         print(f"The output is the best checkpoint, of step {final.step}: {method.headline(final.validation)}")
-    for line in filter(None, conclusions):
+    for line in conclusions:
         print(line)
     if final.validation and "probe" in notes and not notes["probe"]:
         command = ["reward-recipes", "probe", str(folder), "--data", recipe.dataset, "--out", f"{folder}_probes"]

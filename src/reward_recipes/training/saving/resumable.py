@@ -17,6 +17,7 @@ from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.errors import UserError
 from reward_recipes.models.classifiers import classifier_class
 from reward_recipes.models.loading import load_pretrained, quietly
+from reward_recipes.models.lora import whole_adapter_as_trainable
 from reward_recipes.models.source import RewardModelMetadata, find_model
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.advice import out_of_memory
@@ -102,6 +103,12 @@ class CheckpointingMixin(Trainer):
             self._write_final_checkpoint()
         return True
 
+    def release_memory(self) -> None:
+        """Give up the model's and the optimiser's memory, which a later run in this process will need."""
+        if self.is_deepspeed_enabled:
+            self.model_wrapped.destroy()  # its hooks would keep everything alive
+        self.accelerator.free_memory()
+
     def _write_final_checkpoint(self) -> None:
         """Save the logs. Save the weights too, unless the last or the best checkpoint is intact."""
         folder, last, best = Path(self.args.output_dir), self.state.global_step, self.state.best_global_step
@@ -161,7 +168,8 @@ class CheckpointingMixin(Trainer):
         trained = [getattr(weight, "ds_tensor", weight) for weight in self.model.parameters() if weight.requires_grad]
         self.check_finite(all(tensor.isfinite().all() for tensor in trained), "a weight")
         self.writer.wait()  # so that the host holds one copy of the weights at most
-        super().save_model(output_dir, _internal_call)
+        with whole_adapter_as_trainable(self.model):  # under ZeRO-3, the Trainer gathers only what is trainable
+            super().save_model(output_dir, _internal_call)
         if self.args.should_save:
             self.save_records(Path(output_dir or self.args.output_dir))
 

@@ -26,9 +26,11 @@ from reward_recipes.training.saving import checkpoints, stopping
 from reward_recipes.training.saving.record import write_recipe
 
 RUN, REFERENCE, COMPLETIONS, VERSION = "run.json", "reference.json", "completions", 1
+NEXT_STAGE = "hardening"
+"""The folder of a run's second stage, until that has finished."""
 PUBLISHED = OutputFolder("config.json", MODEL_FILES)
 """The finished model, with its recipe, logs and card. `run.json` and the checkpoints lie beside it."""
-EVERYTHING = OutputFolder(RUN, f"{MODEL_FILES}|{checkpoints.NAME}|{COMPLETIONS}")
+EVERYTHING = OutputFolder(RUN, f"{MODEL_FILES}|{checkpoints.NAME}|{COMPLETIONS}|{NEXT_STAGE}")
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
@@ -102,12 +104,13 @@ class RunFolder:
         with lock(self.path) if distributed.rank() == 0 else nullcontext(), explaining_a_full_disk(self.path):
             distributed.check_folder_is_shared(self.path)
             self.earlier = distributed.on_first_rank(self._run_to_continue)  # another run may have ended meanwhile
-            yield
+            with stopping.watching(self.path):
+                yield
             distributed.leave()
             stopping.forget(self.path)
 
     def stop_is_requested(self) -> bool:
-        return any(distributed.gather(lambda: stopping.is_requested(self.path)))
+        return any(distributed.gather(stopping.is_requested))
 
     def finished_validation(self) -> dict[str, float]:
         """Return the figures of the finished run, whose model must still be there."""
@@ -130,6 +133,7 @@ class RunFolder:
                 for checkpoint in checkpoints.all_checkpoints(self.path):
                     checkpoints.remove_checkpoint(checkpoint)
                 remove(self.path / COMPLETIONS)
+                remove(self.path / NEXT_STAGE)
             write_run(self.path, record)
             has_old_model = any((self.path / name).exists() for name in MODEL_CONFIGS)
             if has_old_model and not self.earlier:

@@ -88,7 +88,7 @@ class Schedule(TrainerCallback):
             is_next_last=state.global_step + 1 == state.max_steps,
             is_writing=self.writer.is_busy(),
         )
-        return stopping.is_requested(Path(args.output_dir)) or time.time() + needed > self.deadline
+        return stopping.is_requested() or time.time() + needed > self.deadline
 
     @override
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -11,6 +11,7 @@ import psutil
 
 STOP = "STOP"
 _signalled = threading.Event()
+_folders: set[Path] = set()  # that this process is training in
 started = psutil.Process().create_time()
 """When this run began, for `time_limit` and STOP."""
 
@@ -40,10 +41,20 @@ def saving_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def is_requested(folder: Path) -> bool:
+@contextmanager
+def watching(folder: Path) -> Iterator[None]:
+    """Take a STOP file in `folder` as a request, also during a later stage in another folder."""
+    _folders.add(folder)
+    try:
+        yield
+    finally:
+        _folders.discard(folder)
+
+
+def is_requested() -> bool:
     """A STOP file that is older than this run was meant for an earlier one."""
-    file = folder / STOP
-    return _signalled.is_set() or (file.exists() and file.stat().st_mtime >= started - 1)
+    files = [folder / STOP for folder in _folders]
+    return _signalled.is_set() or any(file.exists() and file.stat().st_mtime >= started - 1 for file in files)
 
 
 def forget(folder: Path) -> None:
