@@ -4,16 +4,14 @@ import re
 import sys
 from importlib.metadata import version
 from itertools import takewhile
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from reward_recipes.cli.collect import best_of_n, collect, label
-from reward_recipes.cli.evaluate import compare, evaluate, probe, score
-from reward_recipes.cli.prep import prep
-from reward_recipes.cli.serve import ServeCommand, serve
-from reward_recipes.cli.train import TAKES_OVERRIDES, docs, expo, export, harden, init, plan, stages, train
+from reward_recipes.cli.data import collect, label, prep
+from reward_recipes.cli.evaluate import ServeCommand, best_of_n, compare, evaluate, probe, score, serve
+from reward_recipes.cli.train import docs, expo, export, harden, init, plan, stages, train
 from reward_recipes.errors import UserError, check_is_utf8, exit_on_user_error
 
 
@@ -48,40 +46,26 @@ def _refuse_repeated_flags(parameters: list[Any], arguments: list[str]) -> None:
         seen.add(name)
 
 
-HELP = "Train, evaluate and use reward models."
-app = typer.Typer(cls=_Commands, help=HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(prep)
-app.command(context_settings=TAKES_OVERRIDES)(train)
-app.command(context_settings=TAKES_OVERRIDES)(plan)
-app.command()(score)
-app.command("eval")(evaluate)
-app.command()(probe)
-app.command(context_settings=TAKES_OVERRIDES)(harden)
-app.command()(compare)
-app.command()(export)
-app.command()(expo)
-app.command(context_settings=TAKES_OVERRIDES)(stages)
-app.command()(best_of_n)
-app.command(cls=ServeCommand)(serve)
-app.command()(collect)
-app.command()(label)
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (prep, collect, label):
+    app.command(rich_help_panel="Data")(_command)
+for _command in (train, plan, harden, stages):  # They take a recipe's keys as flags.
+    _settings = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(rich_help_panel="Training", context_settings=_settings)(_command)
+app.command("eval", rich_help_panel="Models")(evaluate)
+for _command in (probe, compare, score, best_of_n, export, expo):
+    app.command(rich_help_panel="Models")(_command)
+app.command(rich_help_panel="Models", cls=ServeCommand)(serve)
 app.command()(init)
 app.command()(docs)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+@app.callback(invoke_without_command=True)
+def _options(show_version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """Train, evaluate and use reward models. To begin, run `reward-recipes docs tutorial`."""
+    if show_version:
         typer.echo(f"reward-recipes {version('reward-recipes')}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

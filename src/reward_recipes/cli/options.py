@@ -1,121 +1,105 @@
-"""Options that several commands share."""
+"""Arguments and flags that several commands share."""
 
 import inspect
 from collections.abc import Callable, Collection
-from functools import wraps
-from pathlib import Path
-from typing import Annotated, Any
+from functools import partial, wraps
+from typing import Any
 
-import typer
+from typer import Argument, Context, Option
 
 from reward_recipes.errors import UserError
 from reward_recipes.scoring.options import LoadOptions
 
 Command = Callable[..., None]
+Flags = dict[str, tuple[Any, Any]]  # each one's name -> its type and its `Option`
 
+MODEL = Argument(help="A run's output folder, a checkpoint, an export or a hub id.")
+OUT = Option(help="The folder to write.")
+OVERWRITE = Option(False, "--overwrite", help="Replace an earlier result.")
+HOST = Option("127.0.0.1", help="The address to listen on. Any but loopback needs a token in REWARD_RECIPES_TOKEN.")
+MAX_CALLS = Option(None, min=0, help="Stop after this many new model calls.")
 
-Model = Annotated[str, typer.Argument(help="A run's output, a checkpoint, an export or a hub id.")]
-OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a finished output.")]
-Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16. auto is float32 on a CPU, else the model's.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda:N, or auto: one GPU, or all of them if the model needs more.")]
-MaxLength = Annotated[
-    int | None,
-    typer.Option(help="Cut longer conversations from the left, and flag them. Default: the model's context."),
-]
-Packing = Annotated[str, typer.Option(help="auto, true or false: compute shared prompts once, without padding.")]
-LoadIn4bit = Annotated[bool, typer.Option("--load-in-4bit", help="Quantise the weights to NF4 while loading.")]
-LoadIn8bit = Annotated[bool, typer.Option("--load-in-8bit", help="Quantise the weights to int8 while loading.")]
-ChatTemplate = Annotated[
-    str | None,
-    typer.Option(help="Replace the model's: a .jinja file, another model, plain, plain_full, concatenate or pair."),
-]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
-RewardLogit = Annotated[
-    int | None, typer.Option(help="The token whose logit is a language model's reward: 0 for Nemotron's Reward-HF.")
-]
-Principle = Annotated[
-    str | None, typer.Option(help="Ask whether each response meets this, such as `accuracy`. A row's own one wins.")
-]
-Fast = Annotated[bool, typer.Option("--fast", help="For a justifier: read the verdict's odds, and write nothing.")]
-Normalise = Annotated[
-    bool, typer.Option("--normalise", "--normalize", help="Rescale by the validation mean and standard deviation.")
-]
-Dpo = Annotated[bool, typer.Option("--dpo", help="Score a language model by its mean log-probability.")]
-Reference = Annotated[
-    str | None, typer.Option(help="Score a DPO model by its summed log-ratio to this model. Implies --dpo.")
-]
-Host = Annotated[str, typer.Option(help="Any address but loopback needs a token in REWARD_RECIPES_TOKEN.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
-MaxCalls = Annotated[int | None, typer.Option(min=0, help="Stop after this many new model calls.")]
-
-_LOADING = {
-    "dtype": (Dtype, "auto"),
-    "device": (Device, "auto"),
-    "max_length": (MaxLength, None),
-    "packing": (Packing, "auto"),
-    "load_in_4bit": (LoadIn4bit, False),
-    "load_in_8bit": (LoadIn8bit, False),
-    "chat_template": (ChatTemplate, None),
-    "trust_remote_code": (TrustRemoteCode, False),
-    "reward_logit": (RewardLogit, None),
-    "principle": (Principle, None),
+_model = partial(Option, rich_help_panel="Loading the model")
+_LOADING: Flags = {
+    "dtype": (str, _model("auto", help="float32, bfloat16 or float16. auto is float32 on a CPU, else the model's.")),
+    "device": (str, _model("auto", help="cpu, cuda:N, or auto: one GPU, or all of them if the model needs more.")),
+    "max_length": (int, _model(None, help="Truncate from the left to this many tokens. Default: the context length.")),
+    "packing": (str, _model("auto", help="auto, true or false: compute shared prompts once, without padding.")),
+    "load_in_4bit": (bool, _model(False, "--load-in-4bit", help="Quantise the weights to NF4 while loading.")),
+    "load_in_8bit": (bool, _model(False, "--load-in-8bit", help="Quantise the weights to int8 while loading.")),
+    "chat_template": (str, _model(None, help="A .jinja file, another model, plain, plain_full, concatenate or pair.")),
+    "trust_remote_code": (bool, _model(False, "--trust-remote-code", help="Run the code that comes with the model.")),
+    "reward_logit": (int, _model(None, help="The token id whose logit is the reward: 0 for Nemotron's Reward-HF.")),
+    "principle": (str, _model(None, help="What a binary model judges, such as accuracy, in rows that name none.")),
 }
-_OTHER_LOADING = {
-    "normalise": (Normalise, False),
-    "dpo": (Dpo, False),
-    "reference": (Reference, None),
-    "fast": (Fast, False),
+_OTHER_LOADING: Flags = {
+    "normalise": (bool, _model(False, "--normalise", "--normalize", help="Scale to validation mean 0 and std 1.")),
+    "dpo": (bool, _model(False, "--dpo", help="Use a language model's mean log-probability as the reward.")),
+    "reference": (str, _model(None, help="Use DPO's log-ratio to this reference model as the reward. Implies --dpo.")),
+    "fast": (bool, _model(False, "--fast", help="For a justifier: read its judgement's logits, and generate no text.")),
+}
+
+_file = partial(Option, rich_help_panel="Reading a file")
+_LABELS = "The label values: FIRST_WINS,SECOND_WINS[,TIE], or GOOD,BAD, or each as VALUE=STRENGTH (below 0: the first)."
+READING: Flags = {
+    "column": (list[str], _file(None, help="OURS=YOURS, such as prompt=Frage or prompt=info.post. Repeatable.")),
+    "ignore": (list[str], _file(None, help="A column to leave unread. Repeatable.")),
+    "labels": (str, _file(None, help=_LABELS)),
+    "positive": (str, _file(None, help="first or second: the response that a positive or high number favours.")),
+    "order": (str, _file(None, help="best-first or worst-first, for a list of responses without scores.")),
+    "best": (str, _file(None, help="highest or lowest: which ratings are the better ones.")),
+    "encoding": (str, _file(None, help="The text encoding, if it is not UTF-8, UTF-16, UTF-32 or Windows-1252.")),
+    "skip_invalid": (bool, _file(False, "--skip-invalid", help="Skip the rows that cannot be read, and count them.")),
 }
 
 
-def adding(options: dict[str, tuple[Any, Any]]) -> Callable[[Command], Command]:
-    """Return a decorator that shows Typer these options in place of the command's `**keywords`."""
-
-    def add(command: Command) -> Command:
-        parameters = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-        for name, (hint, default) in options.items():
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
-        vars(command)["__signature__"] = inspect.Signature(parameters)
-        return command
-
-    return add
-
-
-def loads_a_model(*also: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Return a decorator that gives a command the loading flags, and passes them as its parameter `loading`.
-
-    Args:
-        also: Further fields of `LoadOptions` that the command takes: `normalise`, `dpo`, `reference` or `fast`.
-        without: The usual ones that do not apply to it.
-    """
-    flags = {name: flag for name, flag in _LOADING.items() if name not in without}
-    flags |= {name: _OTHER_LOADING[name] for name in also}
+def takes(parameter: str, flags: Flags, build: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Return a decorator that gives a command `flags`, and passes what `build` makes of them as its `parameter`."""
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**keywords: Any) -> None:
-            loading = LoadOptions(**{name: keywords.pop(name) for name in flags})
-            command(loading=loading, **keywords)
+            keywords[parameter] = build(**{name: keywords.pop(name) for name in flags})
+            command(**keywords)
 
-        parameters = inspect.signature(command).parameters.values()
-        vars(run)["__signature__"] = inspect.Signature([each for each in parameters if each.name != "loading"])
-        return adding(flags)(run)
+        shown = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
+        for name, (kind, option) in flags.items():
+            shown.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind))
+        vars(run)["__signature__"] = inspect.Signature(shown)
+        return run
 
     return decorate
 
 
-def listed(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
+def loads_a_model(*also: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the usual loading flags, less those `without` and with those `also`, as `loading`."""
+    flags = {name: flag for name, flag in _LOADING.items() if name not in without}
+    return takes("loading", flags | {name: _OTHER_LOADING[name] for name in also}, LoadOptions)
 
 
-def assignments(items: list[str], flag: str) -> dict[str, str]:
-    if wrong := [item for item in items if "=" not in item]:
-        raise UserError(f"{flag} takes NAME=VALUE, not `{wrong[0]}`.")
-    return {name.strip(): value for name, _, value in (item.partition("=") for item in items)}
+def data_options(**flags: Any) -> Any:
+    """Return the `data.Options` that these flags spell."""
+    from reward_recipes.data import Options
+
+    values = {name: value for name, value in flags.items() if value not in (None, [])}
+    for name in values.keys() & {"labels", "attributes", "margins", "drop"}:
+        text = ",".join(values[name]) if name == "drop" else values[name]
+        values[name] = [item.strip() for item in text.split(",") if item.strip()]
+    values["benchmarks"] = values.pop("benchmark", ())
+    values["columns"] = _assignments(values.pop("column", []), str, str, "--column", "prompt=Frage")
+    values["margins"] = _assignments(values.get("margins", []), float, float, "--margins", "1=0.5,2=1,3=2")
+    values["take"] = _assignments(values.get("take", []), str, int, "--take", "votes.csv=5000")
+    return Options(from_flags=True, **values)
 
 
-def options_given(context: typer.Context) -> dict[str, Any]:
+def _assignments(items: list[str], name_type: type, value_type: type, flag: str, example: str) -> dict[Any, Any]:
+    try:
+        return {name_type(name.strip()): value_type(value) for name, value in (item.split("=", 1) for item in items)}
+    except ValueError:
+        raise UserError(f"{flag} takes NAME=VALUE, such as {example}, not `{','.join(items)}`.") from None
+
+
+def options_given(context: Context) -> dict[str, Any]:
     """Return the arguments and options that differ from their defaults."""
     defaults = {parameter.name: parameter.default for parameter in context.command.params}
     return {name: value for name, value in context.params.items() if value not in (defaults[name], ())}

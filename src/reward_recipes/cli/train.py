@@ -1,24 +1,22 @@
-"""`train`, `plan`, `init`, `docs`, `stages`, `export` and `expo`."""
+"""`train`, `harden`, `plan`, `stages`, `export`, `expo`, `init` and `docs`."""
 
 import re
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from typer import Argument, Context, Exit, Option, echo
 
-from reward_recipes.cli.options import Model, OutFolder, Overwrite, loads_a_model
+from reward_recipes.cli.options import MODEL, OUT, OVERWRITE, loads_a_model
 from reward_recipes.errors import UserError
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.training.saving import stopping
 
-RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file. Override any key as --key value.")]
-TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+RECIPE = Argument(metavar="RECIPE", help="A recipe's YAML file. Override any key as --key value.")
 # These commands read the weights as they are stored. Their own --dtype is that of the result.
 reads_weights = loads_a_model(without=("dtype", "max_length", "packing", "load_in_4bit", "load_in_8bit"))
 
 
-def train(context: typer.Context, recipe: RecipePath) -> None:
-    """Train a recipe, or resume it.
+def train(context: Context, recipe: Path = RECIPE) -> None:
+    """Train a model from a recipe, or resume the run.
 
     `reward-recipes docs keys` lists every key. --overwrite starts afresh, and --skip_plan skips the memory check.
     """
@@ -30,17 +28,13 @@ def train(context: typer.Context, recipe: RecipePath) -> None:
 
 
 def harden(
-    context: typer.Context,
-    model: Model,
-    data: Annotated[
-        str, typer.Option(help="Real responses, with or without labels: prepared data, a file or a hub id.")
-    ],
-    out: OutFolder,
-    junk: Annotated[
-        Path | None, typer.Option(help="More junk: a YAML file of probes, or rows of prompt and response.")
-    ] = None,
+    context: Context,
+    model: str = MODEL,
+    data: str = Option(help="Real responses, with or without labels: prepared data, a file or a hub id."),
+    out: Path = OUT,
+    junk: Path | None = Option(None, help="More junk: a YAML file of probes, or rollouts as prompt and response."),
 ) -> None:
-    """Teach a finished reward model to score junk low, while it keeps its rewards for real responses.
+    """Fine-tune a reward model against reward hacking: junk scores low, and real responses keep their rewards.
 
     Any --key value of a recipe applies, such as --trained_layers or --overwrite. The same command resumes.
     """
@@ -53,24 +47,22 @@ def harden(
 
 
 def plan(
-    context: typer.Context,
-    recipe: RecipePath,
-    gpus: Annotated[int | None, typer.Option(min=1, help="GPUs in all. Default: this machine's.")] = None,
-    gpu: Annotated[str | None, typer.Option(help="The card, such as h100, a100-40 or rtx4090.")] = None,
-    nodes: Annotated[int | None, typer.Option(min=1, help="The hosts that the GPUs are in.")] = None,
-    gpus_per_host: Annotated[int, typer.Option(min=1, help="GPUs in each host.")] = 8,
-    gpu_memory: Annotated[
-        str | None, typer.Option(help="Of another card, as on its label: 48GB, which is GiB.")
-    ] = None,
-    host_memory: Annotated[str | None, typer.Option(help="Of each host, such as 1TB. A bare number is GiB.")] = None,
-    disk: Annotated[str | None, typer.Option(help="Free space, such as 1.5TB. A bare number is GB.")] = None,
-    price: Annotated[float | None, typer.Option(min=0, help="The price of one GPU-hour.")] = None,
-    then: Annotated[Path | None, typer.Option(help="Plan `stages`, with this as its second recipe.")] = None,
-    head_to_head: Annotated[bool, typer.Option("--head-to-head", help="With --then: all nine variants.")] = False,
+    context: Context,
+    recipe: Path = RECIPE,
+    gpus: int | None = Option(None, min=1, help="The total number of GPUs. Default: this machine's."),
+    gpu: str | None = Option(None, help="The type of GPU, such as h100, a100-40 or rtx4090."),
+    nodes: int | None = Option(None, min=1, help="The number of nodes."),
+    gpus_per_host: int = Option(8, min=1, help="The number of GPUs in each node."),
+    gpu_memory: str | None = Option(None, help="The memory of a GPU that --gpu does not know, such as 48GB."),
+    host_memory: str | None = Option(None, help="The RAM of each node, such as 1TB. A bare number is GiB."),
+    disk: str | None = Option(None, help="The free disk space, such as 1.5TB. A bare number is GB."),
+    price: float | None = Option(None, min=0, help="The price of one GPU-hour."),
+    then: Path | None = Option(None, help="Plan the command `stages`, with this as its second recipe."),
+    head_to_head: bool = Option(False, "--head-to-head", help="With --then: plan all nine published variants."),
 ) -> None:
-    """Say whether a recipe fits (exit 0) or not (exit 1), its hours and cost, and how to launch it or what to change.
+    """Estimate a recipe's memory, time and cost, and say how to launch it or what to change.
 
-    It reads no weights.
+    It loads no weights. It exits with 0 if the run fits, and with 1 if it does not.
     """
     from reward_recipes import stages
     from reward_recipes.hardware import GIB, parse_size, supposed_hardware
@@ -102,64 +94,45 @@ def plan(
         command = launch_line(recipe, context.args, hardware, recipes[0].output_dir)
     planned = [plan_recipe(settings, str(recipe), hardware) for settings in recipes]
     text, fits = report(planned, Machine(hardware, not (gpus or gpu or gpu_memory), disk_bytes, price), command)
-    typer.echo(text)
-    raise typer.Exit(0 if fits else 1)
-
-
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], overwrite: Overwrite = False) -> None:
-    """Write the recipes, the configs for Accelerate and `collect`, and the prep scripts into a folder."""
-    from reward_recipes.storage.shipped import write_starter_files
-
-    typer.echo(f"Wrote {len(write_starter_files(folder, overwrite))} files into {folder.resolve()}.")
-
-
-def docs(
-    page: Annotated[str | None, typer.Argument(help="Such as tutorial or recipes. Default: list them.")] = None,
-) -> None:
-    """Print a page of the manual."""
-    from reward_recipes.storage.shipped import manual_page
-
-    typer.echo(manual_page(page))
+    echo(text)
+    raise Exit(0 if fits else 1)
 
 
 def stages(
-    context: typer.Context,
-    regression_recipe: Annotated[Path, typer.Argument(help="Stage 1.")],
-    bt_recipe: Annotated[Path, typer.Argument(help="Stage 2.")],
-    out: Annotated[Path, typer.Option(help="The folder for every model, evaluation and the comparison.")],
-    model: Annotated[str | None, typer.Option(help="The backbone. Default: the first recipe's.")] = None,
-    data: Annotated[Path | None, typer.Option(help="The parent of pairs/ and ratings/. Default: the recipes'.")] = None,
-    eval_data: Annotated[str | None, typer.Option(help="As for eval --data. Default: the validation pairs.")] = None,
-    factor: Annotated[float | None, typer.Option(help="For ExPO. Default: searched on the validation pairs.")] = None,
-    launcher: Annotated[str | None, typer.Option(help="What starts each training. Default: accelerate launch.")] = None,
-    head_to_head: Annotated[bool, typer.Option("--head-to-head", help="Run all nine published variants.")] = False,
+    context: Context,
+    regression_recipe: Path = Argument(help="The recipe of the first stage, which trains on ratings."),
+    bt_recipe: Path = Argument(help="The recipe of the second stage, which trains on pairs."),
+    out: Path = Option(help="The folder for every model, every evaluation and the comparison."),
+    model: str | None = Option(None, help="The base model. Default: the first recipe's."),
+    data: Path | None = Option(None, help="The folder that holds pairs/ and ratings/. Default: the recipes' data."),
+    eval_data: str | None = Option(None, help="What to evaluate on, as in eval --data. Default: the validation pairs."),
+    factor: float | None = Option(None, help="ExPO's extrapolation factor. Default: tuned on the validation pairs."),
+    launcher: str | None = Option(None, help="The command that starts each training. Default: accelerate launch."),
+    head_to_head: bool = Option(False, "--head-to-head", help="Run all nine published variants."),
 ) -> None:
-    """Regression, Bradley-Terry on top, then ExPO, each evaluated. Any --key value goes to both recipes."""
+    """Run HelpSteer2-Preference's pipeline: regression, then Bradley-Terry, then ExPO, and evaluate each.
+
+    Any --key value goes to both recipes.
+    """
     from reward_recipes.stages import Experiment, run
 
-    run(
-        Experiment(regression_recipe, bt_recipe, out, model, data, eval_data, factor, launcher, context.args),
-        head_to_head,
-    )
+    experiment = Experiment(regression_recipe, bt_recipe, out, model, data, eval_data, factor, launcher, context.args)
+    run(experiment, head_to_head)
 
 
 @reads_weights
 def export(
-    model: Model,
-    out: OutFolder,
     loading: LoadOptions,
-    dtype: Annotated[str, typer.Option(help="auto keeps a full model's, and merges an adapter in float32.")] = "auto",
-    check: Annotated[
-        bool | None, typer.Option(help="Load both models and compare their rewards. Default: for QLoRA, if they fit.")
-    ] = None,
-    results: Annotated[
-        list[Path] | None, typer.Option(help="A folder that eval wrote, to put on the model card. Repeatable.")
-    ] = None,
-    overwrite: Overwrite = False,
+    model: str = MODEL,
+    out: Path = OUT,
+    dtype: str = Option("auto", help="The dtype to save. auto keeps a full model's, and merges LoRA in float32."),
+    check: bool | None = Option(None, help="Compare the export's rewards with the model's. Default: only for QLoRA."),
+    results: list[Path] | None = Option(None, help="A folder that eval wrote, to put on the model card. Repeatable."),
+    overwrite: bool = OVERWRITE,
 ) -> None:
-    """Write a reward model or a policy as a plain folder, for Transformers, TRL, vLLM and other programs.
+    """Save a reward model or a policy as a standard Transformers model, for TRL, vLLM and other programs.
 
-    With --principle, the export's chat template asks about that one.
+    With --principle, the export's chat template asks about that principle.
     """
     from reward_recipes.export.export import export
 
@@ -168,21 +141,31 @@ def export(
 
 @reads_weights
 def expo(
-    weak: Annotated[str, typer.Argument(help="The earlier stage of a model.")],
-    strong: Annotated[str, typer.Argument(help="The later stage.")],
-    out: OutFolder,
     loading: LoadOptions,
-    factor: Annotated[
-        list[float] | None, typer.Option(help="0 gives WEAK and 1 STRONG. With --search, repeat it for each candidate.")
-    ] = None,
-    search: Annotated[
-        Path | None, typer.Option(help="Choose the factor on half of this folder's validation pairs; report the rest.")
-    ] = None,
-    dtype: Annotated[str, typer.Option(help="Of the saved weights. auto is STRONG's.")] = "auto",
-    reuse: Annotated[bool, typer.Option("--reuse", help="Do nothing if --out already holds this result.")] = False,
-    overwrite: Overwrite = False,
+    weak: str = Argument(help="The model after an earlier stage of training."),
+    strong: str = Argument(help="The same model after a later stage."),
+    out: Path = OUT,
+    factor: list[float] | None = Option(None, help="0 gives WEAK and 1 gives STRONG. With --search, repeatable."),
+    search: Path | None = Option(None, help="Prepared data, on half of whose validation pairs to tune the factor."),
+    dtype: str = Option("auto", help="The dtype to save. auto is STRONG's."),
+    reuse: bool = Option(False, "--reuse", help="Do nothing if --out already holds this result."),
+    overwrite: bool = OVERWRITE,
 ) -> None:
-    """Extrapolate the weights of two stages (ExPO): WEAK + factor × (STRONG - WEAK)."""
+    """Extrapolate the weights of two models (ExPO): WEAK + factor × (STRONG - WEAK)."""
     from reward_recipes.export.expo import expo
 
     expo(weak, strong, out, factor or [], search, dtype, overwrite, reuse, loading)
+
+
+def init(folder: Path = Argument(metavar="DIR", help="The folder to write."), overwrite: bool = OVERWRITE) -> None:
+    """Copy the recipes, the configs, the data scripts and the reward client into a folder."""
+    from reward_recipes.storage.shipped import write_starter_files
+
+    echo(f"Wrote {len(write_starter_files(folder, overwrite))} files into {folder.resolve()}.")
+
+
+def docs(page: str | None = Argument(None, help="A page, such as tutorial or recipes. Default: list them.")) -> None:
+    """Print a page of the manual."""
+    from reward_recipes.storage.shipped import manual_page
+
+    echo(manual_page(page))
