@@ -30,12 +30,13 @@ def pooled_modules(model: Any) -> list[Any]:
     layers = text_layers(model)
     if borrowing := borrowing_layers(model):
         return borrowing
-    if not layers:
+    mixer = _last_mixer(model)
+    if mixer is None:
         return []
-    attention = _plain_attention(model, layers[-1])
-    parts = [getattr(layers[-1], "mlp", None), getattr(attention, "q_proj", None), getattr(attention, "o_proj", None)]
-    mixers = unpacked_mixers(model)
-    return [part for part in parts if part is not None and part not in mixers]
+    parts = [getattr(layers[-1], "mlp", None)]
+    if mixer not in unpacked_mixers(model):
+        parts += [getattr(mixer, "q_proj", None), getattr(mixer, "o_proj", None)]
+    return [part for part in parts if part not in (None, mixer)]
 
 
 def skip_unread_tokens(model: Any) -> None:
@@ -47,13 +48,16 @@ def skip_unread_tokens(model: Any) -> None:
     if borrowing := borrowing_layers(model):
         for layer in borrowing:
             layer.register_forward_pre_hook(_drop_unread_tokens, with_kwargs=True)
-    else:
-        _LastLayer(layers[-1], pooled_modules(model), _plain_attention(model, layers[-1]) is not None)
+    elif (mixer := _last_mixer(model)) is not None:
+        _LastLayer(layers[-1], mixer, pooled_modules(model), pools_queries=mixer not in unpacked_mixers(model))
 
 
-def _plain_attention(model: Any, layer: Any) -> Any:
-    attention = getattr(layer, "self_attn", None)
-    return None if attention in unpacked_mixers(model) else attention
+def _last_mixer(model: Any) -> Any:
+    """Return the last layer's attention, or what it has in place of that. None if it has none or several."""
+    layers = text_layers(model)
+    parts = layers[-1].named_children() if layers else ()
+    mixers = [part for name, part in parts if name == "self_attn" or part in unpacked_mixers(model)]
+    return mixers[0] if len(mixers) == 1 else None
 
 
 def _pooled(layout: PackedLayout) -> PackedLayout:
@@ -79,15 +83,20 @@ def _drop_unread_tokens(_: Any, arguments: tuple[Any, ...], keywords: dict[str, 
 class _LastLayer:
     """Runs some parts of the layer on the pooled tokens, and gives zeros for the others, which nothing reads."""
 
-    def __init__(self, layer: Any, parts: list[Any], pools_queries: bool) -> None:
+    def __init__(self, layer: Any, mixer: Any, parts: list[Any], pools_queries: bool) -> None:
         self.pools_queries = pools_queries
         self.places: Tensor | None = None  # of the pooled tokens, while the layer runs on a packed row
         self.tokens = 0
         self.is_narrowed = False  # whether the part that is running was given only those
-        layer.register_forward_pre_hook(self._enter, with_kwargs=True)
+        layer.register_forward_pre_hook(self._forget)
+        # Checkpointing replays the hooks of a layer's parts and not its own, so the layout is read at the mixer.
+        mixer.register_forward_pre_hook(self._enter, with_kwargs=True)
         for part in parts:
             part.register_forward_pre_hook(self._narrow)
             part.register_forward_hook(self._widen)
+
+    def _forget(self, *_: Any) -> None:
+        self.places = None
 
     def _enter(self, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         layout = keywords.get("layout")

@@ -181,7 +181,8 @@ class CheckpointingMixin(Trainer):
         def save(weights: dict[str, torch.Tensor] | None) -> None:
             with quietly():
                 write(output_dir, weights)
-            apply_umask(Path(output_dir))
+            if self.args.should_save:  # on another rank, the folder may not exist yet
+                apply_umask(Path(output_dir))
 
         if not (self.is_deepspeed_enabled and self.args.save_only_model and self.args.should_save):
             return save(state_dict)
