@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import math
 import multiprocessing
 import os
 import resource
@@ -93,7 +94,8 @@ def plan_of(recipe: Recipe, memory: float | None = None) -> Plan:
     """`memory` is the bytes that the plan is told the device has, as a container's limit would tell it."""
     job, _ = prepare_run(method_for(recipe), RunFolder(recipe))
     if memory:
-        limit: dict[str, Any] = {"gpu_memory" if ON_GPU else "host_memory": memory}
+        # A rank that stands in for a node's eight must be planned for that node's host, and not for this one.
+        limit: dict[str, Any] = {"gpu_memory": memory, "host_memory": math.inf} if ON_GPU else {"host_memory": memory}
         job = replace(job, hardware=replace(job.hardware, **limit))
     return make_plan(job)
 

@@ -44,7 +44,9 @@ def answer(trainer: GRPOTrainer, rows: list[dict[str, Any]], max_tokens: int) ->
     prompts = [row["prompt"] for row in rows]
     inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
     policy = trainer.model.eval()
-    ids = policy.generate(**inputs.to(policy.device), max_new_tokens=max_tokens, do_sample=True, top_k=0, use_cache=True)
+    ids = policy.generate(
+        **inputs.to(policy.device), max_new_tokens=max_tokens, do_sample=True, top_k=0, use_cache=True
+    )
     texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return [row | {"response": text} for row, text in zip(rows, texts, strict=True)]
 
