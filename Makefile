@@ -80,8 +80,7 @@ resolve: $(READY) ## check that installing us beside trl[vllm] gives the vLLM th
 	$(RESOLVE) pyproject.toml | grep -Fxf $(VENV)/vllm.txt
 
 keys: $(READY) ## write docs/keys.md from the recipes' fields
-	$(BIN)/python -c "from reward_recipes.methods import RECIPES; from reward_recipes.recipe.reference import keys_page; \
-		print(keys_page(RECIPES), end='')" > docs/keys.md
+	$(BIN)/python tests/recipe/keys_page.py > docs/keys.md
 
 lint: $(READY) ## ruff on all code, mypy on the source
 	$(BIN)/ruff check .

@@ -62,6 +62,7 @@ LAYERS = [
     "__main__",
 ]
 
+METHOD_CLASSES = {recipe.method: pkgutil.resolve_name(f"reward_recipes.methods.{name}") for recipe, name in METHODS.items()}
 PRIVATE_HOOKS = {
     "_prepare_dataset": "TRL's trainers cannot be told that their data is tokenised already",
     "_precompute_ref_logps": "DPO would compute its reference on padded batches",
@@ -103,7 +104,7 @@ def test_imports_point_one_way():
     TopologicalSorter({module: set(imports(tree)) - {module} for module, tree in MODULES.items()}).prepare()  # no cycle
 
 
-@pytest.mark.parametrize(("home", "names"), [("methods", METHODS), ("evaluation.benchmarks", BENCHMARKS)])
+@pytest.mark.parametrize(("home", "names"), [("methods", METHOD_CLASSES), ("evaluation.benchmarks", BENCHMARKS)])
 def test_only_its_home_knows_a_method_or_a_benchmark_by_name(home, names):
     own_modules = {(value if inspect.isclass(value) else type(value)).__module__ for value in names.values()}
     for module, tree in MODULES.items():

@@ -14,7 +14,7 @@ from runs import BIN, ROOT, run_command
 from typer.main import get_command
 
 from reward_recipes.cli import app
-from reward_recipes.methods import METHODS
+from reward_recipes.methods import RECIPES
 
 PAGES = [
     ROOT / "README.md",
@@ -45,7 +45,7 @@ def test_every_link_flag_file_and_target_exists(page):
             target = page.parent / name if name else page
             assert target.exists() and (not anchor or anchor in anchors(target)), link
     code = [token.content for token in [*parsed, *inline] if token.type == "code_inline" or token.info == "sh"]
-    keys = {f"--{key}" for method in METHODS.values() for key in method.recipe_class.accepted_keys()}
+    keys = {f"--{key}" for recipe in RECIPES.values() for key in recipe.accepted_keys()}
     for line in "\n".join(code).replace("\\\n", " ").splitlines():
         for path in re.findall(r"(?<![\w/])(?:recipes|data_prep|benchmarks|tests|\w+_configs)/[\w/]+\.\w+", line):
             assert (ROOT / path).exists(), line

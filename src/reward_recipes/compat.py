@@ -4,6 +4,7 @@ The trainers' overrides of private hooks are the one exception, and tests/test_a
 Each function imports its own library, so importing this module is free.
 """
 
+from importlib.util import find_spec
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,3 +54,11 @@ def extension_folder(name: str) -> Path:
     from torch.utils.cpp_extension import _get_build_directory
 
     return Path(_get_build_directory(name, verbose=False))
+
+
+def trl_config_source(name: str) -> list[Path]:
+    """Return the files that define a config of TRL's, such as `RewardConfig`, and its base classes. Those are first."""
+    specs: Any = find_spec("transformers"), find_spec("trl")
+    transformers, trl = (Path(spec.origin).parent for spec in specs)
+    own_file = name.removesuffix("Config").lower() + "_config.py"
+    return [transformers / "training_args.py", trl / "trainer/base_config.py", trl / "trainer" / own_file]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from runs import ROOT, run_command
 
-from reward_recipes.methods import METHODS
+from reward_recipes.methods import RECIPES
 
 LAYERS = 2
 
@@ -26,7 +26,7 @@ def test_every_method_and_scoring_keep_to_the_gpu_and_never_wait_for_it(recipe, 
         "dpo": {},
         "justifier": {"max_length": 1024},
     }
-    assert methods.keys() == METHODS.keys() - {"rloo"}  # whose micro-batches are TRL's own, and whose reward is scoring
+    assert methods.keys() == RECIPES.keys() - {"rloo"}  # whose micro-batches are TRL's own, and whose reward is scoring
     recipes = [recipe(name, method=name, **common | keys) for name, keys in methods.items()]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     printed = run_command(

@@ -1,3 +1,7 @@
+import trl
+from dataclasses import fields
+from reward_recipes.methods import RECIPES
+from reward_recipes.recipe.keys import trl_keys
 import sys
 
 import pytest
@@ -110,3 +114,22 @@ def test_a_spawned_worker_that_runs_the_recipe_again_does_nothing():
 def test_data_in_memory_is_sent_to_prepare():
     with pytest.raises(UserError, match=r"`dataset` is a list.*prepare\(data, FOLDER\)"):
         train(DEMO, dataset=[{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}])
+
+
+@pytest.mark.parametrize("command", ["plan", "train"])
+def test_a_mistake_is_reported_before_torch_is_imported(command):
+    words = "-X", "importtime", "-m", "reward_recipes", command, DEMO, "--learning_rat", 1, "--adam_epsilon", "x"
+    printed = run_command(sys.executable, *words, succeeds=False)
+    assert "Did you mean `learning_rate`?" in printed and "valid number" in printed
+    assert "torch" not in printed.split()
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values())
+def test_the_keys_that_are_read_from_trls_source_are_those_of_its_class(recipe):
+    real = {each.name: each for each in fields(getattr(trl, recipe.trl_config))}
+    read = trl_keys(recipe.trl_config)
+    assert read.keys() == real.keys()
+    for name in recipe.accepted_keys().keys() - recipe.own_keys().keys():
+        assert read[name].default == real[name].default, name
+        has_enum = "transformers." in str(real[name].type)
+        assert read[name].hint in ((str, str | list[str]) if has_enum else (real[name].type,)), name

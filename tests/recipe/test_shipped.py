@@ -12,7 +12,7 @@ from tiny import tiny_model
 from reward_recipes import evaluate, methods
 from reward_recipes.backends.choose import given_backend
 from reward_recipes.methods import read_recipe
-from reward_recipes.recipe.reference import keys_page
+from keys_page import keys_page
 from reward_recipes.storage.settings import read_yaml
 
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))

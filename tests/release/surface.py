@@ -8,7 +8,7 @@ import typer
 from reward_recipes import cli
 from reward_recipes.clients.generator import Generator
 from reward_recipes.collection import config, page
-from reward_recipes.methods import METHODS
+from reward_recipes.methods import RECIPES
 from reward_recipes.serving import app
 
 PYTHON_NAMES = {
@@ -32,8 +32,8 @@ def accepted_names():
     for name, command in typer.main.get_command(cli.app).commands.items():
         spellings = {flag for option in command.params for flag in [*option.opts, *option.secondary_opts]}
         names[f"command {name}"] = {flag for flag in spellings if flag.startswith("-")}
-    for name, method in METHODS.items():
-        names[f"method {name}"] = set(method.recipe_class.accepted_keys())
+    for name, recipe in RECIPES.items():
+        names[f"method {name}"] = set(recipe.accepted_keys())
     for section in (config.Config, config.Prompts, config.Responses, config.Filter, config.Label, Generator):
         names[f"collect {section.__name__}"] = set(section.model_fields)
     handlers = dict.fromkeys(("health", "info", "score", "get_reward"), lambda: None)

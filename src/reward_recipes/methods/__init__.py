@@ -1,29 +1,35 @@
-"""The table of methods. Each module here declares one, as a recipe, a trainer and a `Method`."""
+"""The table of methods. Each has a recipe in `recipes.py`, and a module with its trainer and its `Method`."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from reward_recipes.methods.binary import Binary
-from reward_recipes.methods.bradley_terry import BradleyTerry
-from reward_recipes.methods.dpo import Dpo
-from reward_recipes.methods.harden import Harden
-from reward_recipes.methods.justifier.training import JustifierMethod
-from reward_recipes.methods.regression import Regression
-from reward_recipes.methods.rloo import Rloo
-from reward_recipes.recipe import reading
+from reward_recipes.methods import recipes
+from reward_recipes.recipe.reading import overrides_of, recipe_from
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.training.method import Method
+from reward_recipes.storage.settings import read_yaml
 
-METHODS: dict[str, type[Method]] = {
-    method.recipe_class.method: method
-    for method in (BradleyTerry, Regression, Binary, Harden, Dpo, JustifierMethod, Rloo)
+if TYPE_CHECKING:
+    from reward_recipes.training.method import Method
+
+# A method's module is imported only when it is used, since its libraries take seconds to load.
+METHODS: dict[type[Recipe], str] = {
+    recipes.BradleyTerryRecipe: "bradley_terry:BradleyTerry",
+    recipes.RegressionRecipe: "regression:Regression",
+    recipes.BinaryRecipe: "binary:Binary",
+    recipes.HardenRecipe: "harden:Harden",
+    recipes.DpoRecipe: "dpo:Dpo",
+    recipes.JustifierRecipe: "justifier.training:JustifierMethod",
+    recipes.RlooRecipe: "rloo:Rloo",
 }
-RECIPES = {name: method.recipe_class for name, method in METHODS.items()}
+RECIPES = {recipe.method: recipe for recipe in METHODS}
 
 
 def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    return reading.read_recipe(RECIPES, path, overrides)
+    """Read and check a recipe file, with the `--key value` words of a command line."""
+    return recipe_from(RECIPES, read_yaml(path), overrides_of(RECIPES, overrides), str(path))
 
 
-def method_for(recipe: Recipe) -> Method:
-    return METHODS[recipe.method].for_recipe(recipe)
+def method_for(recipe: Recipe) -> "Method":
+    return resolve_name(f"{__name__}.{METHODS[type(recipe)]}").for_recipe(recipe)

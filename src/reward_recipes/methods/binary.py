@@ -5,6 +5,7 @@ logit(Yes) - logit(No), so the head starts as the difference of those two rows o
 This follows RLBFF (arXiv 2509.21319). Rows that judge one response share all of its tokens.
 """
 
+from reward_recipes.methods.recipes import BinaryRecipe
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,18 +33,6 @@ from reward_recipes.training.trainer import Outputs
 from reward_recipes.training.validation import Outcomes
 
 MOST_GROUPS = 8  # the most frequent principles, sources and subsets, for which accuracy is logged apart
-
-
-@dataclass(frozen=True)
-class BinaryRecipe(Recipe):
-    method: str = "binary"
-    principle: str = key(
-        DEFAULT_PRINCIPLE,
-        "The model's default, and that of rows without their own. If all rows have one principle, that one",
-    )
-
-    trl_config = RewardConfig
-    unused_keys = ("center_rewards_coefficient",)
 
 
 class BinaryTrainer(ClassifierTrainer):
@@ -76,7 +65,6 @@ class BinaryTrainer(ClassifierTrainer):
 
 class Binary(Method):
     recipe: BinaryRecipe
-    recipe_class = BinaryRecipe
     trainer_class = BinaryTrainer
     data_kind = "binary"
     description = "binary labels"

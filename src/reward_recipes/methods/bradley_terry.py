@@ -1,5 +1,17 @@
 """`method: bt`: a reward model that learns to give the chosen response the higher reward."""
 
+from collections import Counter
+from dataclasses import replace
+from math import nan
+from typing import Any
+from reward_recipes.methods.pairwise import PairTarget
+from reward_recipes.methods.recipes import PairwiseRecipe
+from reward_recipes.data.prepared import SPLITS, PreparedSplit, open_ties, read_manifest
+from reward_recipes.data.trained_on import TrainedOn
+from reward_recipes.errors import UserError
+from reward_recipes.tokens.examples import Split, tokenize_split
+from reward_recipes.training.method import prepared_splits
+from reward_recipes.methods.recipes import BradleyTerryRecipe
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +24,7 @@ from pydantic import Field
 from trl import RewardConfig
 
 from reward_recipes.methods.harden import Harden
-from reward_recipes.methods.pairwise import RIDGE, PairwiseMethod, PairwiseRecipe, pair_losses
+from reward_recipes.methods.pairwise import LOSSES, RIDGE, pair_losses
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.keys import key
@@ -24,17 +36,6 @@ from reward_recipes.training.method import Method
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs
 from reward_recipes.training.validation import Outcomes
-
-
-@dataclass(frozen=True)
-class BradleyTerryRecipe(PairwiseRecipe):
-    method: str = "bt"
-    harden: bool = key(False, "After training, harden the model against junk, as `reward-recipes harden` does")
-    length_debias: Annotated[float, Field(ge=0, le=1)] = key(
-        0.0, "The share of the data's length bias to remove, from 0 to 1"
-    )
-
-    trl_config = RewardConfig
 
 
 class BradleyTerryTrainer(ClassifierTrainer):
@@ -81,9 +82,48 @@ class BradleyTerryTrainer(ClassifierTrainer):
         return {name: value.item() for name, value in metrics.items()}
 
 
+class PairwiseMethod(Method):
+    """What Bradley-Terry and DPO share: prepared pairs, with their ties, as the data."""
+
+    recipe: PairwiseRecipe
+    data_kind = "pairs"
+
+    def fingerprints(self) -> dict[str, str]:
+        fingerprints = super().fingerprints()
+        if self.recipe.ties:
+            fingerprints["its ties"] = self._ties().sha256
+        return fingerprints
+
+    def load_data(self, tokenizer: Any, position_limit: float, principle: str | None) -> Inputs:
+        recipe = self.recipe
+        options: dict[str, Any] = {"find_starts": recipe.trains_policy, "principle": principle}
+        splits = {}
+        for name, rows, where in prepared_splits(recipe, "pairs"):
+            needs_margins = LOSSES[recipe.loss].needs_margin and name in SPLITS
+            if needs_margins and (missing := sum(row.get("margin") is None for row in rows)):
+                lack = f"{where} lacks them in {missing:,} of {len(rows):,} rows"
+                raise UserError(f"`loss: {recipe.loss}` needs strengths. {lack}. Use `loss: regular`.")
+            splits[name] = tokenize_split(rows, tokenizer, recipe.max_length, where, **options)
+        if not (recipe.ties and len(ties := self._ties())):
+            return Inputs(tokenizer, splits)
+        tied = tokenize_split(ties, tokenizer, recipe.max_length, f"The ties of {recipe.dataset}", **options)
+        splits["train"] = _with_ties(splits["train"], tied)
+        return Inputs(tokenizer, splits, trained_on=TrainedOn.of(ties))
+
+    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
+        if self.recipe.ties:
+            ties = sum(example.is_tie for example in inputs.splits["train"].examples)
+            yield f"{ties:,} of the training rows are ties. Accuracy is over the others."
+
+    def _ties(self) -> PreparedSplit:
+        folder = Path(self.recipe.dataset)
+        if "ties" not in read_manifest(folder):
+            raise UserError(f"{folder} was prepared without its ties. Prepare it again, or remove `ties: true`.")
+        return open_ties(folder, "train")
+
+
 class BradleyTerry(PairwiseMethod):
     recipe: BradleyTerryRecipe
-    recipe_class = BradleyTerryRecipe
     trainer_class = BradleyTerryTrainer
 
     @property
@@ -104,3 +144,16 @@ class BradleyTerry(PairwiseMethod):
 def _log_length_ratio(pair: TokenizedExample) -> float:
     chosen, rejected = pair.lengths
     return float(np.log((1 + chosen) / (1 + rejected)))
+
+
+def _with_ties(decided: Split, tied: Split) -> Split:
+    """Add the ties to a split, each under the prompt number of any pair with which it shares a response."""
+    prompts = {response: pair.prompt for pair in decided.examples for response in pair.responses}
+    ties = []
+    for tie in tied.examples:
+        known = [prompts[response] for response in tie.responses if response in prompts]
+        prompt = known[0] if known else len(decided.rows) + tie.prompt  # or else an unused number
+        target = PairTarget(*tie.target)._replace(margin=nan, probability=0.5)
+        ties.append(replace(tie, target=target, prompt=prompt, row=-1, is_tie=True))
+    dropped = Counter(decided.dropped) + Counter(tied.dropped)
+    return replace(decided, examples=decided.examples + ties, dropped=dict(dropped))

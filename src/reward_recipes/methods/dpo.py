@@ -1,5 +1,6 @@
 """`method: dpo`: TRL's DPOTrainer on the packed path, with the same losses as Bradley-Terry."""
 
+from reward_recipes.methods.recipes import DpoRecipe
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -12,7 +13,8 @@ from tqdm import tqdm
 from trl import DPOConfig, DPOTrainer
 from typing_extensions import override
 
-from reward_recipes.methods.pairwise import PairwiseMethod, PairwiseRecipe, pair_losses
+from reward_recipes.methods.bradley_terry import PairwiseMethod
+from reward_recipes.methods.pairwise import pair_losses
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
 from reward_recipes.packing.row import send
@@ -26,29 +28,6 @@ from reward_recipes.training.saving.run_folder import REFERENCE, VERSION
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer
 from reward_recipes.training.validation import Outcomes
-
-
-@dataclass(frozen=True)
-class DpoRecipe(PairwiseRecipe):
-    method: str = "dpo"
-
-    trl_config = DPOConfig
-    trains_policy = True
-    unused_keys = ("router_aux_loss_coef",)  # a packed row has no balance of experts for each pair
-    refused_keys = {
-        "DPO here has the losses that `loss` names, against a fixed reference that is computed once. Remove it.": (
-            "loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting "
-            "discopop_tau precompute_ref_log_probs precompute_ref_batch_size truncation_mode padding_free"
-        )
-    }
-
-    def problems(self) -> Iterator[str]:
-        if not self.beta:
-            yield "`beta` is 0, with which DPO has no gradient. Raise it: 0.1 is usual."
-
-    @property
-    def workload(self) -> Workload:
-        return replace(super().workload, reference_passes=1)
 
 
 class DpoTrainer(PackedTrainer, DPOTrainer):
@@ -141,7 +120,6 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
 
 class Dpo(PairwiseMethod):
     recipe: DpoRecipe
-    recipe_class = DpoRecipe
     trainer_class = DpoTrainer
 
     @property

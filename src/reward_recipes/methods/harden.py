@@ -5,6 +5,7 @@ is its distance from its anchor. Junk has a loss only above its ceiling, which i
 its prompt. Both are measured in standard deviations of the anchors, so the settings suit a reward of any scale.
 """
 
+from reward_recipes.methods.recipes import HardenRecipe
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -53,17 +54,6 @@ INHERITED_KEYS = (
     *("time_limit", "save_minutes", "disable_tqdm"),
 )
 """How the keys begin that `harden: true` hands on from the run to its hardening."""
-
-
-@dataclass(frozen=True)
-class HardenRecipe(Recipe):
-    method: str = "harden"
-    global_batch_size: PositiveInt = key(48, "Responses in a step, real and junk together")
-    junk: str | None = key(None, "More junk: a YAML file of probes, or rows of `prompt` and `response`", path=True)
-
-    trl_config = RewardConfig
-    trl_defaults = keys.TRL_DEFAULTS | {"warmup_steps": 0.05, "adam_beta2": 0.98, "logging_steps": 10}
-    unused_keys = ("center_rewards_coefficient", "head_init_std")
 
 
 class HardenTrainer(ClassifierTrainer):
@@ -154,7 +144,6 @@ class HardenTrainer(ClassifierTrainer):
 
 class Harden(Method):
     recipe: HardenRecipe
-    recipe_class = HardenRecipe
     trainer_class = HardenTrainer
     description = "junk that is pushed below its own rewards for real responses"
 

@@ -1,5 +1,6 @@
 """`method: regression`: a head output per attribute, and weights that make one reward of them."""
 
+from reward_recipes.methods.recipes import RegressionRecipe
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,29 +28,6 @@ from reward_recipes.training.method import Method, prepared_manifest, prepared_s
 from reward_recipes.training.steps import MicroBatch, by_prompt
 from reward_recipes.training.trainer import Outputs
 from reward_recipes.training.validation import Outcomes
-
-
-@dataclass(frozen=True)
-class RegressionRecipe(Recipe):
-    method: str = "regression"
-    attributes: list[str] | None = key(None, "The ratings to predict. By default, all")
-    attribute_weights: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | Literal["fit"] | None = key(
-        None, "Each attribute's weight in the reward, or `fit`"
-    )
-    validation_pairs: str | None = key(
-        None, "Prepared pairs on which accuracy is measured, and weights are fitted", path=True
-    )
-
-    trl_config = RewardConfig
-    unused_keys = ("center_rewards_coefficient",)
-
-    @property
-    def validates_before_saving(self) -> bool:
-        return self.attribute_weights == "fit"  # validation is what fits them
-
-    def problems(self) -> Iterator[str]:
-        if self.attribute_weights == "fit" and (not self.validation_pairs or self.eval_strategy == "no"):
-            yield "`attribute_weights: fit` needs `validation_pairs` (a prepared folder), and validation turned on."
 
 
 class RegressionTrainer(ClassifierTrainer):
@@ -142,7 +120,6 @@ def _fit_weights(pairs: list[TokenizedExample], outputs: Outputs) -> list[float]
 
 class Regression(Method):
     recipe: RegressionRecipe
-    recipe_class = RegressionRecipe
     trainer_class = RegressionTrainer
     data_kind = "ratings"
     description = "regression on ratings"

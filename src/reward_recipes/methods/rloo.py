@@ -1,5 +1,6 @@
 """`method: rloo`: REINFORCE with a leave-one-out baseline, on TRL's RLOOTrainer and our scorer."""
 
+from reward_recipes.methods.recipes import RlooRecipe
 import logging
 import math
 from collections import Counter
@@ -48,53 +49,6 @@ PLAIN_SAMPLING = {"min_p": 0.0, "typical_p": 1.0, "no_repeat_ngram_size": 0, "nu
 
 # TRL says that it ignores them, and then loads the reference with them.
 logging.getLogger("trl.trainer.rloo_trainer").addFilter(lambda record: "model_init_kwargs" not in record.getMessage())
-
-
-@dataclass(frozen=True)
-class RlooRecipe(Recipe):
-    method: str = "rloo"
-    reward_model: str | None = key(None, "A folder, a hub id, or the address of `reward-recipes serve`", path=True)
-    missing_eos_penalty: NonNegative | None = key(None, "Taken off the reward of a cut-off completion. By default, 1")
-
-    trl_config = RLOOConfig
-    trl_defaults = TRL_DEFAULTS | {"num_generations": 4}
-    trains_policy = True
-    best_metrics = ("reward",)
-    unused_keys = (
-        "packing",
-        "torch_compile",
-        "train_sampling_strategy",
-        "data_seed",
-        "dataloader_drop_last",
-        "validation_sets",
-    )
-    refused_keys = {
-        "It would round the weights that are being trained. Use `use_vllm`.": (
-            "use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged"
-        ),
-        "It has no effect on this trainer: remove it.": "reward_weights epsilon epsilon_high log_multimodal",
-    }
-
-    @property
-    def workload(self) -> Workload:
-        return Workload(
-            reference_passes=1,
-            drops_last_step=True,
-            samples=self.num_generations,
-            generated_tokens=self.max_completion_length,
-            holds_reference=bool(self.beta),
-            reward_model=None if is_address(str(self.reward_model)) else self.reward_model,
-        )
-
-    def problems(self) -> Iterator[str]:
-        if not self.reward_model:
-            yield "`method: rloo` needs `reward_model`: a folder, a hub id or the address of `reward-recipes serve`."
-        if self.max_completion_length >= self.max_length:
-            yield "`max_completion_length` leaves no room for a prompt within `max_length`. Change either."
-        if self.lora_dropout or not self.disable_dropout:
-            yield "With dropout, RLOO would weigh its samples by noise. Remove `lora_dropout` and `disable_dropout`."
-        if self.mask_truncated_completions and self.missing_eos_penalty is not None:
-            yield "`mask_truncated_completions` leaves nothing for `missing_eos_penalty` to act on. Keep one."
 
 
 def _prompt_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
@@ -229,7 +183,6 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
 
 class Rloo(Method):
     recipe: RlooRecipe
-    recipe_class = RlooRecipe
     trainer_class = RlooTrainer
 
     @property

@@ -11,7 +11,7 @@ from reward_recipes.planning.disk import as_keys
 from reward_recipes.planning.memory import gib
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.spec import RunSpec
-from reward_recipes.recipe.reading import read_recipe
+from reward_recipes.recipe.reading import recipe_from
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.storage.shipped import starter_folder
 
@@ -99,7 +99,7 @@ def _shipped_recipes(spec: RunSpec) -> Iterator[str]:
     for path in sorted(paths, key=lambda path: read_yaml(path)["dataset"] != spec.recipe.dataset):
         written = read_yaml(path)
         if written["method"] == spec.recipe.method and written["model_name_or_path"] in published.CONFIGS:
-            recipe = read_recipe({spec.recipe.method: type(spec.recipe)}, path)
+            recipe = recipe_from({spec.recipe.method: type(spec.recipe)}, written, {}, path.name)
             source = published.published_model(recipe.model_name_or_path)
             config = source.config.get_text_config()
             size = config.hidden_size, config.num_hidden_layers, not recipe.use_peft, not recipe.quantized

@@ -1,9 +1,16 @@
-"""Tables about the keys that all methods share: their defaults, types, switches and aliases, and those refused."""
+"""How a key is declared, and tables of the keys that pass through to TRL: their defaults, types and aliases."""
 
+import ast
+import builtins
+import typing
+from collections import defaultdict
 from dataclasses import field
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt
+
+from reward_recipes import compat
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -22,7 +29,7 @@ NARROWER_TYPES: dict[str, Any] = {
     "save_strategy": Literal["no", "steps", "epoch", "best"],
 }
 
-# The prefixes of TRL's keys that are not part of a run's identity. Our own keys declare that in `key()`.
+# The prefixes of TRL's keys that are not part of a run's identity. Ours are declared with `free_key`.
 TRL_KEYS_FREE_TO_CHANGE = (
     *("save_", "eval_", "log", "report_to", "run_name", "project", "trackio_", "disable_tqdm", "debug"),
     *("activation_", "ddp_", "torch_", "use_cpu", "skip_", "vllm_", "num_completions_to_print"),
@@ -80,17 +87,47 @@ REFUSED = {
 }
 
 
-def key(default: Any, meaning: str, *, identity: bool = True, path: bool = False) -> Any:
-    """Declare a recipe key, as a field of a `Recipe`.
+def key(default: Any, meaning: str) -> Any:
+    """Declare a field of a `Recipe` that is part of a run's identity: a stopped run resumes only if it is unchanged.
 
     Args:
         default: The value of a key that the recipe leaves out.
         meaning: What `reward-recipes docs keys` says about it.
-        identity: Whether it is part of a run's identity. A stopped run resumes only if all such keys are unchanged.
-        path: Whether it names a file, a folder or a model. Such a key is never read as a number, and is not part of
-            the identity: the fingerprint of what it names is.
     """
-    return field(default=default, metadata={"meaning": meaning, "identity": identity and not path, "path": path})
+    return field(default=default, metadata={"meaning": meaning})
+
+
+def free_key(default: Any, meaning: str) -> Any:
+    """Declare a key with another value of which a stopped run may resume."""
+    return field(default=default, metadata={"meaning": meaning, "is_free": True})
+
+
+def path_key(default: Any, meaning: str) -> Any:
+    """Declare a key that names a file, a folder or a model. A run's identity has the content, and not the name."""
+    return field(default=default, metadata={"meaning": meaning, "is_free": True, "is_path": True})
+
+
+class TrlKey(NamedTuple):
+    hint: Any
+    default: Any
+
+
+@cache
+def trl_keys(config: str) -> dict[str, TrlKey]:
+    """Read the fields of an installed config of TRL's from its source. A test compares them with the class's.
+
+    Importing the class takes three seconds, for which a mistake in a recipe should not have to wait.
+    """
+    # Every class of the libraries' own that a key takes is an enum of texts.
+    names = defaultdict(lambda: str, vars(builtins) | vars(typing), field=dict, default_optim="adamw_torch_fused")
+    keys = {}
+    for file in compat.trl_config_source(config):
+        classes = {node.name: node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)}
+        for node in next(classes[name] for name in (config, "_BaseConfig", "TrainingArguments") if name in classes).body:
+            if isinstance(node, ast.AnnAssign) and node.value:
+                hint, declaration = eval(f"{ast.unparse(node.annotation)}, {ast.unparse(node.value)}", {}, names)
+                keys[ast.unparse(node.target)] = TrlKey(hint, declaration.get("default"))
+    return keys
 
 
 def by_key(*tables: dict[str, str]) -> dict[str, str]:

@@ -14,42 +14,9 @@ from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.settings import parse_value, read_yaml
 
 REQUIRED = ("model_name_or_path", "dataset", "output_dir")
-TEXT_KEYS = ("pad_token", "run_name", "model_revision")  # whose values are never lists or numbers
-_LAX = ConfigDict(coerce_numbers_to_str=True)
+TEXT_KEYS = {"pad_token", "run_name", "model_revision"}  # whose values are never lists or numbers
 
 Recipes = Mapping[str, type[Recipe]]
-
-
-def read_recipe(methods: Recipes, path: Path, arguments: Sequence[str] = ()) -> Recipe:
-    return recipe_from(methods, read_yaml(path), overrides_of(methods, arguments), str(path))
-
-
-def overrides_of(methods: Recipes, arguments: Sequence[str]) -> dict[str, Any]:
-    """Return the keys that a command line's `--key value` words set."""
-    path_keys = {key for method in methods.values() for key in method.path_keys()} - {"validation_sets"}
-    return dict(parse_overrides(arguments, path_keys))
-
-
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """Give each key its one name, and each path as text."""
-    if not isinstance(settings.get("dataset"), str | int | float | os.PathLike | None):
-        raise UserError(
-            f"`dataset` is a {type(settings['dataset']).__name__}, and training reads a prepared folder. "
-            "In Python, pass `dataset=prepare(data, FOLDER)`."
-        )
-    return {ALIASES.get(key, key): _paths_as_text(value) for key, value in settings.items() if key != "launch"}
-
-
-def _paths_as_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _paths_as_text(item) for name, item in value.items()}
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _with_home_expanded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _with_home_expanded(path) for name, path in value.items()}
-    return str(Path(value).expanduser()) if value.startswith("~/") else value
 
 
 def recipe_from(methods: Recipes, written: dict[str, Any], overrides: dict[str, Any], subject: str) -> Recipe:
@@ -61,14 +28,18 @@ def recipe_from(methods: Recipes, written: dict[str, Any], overrides: dict[str, 
         overrides: The keys of the command line, which win.
         subject: What the message calls the recipe.
     """
-    written = _plain(written)
-    overrides = _plain(overrides)
-    method = methods.get(str((written | overrides).get("method")), next(iter(methods.values())))
-    values, problems = _convert_all(written | overrides, methods, method)
+    settings = {ALIASES.get(key, key): value for key, value in [*written.items(), *overrides.items()]}
+    settings.pop("launch", None)
+    if not isinstance(settings.get("dataset"), str | int | float | os.PathLike | None):
+        raise UserError(
+            f"`dataset` is a {type(settings['dataset']).__name__}, and training reads a prepared folder. "
+            "In Python, pass `dataset=prepare(data, FOLDER)`."
+        )
+    method = methods.get(str(settings.get("method")), next(iter(methods.values())))
+    values, problems = _convert_all(settings, methods, method)
     problems += [f"`{key}` is missing. Add it." for key in REQUIRED if not values.get(key)]
     if written.get("overwrite"):
         problems.append("`overwrite` in a recipe would discard its checkpoints at every start. Pass --overwrite once.")
-    values |= {key: _with_home_expanded(values[key]) for key in method.path_keys() if key in values}
 
     _imply_strategies(values, method)
     for key in list(values):
@@ -102,11 +73,28 @@ def _convert_all(settings: dict[str, Any], methods: Recipes, method: type[Recipe
             problems.append(f"`{key}` is not a recipe key.{hint}")
         elif value is not None:
             try:
-                values[key] = _convert(value, hints[key])
+                values[key] = _convert(_as_text(value, key in method.path_keys()), hints[key])
             except ValidationError as error:
                 expected = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in error.errors())
                 problems.append(f"`{key}` is {str(value)[:80]!r}, and should be {' or '.join(expected)}.")
     return values, problems
+
+
+def _as_text(value: Any, is_path: bool) -> Any:
+    """Turn Python's paths into text, and expand the `~` of a key that names a path."""
+    if isinstance(value, dict):
+        return {name: _as_text(item, is_path) for name, item in value.items()}
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return str(Path(value).expanduser()) if is_path and str(value).startswith("~/") else value
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    is_names = hint == list[str] | str and re.fullmatch(r"[\w, ]*,[\w, ]*", str(value))  # otherwise a pattern
+    if isinstance(value, str) and (hint == list[str] | None or is_names):
+        value = [word.strip() for word in value.split(",")]
+    adapter = TypeAdapter(hint, config=ConfigDict(coerce_numbers_to_str=True))
+    # A bare `--max_steps` arrives as true, which would otherwise pass for 1.
+    return adapter.validate_python(value, strict=isinstance(value, bool))
 
 
 def _imply_strategies(values: dict[str, Any], method: type[Recipe]) -> None:
@@ -115,45 +103,43 @@ def _imply_strategies(values: dict[str, Any], method: type[Recipe]) -> None:
         values.setdefault("eval_strategy", "steps")
     if "eval_steps" in values and "save_state_steps" in values and values.get("save_strategy", "steps") == "steps":
         values.setdefault("save_steps", values["eval_steps"])
-    if values.get("early_stopping_patience"):
+    stops_early = values.get("early_stopping_patience")
+    says_when_to_save = values.keys() & {"save_strategy", "save_steps"}
+    if stops_early and not says_when_to_save and values.get("eval_strategy") != "no":
+        values.setdefault("load_best_model_at_end", True)
+    if stops_early or values.get("save_strategy") == "best" or values.get("load_best_model_at_end"):
         values.setdefault("metric_for_best_model", method.best_metrics[0])
-        if not values.keys() & {"save_strategy", "save_steps"} and values.get("eval_strategy") != "no":
-            values.setdefault("load_best_model_at_end", True)
-    if values.get("save_strategy") == "best" or values.get("load_best_model_at_end"):
-        values.setdefault("metric_for_best_model", method.best_metrics[0])
-    if values.get("load_best_model_at_end") and not values.keys() & {"save_strategy", "save_steps"}:
+    if values.get("load_best_model_at_end") and not says_when_to_save:
         values["save_strategy"] = (TRL_DEFAULTS | values)["eval_strategy"]
         values |= {"save_steps": values["eval_steps"]} if "eval_steps" in values else {}
 
 
-def parse_overrides(arguments: Sequence[str], path_keys: Collection[str]) -> Iterator[tuple[str, Any]]:
+def overrides_of(methods: Recipes, arguments: Sequence[str]) -> dict[str, Any]:
     """Read `--key value`, `--key=value`, `--key one two` for a list, and a bare `--key` for true."""
-    groups: list[list[str]] = []
+    text_keys = {key for method in methods.values() for key in method.path_keys()} - {"validation_sets"} | TEXT_KEYS
+    overrides: dict[str, Any] = {}
+    for key, words in words_by_key(arguments).items():
+        if len(words) != 1:
+            overrides[key] = words or True
+        elif key in text_keys and words != ["null"]:
+            overrides[key] = words[0]
+        else:
+            overrides[key] = parse_value(words[0])
+    return overrides
+
+
+def words_by_key(arguments: Sequence[str]) -> dict[str, list[str]]:
+    """Return the words that follow each `--key` of a command line."""
+    groups: dict[str, list[str]] = {}
     for argument in arguments:
         if argument.startswith("--"):
-            groups.append(argument[2:].split("=", 1))
+            name, *words = argument[2:].split("=", 1)
+            groups[name.replace("-", "_")] = words
         elif groups:
-            groups[-1].append(argument)
+            words.append(argument)
         else:
             raise UserError(f"`{argument}` follows no key. Write overrides as --key value.")
-    for name, *words in groups:
-        key = name.replace("-", "_")
-        key = ALIASES.get(key, key)
-        if len(words) != 1:
-            yield key, words or True
-        elif key in (*path_keys, *TEXT_KEYS) and words[0] != "null":
-            yield key, words[0]
-        else:
-            yield key, parse_value(words[0])
-
-
-def _convert(value: Any, hint: Any) -> Any:
-    is_names = hint == list[str] | str and re.fullmatch(r"[\w, ]*,[\w, ]*", str(value))  # otherwise a pattern
-    if isinstance(value, str) and (hint == list[str] | None or is_names):
-        value = [word.strip() for word in value.split(",")]
-    adapter = TypeAdapter(hint, config=_LAX)
-    # A bare `--max_steps` arrives as true, which would otherwise pass for 1.
-    return adapter.validate_python(value, strict=isinstance(value, bool))
+    return groups
 
 
 def _conflicts(recipe: Recipe) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_type_hints
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
 from reward_recipes.recipe import keys
-from reward_recipes.recipe.keys import key
+from reward_recipes.recipe.keys import NonNegative, Positive, free_key, key, path_key
 
 Auto = Literal["auto"]
 COMPACT_ADAMW = "compact_adamw"
@@ -34,51 +34,31 @@ class Recipe:
     Every key is read as an attribute, those of `trl_config` too: `recipe.max_length`, `recipe.learning_rate`.
     """
 
-    model_name_or_path: str = key("", "The base model: a folder or a hub id. A reward model keeps its head", path=True)
-    dataset: str = key("", "A folder that `prep` wrote", path=True)
-    output_dir: str = key("", "The run's folder", path=True)
+    model_name_or_path: str = path_key("", "The base model: a folder or a hub id. A reward model keeps its head")
+    dataset: str = path_key("", "A folder that `prep` wrote")
+    output_dir: str = path_key("", "The run's folder")
     method: str = key("", "What is trained, and on which kind of label")
-    validation_sets: dict[str, str] | None = key(
-        None, "Names for other prepared folders, whose validation rows are measured at every validation", path=True
-    )
+    validation_sets: dict[str, str] | None = path_key(None, "Names for other prepared folders to validate on")
 
     global_batch_size: PositiveInt = key(64, "Pairs, responses or prompts in a step, on any number of ranks")
     max_length: PositiveInt = key(4096, "Tokens in a conversation. Longer rows are dropped and counted")
-    micro_batch_tokens: PositiveInt | Auto = key(
-        "auto", "Tokens in one pass. It changes memory, not the gradient", identity=False
-    )
-    packing: bool | Auto = key("auto", "`true` insists on the packed path, and `false` pads", identity=False)
-    gradient_checkpointing: bool | Auto = key(
-        "auto", "`auto` recomputes only as many layers as memory requires", identity=False
-    )
-    accelerate_config: str = key(
-        "auto", "`auto` takes the first sharding that fits. Or `none`, or a config file", path=True
-    )
-    torch_compile: bool | Auto = key(
-        "auto", "Fuse norms and activations. `auto` does for long bf16 runs on a GPU", identity=False
-    )
-    bf16: bool | Auto = key("auto", "Compute in bf16. `auto` does on GPUs that have it", identity=False)
-    dtype: Literal["auto", "float32", "bfloat16"] = key(
-        "auto", "The weights' type. `auto` never loses an update", identity=False
-    )
+    micro_batch_tokens: PositiveInt | Auto = free_key("auto", "Tokens in a pass. The gradient is the same for any")
+    packing: bool | Auto = free_key("auto", "`true` insists on the packed path, and `false` pads")
+    gradient_checkpointing: bool | Auto = free_key("auto", "`auto` recomputes as few layers as memory allows")
+    accelerate_config: str = path_key("auto", "`auto` takes the first sharding that fits. Or `none`, or a config file")
+    torch_compile: bool | Auto = free_key("auto", "Fuse small operations. `auto` does for long bf16 runs on a GPU")
+    bf16: bool | Auto = free_key("auto", "Compute in bf16. `auto` does on GPUs that have it")
+    dtype: Literal["auto", "float32", "bfloat16"] = free_key("auto", "The weights' type. `auto` loses no update")
 
-    model_revision: str | None = key(None, "A branch, tag or commit of the hub model", identity=False)
-    trust_remote_code: bool = key(False, "Run the code that comes with the model", identity=False)
-    attn_implementation: str | None = key(None, "Transformers' attention, with `packing: false`", identity=False)
-    chat_template_path: str | None = key(
-        None, "A Jinja file, a model to borrow from, `plain`, `plain_full` or `pair`", path=True
-    )
-    chat_template_kwargs: dict[str, JsonValue] | None = key(
-        None, "Variables to write into the saved template", identity=False
-    )
+    model_revision: str | None = free_key(None, "A branch, tag or commit of the hub model")
+    trust_remote_code: bool = free_key(False, "Run the code that comes with the model")
+    attn_implementation: str | None = free_key(None, "Transformers' attention, with `packing: false`")
+    chat_template_path: str | None = path_key(None, "A Jinja file, another model, `plain`, `plain_full` or `pair`")
+    chat_template_kwargs: dict[str, JsonValue] | None = free_key(None, "Variables for the template, saved with it")
     pad_token: str | None = key(None, "By default, a special token that does not end the template")
     disable_dropout: bool = key(True, "Turn off all dropout but `lora_dropout`")
-    head_init_std: keys.NonNegative | None = key(
-        None, "The standard deviation of a new head's weights. By default, `initializer_range`"
-    )
-    trained_layers: PositiveInt | None = key(
-        None, "Train only this many of the top layers, and any head. By default, all"
-    )
+    head_init_std: NonNegative | None = key(None, "The standard deviation of a new head. By default, the model's own")
+    trained_layers: PositiveInt | None = key(None, "Train only this many top layers, and any head. By default, all")
 
     use_peft: bool = key(False, "Train a LoRA adapter, and any reward head")
     lora_r: PositiveInt = key(16, "The adapter's rank")
@@ -87,9 +67,7 @@ class Recipe:
     lora_target_modules: list[str] | str = key("all-linear", "Names or a pattern of the linear layers to adapt")
     lora_target_parameters: list[str] | None = key(None, "Parameters to adapt, such as fused experts")
     lora_modules_to_save: list[str] | None = key(None, "Modules to train in full beside the adapter")
-    lora_task_type: Literal["SEQ_CLS", "CAUSAL_LM"] | None = key(
-        None, "As in PEFT. The method decides it", identity=False
-    )
+    lora_task_type: Literal["SEQ_CLS", "CAUSAL_LM"] | None = free_key(None, "As in PEFT. The method decides it")
     use_rslora: bool = key(False, "Divide the scale by the square root of the rank")
     use_dora: bool = key(False, "Train each row's magnitude too")
 
@@ -99,26 +77,18 @@ class Recipe:
     use_bnb_nested_quant: bool = key(False, "Quantise the 4-bit scales too")
 
     early_stopping_patience: PositiveInt | None = key(None, "Stop after this many validations without a new best")
-    save_total_limit: PositiveInt = key(2, "Checkpoints to keep. The newest and the best always stay", identity=False)
-    save_state_steps: NonNegativeInt | None = key(
-        None,
-        "Save optimiser state only this often (0: by the clock alone), and keep only the newest",
-        identity=False,
-    )
-    save_minutes: keys.Positive | Auto = key(
-        "auto", "Also save optimiser state this often. `auto` is 30, or four times as long as a save", identity=False
-    )
-    time_limit: str | None = key(
-        None, "Minutes, or hours:minutes:seconds, within which the run saves and exits", identity=False
-    )
-    skip_plan: bool = key(False, "Start even if the plan says that memory or disk is short", identity=False)
-    overwrite: bool = key(False, "Replace the run in `output_dir`. It is a flag only: `--overwrite`", identity=False)
+    save_total_limit: PositiveInt = free_key(2, "Checkpoints to keep. The newest and the best always stay")
+    save_state_steps: NonNegativeInt | None = free_key(None, "Save optimiser state only this often (0: by the clock)")
+    save_minutes: Positive | Auto = free_key("auto", "Also save this often. `auto` is 30, or more on a slow disk")
+    time_limit: str | None = free_key(None, "Minutes, or hours:minutes:seconds, within which to save and exit")
+    skip_plan: bool = free_key(False, "Start even if the plan says that memory or disk is short")
+    overwrite: bool = free_key(False, "Replace the run in `output_dir`. It is a flag only: `--overwrite`")
 
     upstream: dict[str, Any] = field(default_factory=dict)
     """The other keys that the recipe sets, which pass through to TRL."""
 
     # What a method's recipe declares.
-    trl_config: ClassVar[Any]  # the class of TRL's whose keys pass through
+    trl_config: ClassVar[str] = "RewardConfig"  # the class of TRL's whose keys pass through
     trl_defaults: ClassVar[dict[str, Any]] = keys.TRL_DEFAULTS
     refused_keys: ClassVar[dict[str, str]] = {}  # advice -> the keys of `trl_config` that are refused with it
     unused_keys: ClassVar[tuple[str, ...]] = ()  # keys that take effect only with other methods
@@ -142,17 +112,17 @@ class Recipe:
     # The rest is the same for every method.
     def __getattr__(self, name: str) -> Any:
         """Return the value in force for a key of TRL's."""
-        if name not in {each.name for each in fields(type(self).trl_config)}:
+        if name not in keys.trl_keys(self.trl_config):
             raise AttributeError(f"{type(self).__name__} has no key `{name}`")
-        return self.passed_on.get(name, getattr(self.trl_config, name))
+        return self.passed_on.get(name, keys.trl_keys(self.trl_config)[name].default)
 
     @classmethod
     @cache
     def accepted_keys(cls) -> dict[str, Any]:
         """Return each key's type. TRL's are read from the installed version, which is what will run."""
         refused = keys.by_key(keys.REFUSED, cls.refused_keys) | keys.ALIASES
-        trl_fields = [each for each in fields(cls.trl_config) if each.init and each.name not in refused]
-        types = {each.name: keys.NARROWER_TYPES.get(each.name, each.type) for each in trl_fields} | cls.own_keys()
+        passed = {name: each.hint for name, each in keys.trl_keys(cls.trl_config).items() if name not in refused}
+        types = {name: keys.NARROWER_TYPES.get(name, hint) for name, hint in passed.items()} | cls.own_keys()
         return {name: hint for name, hint in types.items() if name not in cls.unused_keys}
 
     @classmethod
@@ -163,16 +133,13 @@ class Recipe:
 
     @classmethod
     def path_keys(cls) -> set[str]:
-        return {each.name for each in fields(cls) if each.metadata.get("path")}
+        return {each.name for each in fields(cls) if each.metadata.get("is_path")}
 
     def identity(self) -> dict[str, Any]:
         """Return the keys that must be unchanged for a stopped run to resume, with their values."""
-        declared = {each.name: each.metadata.get("identity", True) for each in fields(self)}
-        return {
-            name: getattr(self, name)
-            for name in self.accepted_keys()
-            if declared.get(name, not name.startswith(keys.TRL_KEYS_FREE_TO_CHANGE))
-        }
+        is_free = {name: name.startswith(keys.TRL_KEYS_FREE_TO_CHANGE) for name in self.accepted_keys()}
+        is_free |= {each.name: each.metadata.get("is_free", False) for each in fields(self)}
+        return {name: getattr(self, name) for name in self.accepted_keys() if not is_free[name]}
 
     def with_keys(self, values: dict[str, Any]) -> Self:
         """Return a copy with other values, unchecked, for keys of ours or of TRL's. None unsets a key."""
@@ -217,11 +184,8 @@ class Recipe:
     def quantization(self) -> dict[str, Any] | None:
         """The arguments of Transformers' `BitsAndBytesConfig`."""
         if self.load_in_4bit:
-            return {
-                "load_in_4bit": True,
-                "bnb_4bit_quant_type": self.bnb_4bit_quant_type,
-                "bnb_4bit_use_double_quant": self.use_bnb_nested_quant,
-            }
+            options = {"bnb_4bit_quant_type": self.bnb_4bit_quant_type}
+            return {"load_in_4bit": True, **options, "bnb_4bit_use_double_quant": self.use_bnb_nested_quant}
         return {"load_in_8bit": True} if self.load_in_8bit else None
 
     @property

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import trl
 from transformers import Trainer, TrainingArguments, get_scheduler
 
 from reward_recipes import distributed
@@ -24,11 +25,12 @@ def start_backend(method: Method, plan: Plan) -> tuple[TrainingArguments, Plan]:
     settings |= method.trainer_arguments(plan)
     if recipe.uses_compact_adamw:
         del settings["optim"]  # Transformers does not know the name, so the trainer is given the class
-    if hasattr(recipe.trl_config, "disable_dropout"):
+    config_class = getattr(trl, recipe.trl_config)
+    if hasattr(config_class, "disable_dropout"):
         settings["disable_dropout"] = False  # done as the model is built, sparing `lora_dropout`
     settings |= plan.backend.start(recipe, plan.hardware, plan.shape.hidden, plan.timeout)
     try:
-        args = recipe.trl_config(**settings)
+        args = config_class(**settings)
         _try_optimiser(plan, args)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"Transformers refuses the recipe's settings: {error}") from None

@@ -23,14 +23,13 @@ from reward_recipes.training.validation import conclusion
 
 @dataclass(frozen=True)
 class Method:
-    """What a run does with a recipe. Each module in `methods/` has a recipe, a trainer and a subclass of this.
+    """What a run does with a recipe. Each module in `methods/` has a trainer and a subclass of this.
 
-    A subclass names the other two and its `data_kind`, and implements `load_data` and `description`.
+    A subclass names its `trainer_class` and its `data_kind`, and implements `load_data` and `description`.
     """
 
     recipe: Recipe
 
-    recipe_class: ClassVar[type[Recipe]]
     trainer_class: ClassVar[Any]
     """It is built as `trainer_class(model, args, method, plan, inputs)`."""
     data_kind: ClassVar[str]

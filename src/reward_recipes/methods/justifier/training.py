@@ -4,6 +4,7 @@ Every pair is asked in both orders, and in each it is asked twice: for the verdi
 and validation read, and for an explanation first, where there is one. On the packed path the two share their tokens.
 """
 
+from reward_recipes.methods.recipes import JustifierRecipe
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,26 +48,6 @@ class JudgedPair(TokenizedExample):
     starts: tuple[int, ...] = ()
     labelled: int = 0
     explained: int = 0  # the number of orders with an explanation
-
-
-@dataclass(frozen=True)
-class JustifierRecipe(Recipe):
-    method: str = "justifier"
-    verdict_only: bool = key(False, "Train on the verdicts alone, without the justifications")
-
-    trl_config = SFTConfig
-    trains_policy = True
-    unused_keys = ("router_aux_loss_coef",)
-    refused_keys = {
-        "The justifier builds and packs its own text, with the loss on the target alone. Remove it.": (
-            "dataset_text_field dataset_kwargs truncation_mode shuffle_dataset packing_strategy padding_free "
-            "eval_packing completion_only_loss assistant_only_loss"
-        )
-    }
-
-    @property
-    def workload(self) -> Workload:
-        return replace(super().workload, sequences_per_example=2 if self.packs or self.verdict_only else 4)
 
 
 def _judged(examples: Sequence[TokenizedExample]) -> list[JudgedPair]:
@@ -125,7 +106,6 @@ def _judgements(outputs: Outputs) -> list[Judgement]:
 
 class JustifierMethod(Method):
     recipe: JustifierRecipe
-    recipe_class = JustifierRecipe
     trainer_class = JustifierTrainer
     data_kind = "pairs"
     description = "the Pairwise Justifier's loss, to compare two responses"

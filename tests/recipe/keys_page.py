@@ -1,10 +1,11 @@
-"""The manual's page of keys, made from the recipes' own fields."""
+"""Print the manual's page of keys, made from the recipes' own fields. `make keys` writes it, and a test compares it."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
+from reward_recipes.methods import RECIPES
 from reward_recipes.recipe.recipe import Recipe
 
 # The keys of TRL's configs that reward recipes commonly set.
@@ -76,7 +77,10 @@ def _table(method: type[Recipe], keys: list[str]) -> str:
 
 
 def _shown(value: Any) -> str:
-    value = getattr(value, "value", value)  # some of TRL's defaults are members of an enum
     if value in (None, ""):
         return ""
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+if __name__ == "__main__":
+    print(keys_page(RECIPES), end="")
