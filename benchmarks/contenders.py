@@ -25,12 +25,13 @@ from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
 from reward_recipes.backends.base import expandable_segments, restoring_process_state
 from reward_recipes.data.prepared import load_split
+from reward_recipes.hardware import this_hardware
 from reward_recipes.methods import RECIPES, method_for
-from reward_recipes.planning.plan import Plan, make_plan
+from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import tokens_needed
 from reward_recipes.training.arguments import start_backend
-from reward_recipes.training.run import build_trainer, prepare_run
+from reward_recipes.training.run import build_trainer, plan_run
 from reward_recipes.training.saving.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
@@ -92,12 +93,12 @@ def recipe_for(job: Job, folder: str, **keys: Any) -> Recipe:
 
 def plan_of(recipe: Recipe, memory: float | None = None) -> Plan:
     """`memory` is the bytes that the plan is told the device has, as a container's limit would tell it."""
-    job, _ = prepare_run(method_for(recipe), RunFolder(recipe))
+    hardware = this_hardware(recipe.use_cpu)
     if memory:
         # A rank that stands in for a node's eight must be planned for that node's host, and not for this one.
         limit: dict[str, Any] = {"gpu_memory": memory, "host_memory": math.inf} if ON_GPU else {"host_memory": memory}
-        job = replace(job, hardware=replace(job.hardware, **limit))
-    return make_plan(job)
+        hardware = replace(hardware, **limit)
+    return plan_run(method_for(recipe), RunFolder(recipe), hardware)[0]
 
 
 def trainer_of(plan: Plan) -> Any:

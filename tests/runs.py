@@ -147,4 +147,4 @@ class Reference:
 
 def plan_of(path, hardware=None, overrides=()):
     """Plan a recipe file as `plan` and `train` do, by default for this machine."""
-    return plan_recipe(read_recipe(path, overrides), "", hardware or this_hardware())[1]
+    return plan_recipe(read_recipe(path, overrides), "", hardware or this_hardware())

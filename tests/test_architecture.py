@@ -62,7 +62,9 @@ LAYERS = [
     "__main__",
 ]
 
-METHOD_CLASSES = {recipe.method: pkgutil.resolve_name(f"reward_recipes.methods.{name}") for recipe, name in METHODS.items()}
+METHOD_CLASSES = {
+    recipe.method: pkgutil.resolve_name(f"reward_recipes.methods.{name}") for recipe, name in METHODS.items()
+}
 PRIVATE_HOOKS = {
     "_prepare_dataset": "TRL's trainers cannot be told that their data is tokenised already",
     "_precompute_ref_logps": "DPO would compute its reference on padded batches",

@@ -28,11 +28,13 @@ def edit(path, old, new):
 @pytest.mark.slow
 def test_a_loss_a_method_and_a_benchmark_take_what_the_page_says(tmp_path, recipe, reward_model, prepared):
     package = shutil.copytree(ROOT / "src/reward_recipes", tmp_path / "src/reward_recipes")
-    loss, line, method, benchmark = re.findall(r"```python\n(.*?)```", (ROOT / "docs/developing.md").read_text(), re.S)
+    page = (ROOT / "docs/developing.md").read_text()
+    loss, line, keys, method, benchmark = re.findall(r"```python\n(.*?)```", page, re.S)
     edit(package / "methods/pairwise.py", "LOSSES = {\n", f"{loss}\nLOSSES = {{\n{line}")
     (package / "methods/pointwise.py").write_text(method)
-    edit(package / "methods/__init__.py", "(BradleyTerry,", "(BradleyTerry, Pointwise,")
-    edit(package / "methods/__init__.py", "\nMETHODS:", "from .pointwise import Pointwise\nMETHODS:")
+    (package / "methods/recipes.py").write_text((package / "methods/recipes.py").read_text() + keys)
+    (entry,) = re.findall(r"`(recipes\.PointwiseRecipe: .*?)`", page)
+    edit(package / "methods/__init__.py", "}\nRECIPES", f"{entry}}}\nRECIPES")
     (package / "evaluation/benchmarks/tinybench.py").write_text(benchmark)
     table = package / "evaluation/benchmarks/__init__.py"
     edit(table, "(RewardBench(),", "(TinyBench(), RewardBench(),")

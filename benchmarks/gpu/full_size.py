@@ -18,7 +18,6 @@ from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.hardware import CARDS, GIB
 from reward_recipes.methods import read_recipe
 from reward_recipes.models import loading
-from reward_recipes.planning.formatting import choices
 
 PARAMETERS = 69.5e9
 CARD = CARDS["h100"][0] * GIB
@@ -50,7 +49,7 @@ def three_steps(folder: Path, scale: float, name: str, reserve: float = GIB, **k
     with quiet_folder() as output, _random_weights():
         plan = plan_of(recipe.with_keys(keys | {"output_dir": output}), CARD if ON_GPU else None)
         result = run_plan(plan)
-    print("\n".join(choices(plan)))
+    print(plan)
     retries = torch.cuda.memory_stats().get("num_alloc_retries", 0) if ON_GPU else 0
     return (
         f"a step: {result.step_ends[1] - result.step_ends[0]:.1f} s; {result.peak / GIB:.1f} GiB allocated, "

@@ -32,7 +32,6 @@ from reward_recipes.methods import read_recipe
 from reward_recipes.packing import attention
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.published import published_model
-from reward_recipes.planning.spec import RunSpec
 from reward_recipes.training import offload
 
 SCALE, RANKS = 64, 8
@@ -105,7 +104,7 @@ def be_first_of(ranks: int) -> None:
 
 def real_plan(name: str, **keys: Any) -> Plan:
     recipe = read_recipe(ROOT / "recipes" / f"{name}.yaml").with_keys(keys)
-    return make_plan(RunSpec.of(recipe, published_model(recipe.model_name_or_path), NODE))
+    return make_plan(recipe, published_model(recipe.model_name_or_path), NODE)
 
 
 def planned_and_measured(name: str, **keys: Any) -> tuple[float, float]:
@@ -127,7 +126,7 @@ def _scaled_down(real: Plan, folder: Path) -> Plan:
     config.num_attention_heads, config.num_key_value_heads, config.head_dim = 8, 1, config.hidden_size // 8
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
 
-    tokens = real.row_tokens(real.micro_batching.token_budget) // SCALE
+    tokens = real.row_tokens // SCALE
     words = (tokens - synthetic.HEADER - 5) // 2 - 1  # the two responses share the header, the prompt and their marks
     sides = {"chosen": " ".join(["w001"] * words), "rejected": " ".join(["w002"] * words), "strength": 1}
     rows = [sides | {"prompt": f"w{n:03}", "split": "train" if n else "validation"} for n in range(2 * RANKS + 1)]

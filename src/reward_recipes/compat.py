@@ -4,8 +4,9 @@ The trainers' overrides of private hooks are the one exception, and tests/test_a
 Each function imports its own library, so importing this module is free.
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,30 @@ def extension_folder(name: str) -> Path:
     return Path(_get_build_directory(name, verbose=False))
 
 
-def trl_config_source(name: str) -> list[Path]:
-    """Return the files that define a config of TRL's, such as `RewardConfig`, and its base classes. Those are first."""
+def trl_config_source(name: str) -> dict[str, Path]:
+    """Return the file that defines each base class of a config of TRL's, such as `RewardConfig`, and then its own."""
     specs: Any = find_spec("transformers"), find_spec("trl")
     transformers, trl = (Path(spec.origin).parent for spec in specs)
-    own_file = name.removesuffix("Config").lower() + "_config.py"
-    return [transformers / "training_args.py", trl / "trainer/base_config.py", trl / "trainer" / own_file]
+    bases = {"TrainingArguments": transformers / "training_args.py", "_BaseConfig": trl / "trainer/base_config.py"}
+    return bases | {name: trl / f"trainer/{name.removesuffix('Config').lower()}_config.py"}
+
+
+@contextmanager
+def with_fake_tensors(model: Any) -> Iterator[None]:
+    """Let a model on the meta device run as if on the CPU, with tensors that have shapes and no memory."""
+    from unittest.mock import patch
+
+    import torch
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    @torch.autocast("cpu", enabled=False)
+    def one_expert(states: Any, weights: Any, offs: Any) -> Any:
+        """Save what the experts' grouped product saves. On fake tensors that product takes only bf16."""
+        return states.to(weights.dtype) @ weights[0]
+
+    with FakeTensorMode(allow_non_fake_inputs=True), patch("transformers.integrations.moe._grouped_mm", one_expert):
+        for tensors in (held for module in model.modules() for held in (module._parameters, module._buffers)):
+            for name, meta in tensors.items():
+                if meta is not None:
+                    tensors[name] = torch.empty(meta.shape, dtype=meta.dtype, requires_grad=meta.requires_grad)
+        yield

@@ -41,7 +41,6 @@ CARDS = {
     "l4": Card(22, 121),
     "a10g": Card(22, 70),
 }
-OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,12 @@ class Hardware:
     bf16: bool = True
     flops: float | None = None  # each GPU's peak rate, where its name is known
     has_nvlink: bool = False
+    disk: float | None = None  # the free bytes that a plan was told of
+    is_rented: bool = False  # whether it is another machine than this one
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.gpu_memory is not None
 
     @property
     def host_limit(self) -> float:
@@ -78,12 +83,10 @@ def gpu_problems() -> Iterator[str]:
         if built_for and 10 * major + minor < min(built_for):
             yield f"{build} has no kernels for this card (sm_{major}{minor}). Install torch's cu126 build instead."
     elif driver := _driver_version():
-        needed = OLDEST_DRIVER.get(int((torch.version.cuda or "0").partition(".")[0]), 0)
-        major = int(driver.partition(".")[0])
-        cause = f"needs driver {needed} or later" if major < needed else "cannot use it"
-        fitting = [cuda for cuda, oldest in OLDEST_DRIVER.items() if oldest <= major]
-        fix = f"Install torch's {'cu130' if 13 in fitting else 'cu126'} build" if fitting else "Upgrade the driver"
-        yield f"There is a GPU here, with driver {driver}, and {build} {cause}. {fix}."
+        yield (
+            f"There is a GPU here, with driver {driver}, and {build} cannot use it. Install a build of torch that "
+            "suits the driver: cu130 needs driver 580 or later, and cu126 needs driver 525 or later."
+        )
 
 
 def _driver_version() -> str | None:
@@ -126,6 +129,7 @@ def supposed_hardware(
         bf16=bool(gpu_memory) or here.bf16,
         flops=card.teraflops * 1e12 if card else None,
         has_nvlink=bool(card and card.has_nvlink),
+        is_rented=is_rented,
     )
 
 

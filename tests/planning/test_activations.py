@@ -8,6 +8,7 @@ from families import FAMILIES, family_model
 from grids import exhaustive
 from runs import LORA, plan_of
 
+from reward_recipes.methods import method_for
 from reward_recipes.packing.check import switch_to_packed
 from reward_recipes.packing.row import head_outputs
 from reward_recipes.training.model import load_trainable
@@ -28,7 +29,9 @@ def deeper(name):
 def test_planned_activations_are_within_a_tenth_of_autograds(tmp_path, recipe, name, keys):
     base = family_model(tmp_path / "base", name, **deeper(name))
     plan = plan_of(recipe(model_name_or_path=base, dataset="absent", max_length=TOKENS, **keys))
-    model = load_trainable(plan, SimpleNamespace(pad_token_id=3, chat_template=""), torch.device("cpu")).train()
+    model = load_trainable(
+        method_for(plan.recipe), plan, SimpleNamespace(pad_token_id=3, chat_template=""), torch.device("cpu")
+    ).train()
     packs = FAMILIES[name].packs
     if packs:
         switch_to_packed(model)

@@ -1,17 +1,16 @@
-import trl
-from dataclasses import fields
-from reward_recipes.methods import RECIPES
-from reward_recipes.recipe.keys import trl_keys
 import sys
+from dataclasses import fields
 
 import pytest
+import trl
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import ROOT, run_command
 
 from reward_recipes import UserError, train
-from reward_recipes.methods import read_recipe
+from reward_recipes.methods import RECIPES, read_recipe
+from reward_recipes.recipe.keys import trl_keys
 
 DEMO = ROOT / "recipes" / "demo.yaml"
 MINIMAL = "model_name_or_path: nowhere\ndataset: d\noutput_dir: o\n"

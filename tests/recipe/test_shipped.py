@@ -6,13 +6,13 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from families import family_model
 from grids import exhaustive
+from keys_page import keys_page
 from runs import ROOT, logged, read_lines
 from tiny import tiny_model
 
 from reward_recipes import evaluate, methods
 from reward_recipes.backends.choose import given_backend
 from reward_recipes.methods import read_recipe
-from keys_page import keys_page
 from reward_recipes.storage.settings import read_yaml
 
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))

@@ -1,6 +1,7 @@
 """`gradient_checkpointing: auto` recomputes only the layers that the memory calls for, and changes no gradient."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from reward_recipes.backends.compiling import compile_checked
 from reward_recipes.hardware import Hardware
 from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 from reward_recipes.planning import plan as planning
-from reward_recipes.planning.memory import estimate
 from reward_recipes.planning.plan import ROOM
 from reward_recipes.training import offload, run
 
@@ -27,7 +27,7 @@ def leave_room_for(monkeypatch):
 
     def limit(path, layers):
         plan = plan_of(path)
-        needed = estimate(plan, plan.backend, plan.micro_batching._replace(checkpointed_layers=layers)).host_peak
+        needed = replace(plan, micro_batching=plan.micro_batching._replace(checkpointed_layers=layers)).memory.host_peak
         monkeypatch.setattr(run, "this_hardware", lambda _: Hardware(1, 1, None, needed / ROOM + 1, bf16=False))
         return path
 

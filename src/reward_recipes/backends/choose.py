@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.backends.base import Backend, Fsdp
-from reward_recipes.backends.zero import OFFLOAD_KEYS, Zero
+from reward_recipes.backends.zero import OFFLOADS, Zero
 from reward_recipes.errors import UserError
 from reward_recipes.hardware import Hardware
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
@@ -30,11 +30,13 @@ def candidates(recipe: Recipe, hardware: Hardware, resumed_backend: str | None =
     """
     if given := given_backend(recipe):
         return [(given, recipe)]
-    unsharded, sharded, offloaded = Backend(), Zero.of_stage(3), Zero.of_stage(3, offload=True)
-    for backend in (unsharded, Zero.of_stage(2), sharded, offloaded):
+    unsharded = Backend()
+    sharded = Zero({"zero_optimization": {"stage": 3}})
+    offloaded = Zero({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}})
+    for backend in (unsharded, Zero({"zero_optimization": {"stage": 2}}), sharded, offloaded):
         if str(backend) == (resumed_backend or "").partition(" on ")[0]:
             return [(backend, recipe)]
-    if hardware.gpu_memory is None:  # processes on a CPU share one memory, so sharding gains little
+    if not hardware.has_gpus:  # processes on a CPU share one memory, so sharding gains little
         return [(unsharded, recipe)]
 
     options = [(unsharded, recipe)]
@@ -43,12 +45,7 @@ def candidates(recipe: Recipe, hardware: Hardware, resumed_backend: str | None =
     if "optim" not in recipe.upstream and not recipe.use_peft and unsharded.precision(recipe, hardware).bf16:
         options.append((sharded if hardware.ranks > 1 else unsharded, recipe.with_keys({"optim": COMPACT_ADAMW})))
     options.append((offloaded, recipe))
-    usable = [(backend, keys) for backend, keys in options if _can_run(backend, keys, hardware)]
-    return usable or options[:1]
-
-
-def _can_run(backend: Backend, recipe: Recipe, hardware: Hardware) -> bool:
-    return not any(backend.problems(recipe, backend.precision(recipe, hardware)))
+    return [(backend, keys) for backend, keys in options if not any(backend.problems(keys, hardware))] or options[:1]
 
 
 def given_backend(recipe: Recipe) -> Backend | None:
@@ -80,7 +77,7 @@ def _zero(given: dict[str, Any], origin: str, recipe: Recipe) -> Zero:
         config = given = read_yaml(Path(given["deepspeed_config_file"]))
     else:
         config = {"zero_optimization": {"stage": given.get("zero_stage", 2)}}
-        for key in OFFLOAD_KEYS:
+        for key in OFFLOADS:
             device = given.get(f"{key}_device", "none")
             if device != "none":
                 config["zero_optimization"][key] = {"device": device, "nvme_path": given.get(f"{key}_nvme_path")}

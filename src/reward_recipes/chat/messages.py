@@ -13,6 +13,7 @@ Conversation = Sequence[dict[str, Any]]
 Tools = Sequence[dict[str, Any]] | None
 ToolsList = Sequence[Tools] | None  # an entry for each conversation
 
+DEFAULT_PRINCIPLE = "overall quality"
 TURN_MARKERS = "turn markers"  # how a response that fakes a turn is flagged
 
 

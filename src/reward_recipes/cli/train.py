@@ -1,6 +1,7 @@
 """`train`, `harden`, `plan`, `stages`, `export`, `expo`, `init` and `docs`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from typer import Argument, Context, Exit, Option, echo
@@ -20,11 +21,9 @@ def train(context: Context, recipe: Path = RECIPE) -> None:
 
     `reward-recipes docs keys` lists every key. --overwrite starts afresh, and --skip_plan skips the memory check.
     """
-    stopping.listen()  # before the slow imports, during which the signal would kill the process
-    from reward_recipes.methods import method_for, read_recipe
-    from reward_recipes.training.run import train
+    from reward_recipes.launch import train_file
 
-    train(method_for(read_recipe(recipe, context.args)), str(recipe))
+    train_file(recipe, context.args)
 
 
 def harden(
@@ -64,14 +63,18 @@ def plan(
 
     It loads no weights. It exits with 0 if the run fits, and with 1 if it does not.
     """
-    from reward_recipes import stages
-    from reward_recipes.hardware import GIB, parse_size, supposed_hardware
+    from reward_recipes.launch import importing_libraries
     from reward_recipes.methods import read_recipe
-    from reward_recipes.plan import launch_line, plan_recipe, report
-    from reward_recipes.planning.formatting import Machine
+    from reward_recipes.stages import Experiment
 
     if head_to_head and not then:
         raise UserError("--head-to-head is for a pipeline. Name its second recipe with --then.")
+    experiment = then and Experiment(recipe, then, Path("outputs/stages"), head_to_head, context.args)
+    recipes = experiment.recipes() if experiment else [read_recipe(recipe, context.args)]
+    with importing_libraries():
+        from reward_recipes.hardware import GIB, parse_size, supposed_hardware
+        from reward_recipes.plan import launch_line, plan_recipe, report
+
     if nodes and gpus:
         gpus_per_host = max(gpus // nodes, 1)
     gpus = gpus or (nodes and nodes * gpus_per_host)
@@ -84,16 +87,10 @@ def plan(
         raise UserError(f"--gpu-memory is in GiB, and {gpu_memory} looks like MiB. Give {card_bytes / GIB / 1024:.1f}.")
     host_bytes = parse_size(host_memory, "--host-memory", "GiB") if host_memory else None
     disk_bytes = parse_size(disk, "--disk", "GB") if disk else None
-    hardware = supposed_hardware(gpus, gpus_per_host, gpu, card_bytes, host_bytes)
+    hardware = replace(supposed_hardware(gpus, gpus_per_host, gpu, card_bytes, host_bytes), disk=disk_bytes)
 
-    if then:
-        experiment = stages.Experiment(recipe, then, Path("outputs/stages"), overrides=context.args)
-        recipes, command = stages.planned_recipes(experiment, head_to_head), stages.command(experiment, head_to_head)
-    else:
-        recipes = [read_recipe(recipe, context.args)]
-        command = launch_line(recipe, context.args, hardware, recipes[0].output_dir)
-    planned = [plan_recipe(settings, str(recipe), hardware) for settings in recipes]
-    text, fits = report(planned, Machine(hardware, not (gpus or gpu or gpu_memory), disk_bytes, price), command)
+    command = experiment.command if experiment else launch_line(recipe, context.args, hardware, recipes[0].output_dir)
+    text, fits = report([plan_recipe(each, str(recipe), hardware) for each in recipes], price, command)
     echo(text)
     raise Exit(0 if fits else 1)
 
@@ -114,10 +111,10 @@ def stages(
 
     Any --key value goes to both recipes.
     """
-    from reward_recipes.stages import Experiment, run
+    from reward_recipes.stages import Experiment
 
-    experiment = Experiment(regression_recipe, bt_recipe, out, model, data, eval_data, factor, launcher, context.args)
-    run(experiment, head_to_head)
+    experiment = Experiment(regression_recipe, bt_recipe, out, head_to_head, context.args, model, data)
+    experiment.run(eval_data, factor, launcher)
 
 
 @reads_weights

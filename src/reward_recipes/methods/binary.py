@@ -5,23 +5,19 @@ logit(Yes) - logit(No), so the head starts as the difference of those two rows o
 This follows RLBFF (arXiv 2509.21319). Rows that judge one response share all of its tokens.
 """
 
-from reward_recipes.methods.recipes import BinaryRecipe
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
-from trl import RewardConfig
 
 from reward_recipes.data.prepared import open_split
+from reward_recipes.methods.recipes import BinaryRecipe
 from reward_recipes.models.foreign import yes_no_head
 from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.keys import key
-from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.stats.agreement import auc
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens.examples import Inputs, tokenize_split

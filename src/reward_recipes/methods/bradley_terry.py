@@ -1,38 +1,29 @@
 """`method: bt`: a reward model that learns to give the chosen response the higher reward."""
 
 from collections import Counter
-from dataclasses import replace
-from math import nan
-from typing import Any
-from reward_recipes.methods.pairwise import PairTarget
-from reward_recipes.methods.recipes import PairwiseRecipe
-from reward_recipes.data.prepared import SPLITS, PreparedSplit, open_ties, read_manifest
-from reward_recipes.data.trained_on import TrainedOn
-from reward_recipes.errors import UserError
-from reward_recipes.tokens.examples import Split, tokenize_split
-from reward_recipes.training.method import prepared_splits
-from reward_recipes.methods.recipes import BradleyTerryRecipe
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
+from math import nan
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
-from trl import RewardConfig
 
+from reward_recipes.data.prepared import SPLITS, PreparedSplit, open_ties, read_manifest
+from reward_recipes.data.trained_on import TrainedOn
+from reward_recipes.errors import UserError
 from reward_recipes.methods.harden import Harden
-from reward_recipes.methods.pairwise import LOSSES, RIDGE, pair_losses
+from reward_recipes.methods.pairwise import LOSSES, RIDGE, PairTarget, pair_losses
+from reward_recipes.methods.recipes import BradleyTerryRecipe, PairwiseRecipe
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.keys import key
 from reward_recipes.stats.agreement import fit_logistic
 from reward_recipes.stats.strengths import strength_bins
-from reward_recipes.tokens.examples import Inputs, TokenizedExample
+from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample, tokenize_split
 from reward_recipes.training.classifier import ClassifierTrainer
-from reward_recipes.training.method import Method
+from reward_recipes.training.method import Method, prepared_splits
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs
 from reward_recipes.training.validation import Outcomes

@@ -1,8 +1,7 @@
 """`method: dpo`: TRL's DPOTrainer on the packed path, with the same losses as Bradley-Terry."""
 
-from reward_recipes.methods.recipes import DpoRecipe
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from typing_extensions import override
 
 from reward_recipes.methods.bradley_terry import PairwiseMethod
 from reward_recipes.methods.pairwise import pair_losses
+from reward_recipes.methods.recipes import DpoRecipe
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.recipe import Workload
 from reward_recipes.storage.outputs import read_versioned, write_versioned
 from reward_recipes.tokens.examples import Inputs, TokenizedExample
 from reward_recipes.tokens.prefixes import Ids

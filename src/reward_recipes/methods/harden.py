@@ -5,30 +5,26 @@ is its distance from its anchor. Junk has a loss only above its ceiling, which i
 its prompt. Both are measured in standard deviations of the anchors, so the settings suit a reward of any scale.
 """
 
-from reward_recipes.methods.recipes import HardenRecipe
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 from torch.nn.functional import huber_loss
-from trl import RewardConfig
 from typing_extensions import override
 
 from reward_recipes.errors import UserError
 from reward_recipes.methods import harden_data
+from reward_recipes.methods.recipes import HardenRecipe
 from reward_recipes.models.foreign import reward_bias
 from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import text_layers
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe import keys
-from reward_recipes.recipe.keys import key
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.scoring.config import pad_id, skips_last_token
 from reward_recipes.storage.outputs import read_versioned, write_versioned

@@ -64,5 +64,3 @@ def pair_losses(name: str, difference: Tensor, targets: Tensor) -> Tensor:
         return regular_loss(difference, margin).where(margin.isnan(), with_margin)
 
     return weight.nan_to_num(1) * (probability * loss(difference) + (1 - probability) * loss(-difference))
-
-

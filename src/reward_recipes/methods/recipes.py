@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
+from reward_recipes.chat.messages import DEFAULT_PRINCIPLE
 from reward_recipes.methods.pairwise import LOSSES
-from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative, Positive, free_key, key, path_key
+from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative, key, path_key
 from reward_recipes.recipe.recipe import Recipe, Workload
 
 Weights = dict[str, Annotated[float, Field(allow_inf_nan=False)]]
+
 
 @dataclass(frozen=True)
 class PairwiseRecipe(Recipe):
@@ -29,13 +31,12 @@ class BradleyTerryRecipe(PairwiseRecipe):
     length_debias: Annotated[float, Field(ge=0, le=1)] = key(0.0, "The share of the length bias to remove, from 0 to 1")
 
 
-
 @dataclass(frozen=True)
 class RegressionRecipe(Recipe):
     method: str = "regression"
     attributes: list[str] | None = key(None, "The ratings to predict. By default, all")
     attribute_weights: Weights | Literal["fit"] | None = key(None, "Each attribute's weight in the reward, or `fit`")
-    validation_pairs: str | None = path_key(None, "Prepared pairs on which accuracy is measured, and weights are fitted")
+    validation_pairs: str | None = path_key(None, "Prepared pairs on which to measure accuracy and fit weights")
 
     unused_keys = ("center_rewards_coefficient",)
 
@@ -51,7 +52,7 @@ class RegressionRecipe(Recipe):
 @dataclass(frozen=True)
 class BinaryRecipe(Recipe):
     method: str = "binary"
-    principle: str = key(DEFAULT_PRINCIPLE, "For rows without their own. If all rows have the same, that is the default")
+    principle: str = key(DEFAULT_PRINCIPLE, "For rows without their own. If all rows share one, that is the default")
 
     unused_keys = ("center_rewards_coefficient",)
 
@@ -150,5 +151,3 @@ class RlooRecipe(Recipe):
             yield "With dropout, RLOO would weigh its samples by noise. Remove `lora_dropout` and `disable_dropout`."
         if self.mask_truncated_completions and self.missing_eos_penalty is not None:
             yield "`mask_truncated_completions` leaves nothing for `missing_eos_penalty` to act on. Keep one."
-
-

@@ -1,26 +1,23 @@
 """`method: regression`: a head output per attribute, and weights that make one reward of them."""
 
-from reward_recipes.methods.recipes import RegressionRecipe
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations, compress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from trl import RewardConfig
 
 from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
 from reward_recipes.methods.pairwise import RIDGE
+from reward_recipes.methods.recipes import RegressionRecipe
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.keys import key
-from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.stats.agreement import fit_logistic
 from reward_recipes.tokens.examples import Inputs, TokenizedExample, row_digest, tokenize_split
 from reward_recipes.training.classifier import ClassifierTrainer

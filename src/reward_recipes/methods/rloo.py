@@ -1,11 +1,9 @@
 """`method: rloo`: REINFORCE with a leave-one-out baseline, on TRL's RLOOTrainer and our scorer."""
 
-from reward_recipes.methods.recipes import RlooRecipe
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -19,17 +17,15 @@ from trl import RLOOConfig, RLOOTrainer
 from typing_extensions import override
 
 from reward_recipes.chat.messages import TURN_MARKERS, Conversation, prompt_key, with_response
-from reward_recipes.clients.http import is_address
 from reward_recipes.clients.rewards import Rewards
 from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.prepared import load_split, read_manifest
 from reward_recipes.data.reading import read_prompts
 from reward_recipes.errors import UserError
+from reward_recipes.methods.recipes import RlooRecipe
 from reward_recipes.models.loading import uses_hub_kernels, without_zero3
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.keys import TRL_DEFAULTS, NonNegative, key
-from reward_recipes.recipe.recipe import Recipe, Workload
 from reward_recipes.scoring.invalid import fill_invalid
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.storage.outputs import as_code, write_lines
@@ -251,7 +247,7 @@ class Rloo(Method):
 
     def trainer_arguments(self, plan: Plan) -> dict[str, Any]:
         """Have a step sample once, for `global_batch_size` prompts, in the largest equal micro-batches that fit."""
-        limit = plan.row_tokens(plan.micro_batching.token_budget) // plan.longest_example
+        limit = plan.row_tokens // plan.longest_example
         size = max(size for size in range(1, limit + 1) if plan.rank_share % size == 0)
         reference = {"revision": plan.source.revision, "device_map": None, "use_kernels": uses_hub_kernels()}
         return {

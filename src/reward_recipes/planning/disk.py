@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from reward_recipes.planning.advice import as_keys, with_remedies
 from reward_recipes.planning.plan import Plan
 
 
@@ -41,54 +42,41 @@ def pipeline_peak(plans: Sequence[Plan]) -> float:
     return max(peak, held + plans[-1].memory.saved_weights * (len(plans) > 1))
 
 
-def download_bytes(plan: Plan, fresh_machine: bool) -> float:
-    root = plan.source.root
-    if not fresh_machine and (not root.revision or any(root.folder.glob("*.safetensors"))):
+def download_bytes(plan: Plan) -> float:
+    root, hardware = plan.source.root, plan.hardware
+    is_here = not root.revision or any(root.folder.glob("*.safetensors"))
+    if is_here and not (hardware.is_rented or hardware.disk):
         return 0
     output_layer = plan.shape.vocabulary * plan.shape.hidden * (not plan.recipe.trains_policy)
     return (plan.shape.parameters + output_layer) * getattr(plan.source.config.dtype, "itemsize", 4)
 
 
-def disk_problems(plans: Sequence[Plan], output: Path, size: float | None = None) -> Iterator[str]:
-    """Check this machine's free disk, or else an empty one of `size` bytes for the download and the output."""
-    download = download_bytes(plans[0], size is not None)
-    if size is not None:
-        name, free = "The disk", size
-    else:
-        folder, cache = (_nearest_existing(path) for path in (output, Path(HF_HUB_CACHE)))
+def disk_problems(plans: Sequence[Plan], output: Path) -> Iterator[str]:
+    """Check the empty disk that the plan was told of, or else this machine's, for the download and the output."""
+    hardware, download = plans[0].hardware, download_bytes(plans[0])
+    name, free = "The disk", hardware.disk or math.inf
+    if not (hardware.disk or hardware.is_rented):
+        folder, cache = _nearest_existing(output), _nearest_existing(Path(HF_HUB_CACHE))
         name, free = f"The disk of {folder}", shutil.disk_usage(folder).free + _held(output)
         if cache.stat().st_dev != folder.stat().st_dev:
             if download > (cache_free := shutil.disk_usage(cache).free):
                 yield f"The download takes {gb(download)}, and {cache} has {gb(cache_free)} free. Move HF_HOME."
             download = 0
     if (needed := download + pipeline_peak(plans)) > free:
-        fitting = [advice for advice, changed in _changes(plans) if download + pipeline_peak(changed) <= free]
-        lines = [f"{name} has {gb(free)} free, and {gb(needed)} are needed at the peak. Any one of these would fit it:"]
-        yield "\n".join(lines + [f"    * {advice}" for advice in (*fitting, "a larger disk for the output")])
+        remedies = [*_ways_to_save_less(plans, free - download), "a larger disk for the output"]
+        yield with_remedies(f"{name} has {gb(free)} free, and {gb(needed)} are needed at the peak", remedies)
 
 
-def _changes(plans: Sequence[Plan]) -> Iterator[tuple[str, list[Plan]]]:
-    """Yield ways to save less, from the one that gives up least."""
-    options: list[dict[str, Any]] = []
+def _ways_to_save_less(plans: Sequence[Plan], room: float) -> Iterator[str]:
+    """Yield those that fit in `room`, from the one that gives up least."""
+    last_only = {"save_total_limit": 1, "load_best_model_at_end": False}
+    never = {"save_strategy": "no", "save_steps": None, "save_state_steps": None} | last_only
+    options: list[dict[str, Any]] = [last_only, never]
     if all(plan.recipe.save_strategy == "steps" for plan in plans):
-        options.append({"save_state_steps": 0})
-    options.append({"save_total_limit": 1, "load_best_model_at_end": False})
-    options.append({"save_strategy": "no", "save_steps": None, "save_state_steps": None} | options[-1])
+        options.insert(0, {"save_state_steps": 0})
     for keys in options:
-        cost = " (a run that dies starts again)" if "save_strategy" in keys else ""
-        yield as_keys(keys) + cost, [_with_keys(plan, keys) for plan in plans]
-
-
-def _with_keys(plan: Plan, keys: dict[str, Any]) -> Plan:
-    return replace(plan, recipe=plan.recipe.with_keys(keys))
-
-
-def as_keys(keys: dict[str, Any]) -> str:
-    return " and ".join(f"`{key}: {_as_yaml(value)}`" for key, value in keys.items())
-
-
-def _as_yaml(value: Any) -> str:
-    return "null" if value is None else str(value).lower()
+        if pipeline_peak([replace(plan, recipe=plan.recipe.with_keys(keys)) for plan in plans]) <= room:
+            yield as_keys(keys) + (" (a run that dies starts again)" if keys is never else "")
 
 
 def _held(output: Path) -> int:

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from reward_recipes.backends.base import Backend, Precision
 from reward_recipes.backends.choose import candidates
+from reward_recipes.hardware import Hardware
+from reward_recipes.models.source import ModelSource
 from reward_recipes.planning.activations import Activations, activations
-from reward_recipes.planning.memory import Memory, MicroBatching, estimate
-from reward_recipes.planning.spec import RunSpec
+from reward_recipes.planning.memory import Memory, estimate
+from reward_recipes.planning.spec import MicroBatching, RunSpec, Shape
+from reward_recipes.recipe.recipe import Recipe
+from reward_recipes.tokens.examples import Inputs
 
-CPU_BUDGETS, GPU_BUDGETS = (1024,), (16384, 8192, 4096)
+GPU_BUDGETS = (16384, 8192, 4096)
 ROOM = 0.9
 """An `auto` setting takes the faster choice only if it leaves a tenth of the memory free."""
 NEARLY_LEANEST = 1.02
@@ -22,21 +25,16 @@ NEARLY_LEANEST = 1.02
 class Plan(RunSpec):
     """A run with the choices that were made for it. Its recipe holds the optimiser that was chosen."""
 
-    backend: Backend
-    micro_batching: MicroBatching
+    written_recipe: Recipe
     passed_over: tuple["Plan", ...] = ()  # what `accelerate_config: auto` tried first
 
-    @property
-    def precision(self) -> Precision:
-        return self.backend.precision(self.recipe, self.hardware)
-
-    @property
+    @cached_property
     def activations(self) -> Activations:
-        return activations(self, self.precision)
+        return activations(self)
 
     @cached_property
     def memory(self) -> Memory:
-        return estimate(self, self.backend, self.micro_batching)
+        return estimate(self)
 
     @property
     def shortfalls(self) -> list[str]:
@@ -65,19 +63,44 @@ class Plan(RunSpec):
         choice, sizes = self.micro_batching, self.activations
         if not self.checkpoints_as_needed or self.backend.syncs_every_micro_batch or choice.inputs_on_host:
             return choice.checkpointed_layers
-        limit = sizes.total(self.row_tokens(choice.token_budget), choice.checkpointed_layers)
+        limit = sizes.total(self.row_tokens, choice.checkpointed_layers)
         layers = len(sizes.layers)
         return next((count for count in range(layers) if sizes.total(tokens, count) <= limit), layers)
 
+    @property
+    def set_up(self) -> str:
+        return f"{self.backend} and the compact optimiser" if self.recipe.uses_compact_adamw else str(self.backend)
 
-def make_plan(spec: RunSpec, resumed_backend: str | None = None) -> Plan:
+    def __str__(self) -> str:
+        """Say what was chosen, and why if something faster was passed over."""
+        layers = self.micro_batching.checkpointed_layers
+        checkpointing = "checkpointing on" if layers else "checkpointing off"
+        if self.micro_batching.inputs_on_host:
+            checkpointing += ", with the layers' inputs on the host"
+        elif layers and self.checkpoints_as_needed:
+            checkpointing += f" for up to {layers} of {len(self.activations.layers)} layers"
+        text = f"{self.hardware}, {self.set_up}, micro-batches of up to {self.row_tokens:,} tokens, {checkpointing}."
+        reasons = [f"with {other.set_up}, {' and '.join(other.shortfalls)}" for other in self.passed_over]
+        return f"{text}\nThat is the first set-up that fits: {'; '.join(reasons)}." if reasons else text
+
+
+def make_plan(
+    recipe: Recipe,
+    source: ModelSource,
+    hardware: Hardware,
+    inputs: Inputs | None = None,
+    resumed_backend: str | None = None,
+    shape: Shape | None = None,
+) -> Plan:
     """Return the plan for the first back end that fits. If none does, return the one that comes nearest.
 
-    `resumed_backend` is the back end of a stopped run.
+    `resumed_backend` is the back end of a stopped run. `shape` saves measuring the model again.
     """
+    shape = shape or Shape(source, recipe)
     tried: list[Plan] = []
-    for backend, recipe in candidates(spec.recipe, spec.hardware, resumed_backend):
-        plan = plan_for(replace(spec, recipe=recipe), backend)
+    for backend, chosen_recipe in candidates(recipe, hardware, resumed_backend):
+        draft = Plan(chosen_recipe, source, shape, hardware, inputs, backend, MicroBatching(0, 0), recipe)
+        plan = _with_best_micro_batching(draft)
         if not plan.shortfalls:
             return replace(plan, passed_over=tuple(tried))
         tried.append(plan)
@@ -85,53 +108,46 @@ def make_plan(spec: RunSpec, resumed_backend: str | None = None) -> Plan:
 
 
 def _overflow(plan: Plan) -> float:
-    hardware, memory = plan.hardware, plan.memory
-    needs = [(memory.gpu_peak, hardware.gpu_memory), (memory.host_peak, hardware.host_limit)]
-    return max(needed / limit for needed, limit in needs if limit)
+    gpu_limit = plan.hardware.gpu_memory or math.inf
+    return max(plan.memory.gpu_peak / gpu_limit, plan.memory.host_peak / plan.hardware.host_limit)
 
 
-def plan_for(spec: RunSpec, backend: Backend) -> Plan:
+def _with_best_micro_batching(draft: Plan) -> Plan:
     """Take the fastest micro-batches that leave room, or else the fastest that are nearly as lean as any."""
-    on_gpu = spec.hardware.gpu_memory is not None
+    hardware = draft.hardware
     # The choice is about the device that computes, so a full host is no reason to slow a GPU.
-    device = replace(spec.hardware, host_memory=math.inf) if on_gpu else spec.hardware
+    device = replace(hardware, host_memory=math.inf) if hardware.has_gpus else hardware
     plans = []
-    for choice in _micro_batchings(spec, backend):
-        plans.append(_with_choices(spec, backend, choice))
+    for choice in _micro_batchings(draft):
+        plans.append(replace(draft, micro_batching=choice))
         if not plans[-1].memory.shortfalls(device, ROOM):
             return plans[-1]
     leanest = plans[-1]
-    if not (on_gpu and backend.shards_weights):
+    if not (hardware.has_gpus and draft.backend.shards_weights):
         return leanest
     limit = NEARLY_LEANEST * leanest.memory.gpu_peak
     return next((plan for plan in plans if plan.memory.gpu_peak <= limit and not plan.shortfalls), leanest)
 
 
-def _with_choices(spec: RunSpec, backend: Backend, choice: MicroBatching) -> Plan:
-    return Plan(spec.recipe, spec.source, spec.shape, spec.hardware, spec.inputs, backend, choice)
-
-
-def _micro_batchings(spec: RunSpec, backend: Backend) -> Iterator[MicroBatching]:
+def _micro_batchings(plan: Plan) -> Iterator[MicroBatching]:
     """Yield the choices, from the fastest to the leanest."""
-    recipe, budgets = spec.recipe, _token_budgets(spec)
+    recipe, backend, on_gpu = plan.recipe, plan.backend, plan.hardware.has_gpus
+    group_tokens = plan.inputs.splits["train"].large_group_tokens if plan.inputs else 0
+    budgets = _token_budgets(plan, group_tokens)
     if recipe.gradient_checkpointing is not True:
         yield from (MicroBatching(0, budget) for budget in budgets)
     if recipe.gradient_checkpointing is False:
         return
 
-    plan = _with_choices(spec, backend, MicroBatching(0, budgets[0]))
     layers = len(plan.activations.layers)
-    counts = [layers]
-    if plan.checkpoints_as_needed:
-        counts = list(range(1, layers + 1))
-        # A smaller micro-batch spares more layers from being recomputed. That is the better trade, unless each one
-        # pays for gathering or dequantising the weights, spreads over many experts, or would split shared responses.
-        has_fixed_cost = backend.syncs_every_micro_batch or recipe.quantized or spec.shape.experts
-        if not has_fixed_cost:
-            # The budgets halve, so this keeps the smallest one that holds a large response group, and those below it.
-            budgets = [budget for budget in budgets if budget < 2 * _large_group_tokens(spec)] or budgets[-1:]
+    counts = range(1, layers + 1) if plan.checkpoints_as_needed else [layers]
+    # A smaller micro-batch spares more layers from being recomputed. That is the better trade, unless each one
+    # pays for gathering or dequantising the weights, spreads over many experts, or would split shared responses.
+    has_fixed_cost = backend.syncs_every_micro_batch or recipe.quantized or plan.shape.experts
+    if plan.checkpoints_as_needed and not has_fixed_cost:
+        # The budgets halve, so this keeps the smallest one that holds a large response group, and those below it.
+        budgets = [budget for budget in budgets if budget < 2 * group_tokens] or budgets[-1:]
     is_offload_asked = (recipe.activation_checkpointing_kwargs or {}).get("offload")
-    on_gpu = spec.hardware.gpu_memory is not None
     for budget in budgets:
         if not is_offload_asked:
             yield from (MicroBatching(count, budget) for count in counts)
@@ -141,16 +157,12 @@ def _micro_batchings(spec: RunSpec, backend: Backend) -> Iterator[MicroBatching]
             yield MicroBatching(layers, budget, inputs_on_host=on_gpu)
 
 
-def _token_budgets(spec: RunSpec) -> list[int]:
-    if spec.recipe.micro_batch_tokens != "auto":
-        return [spec.recipe.micro_batch_tokens]
-    if spec.hardware.gpu_memory is not None:
+def _token_budgets(plan: Plan, group_tokens: int) -> list[int]:
+    if plan.recipe.micro_batch_tokens != "auto":
+        return [plan.recipe.micro_batch_tokens]
+    if plan.hardware.has_gpus:
         # A budget gains nothing if half of it already holds a rank's share of nearly every step.
-        needed = 1.25 * spec.rank_tokens if spec.rank_tokens and spec.recipe.packs else math.inf
+        needed = 1.25 * plan.rank_tokens if plan.rank_tokens and plan.recipe.packs else math.inf
         return [budget for budget in GPU_BUDGETS if budget < 2 * needed] or [GPU_BUDGETS[-1]]
     # Short rows suit a CPU's caches. Longer ones are worth it only to keep pairs that share a response together.
-    return [budget for budget in (*GPU_BUDGETS, 2048) if budget < 2 * _large_group_tokens(spec)] + list(CPU_BUDGETS)
-
-
-def _large_group_tokens(spec: RunSpec) -> int:
-    return spec.inputs.splits["train"].large_group_tokens if spec.inputs else 0
+    return [budget for budget in (*GPU_BUDGETS, 2048) if budget < 2 * group_tokens] + [1024]

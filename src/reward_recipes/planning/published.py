@@ -65,8 +65,3 @@ def _stand_in_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, chat_template=template, eos_token="<end>", pad_token="<pad>"
     )
-
-
-def is_stand_in(source: ModelSource) -> bool:
-    """Whether it came from `published_model`, so that its counts of tokens are estimates."""
-    return source.name in CONFIGS and source is published_model(source.name)

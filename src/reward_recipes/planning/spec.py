@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from reward_recipes.backends.base import Backend, Precision
 from reward_recipes.hardware import Hardware
-from reward_recipes.models.loading import count_parameters, meta_model
+from reward_recipes.models.loading import count_parameters, meta_model, weight_bytes
 from reward_recipes.models.lora import frozen_parameters, fused_experts, lora_targets, text_backbone
 from reward_recipes.models.source import ModelSource
 from reward_recipes.packing.check import why_not_packed
@@ -19,108 +20,99 @@ from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import Inputs
 
 
-@dataclass(frozen=True)
 class Shape:
-    """Counts of parameters, and the widths that set the size of activations."""
+    """Counts of parameters, and the widths that set the size of activations. No weights are read."""
 
-    parameters: int
-    unfrozen: int  # parameters that full training updates
-    linear: int  # parameters in the linear layers, which quantisation shrinks
-    active: float  # parameters in the matrix products that each token goes through
-    pooled: int  # those of them that, on the packed path, only the tokens that the head reads go through
-    borrowing_layers: int  # the last layers, if they have no keys of their own and so run on only those tokens
-    largest_tensor: int
-    lora_width: int  # LoRA parameters per unit of rank
-    saved_in_full: int  # parameters in `lora_modules_to_save`
-    layers: int
-    hidden: int
-    intermediate: int
-    queries: int
-    keys: int
-    vocabulary: int
-    adapted: list[str]  # the kinds of layer and parameter that LoRA adapts
-    experts: dict[str, int]  # the size of each kind of fused experts' weights
-    why_not_packed: str | None
-    traces: dict[Any, Any] = field(default_factory=dict, compare=False)  # a cache of traced activations
+    def __init__(self, source: ModelSource, recipe: Recipe) -> None:
+        model = meta_model(source, policy=recipe.trains_policy)
+        self.why_not_packed = why_not_packed(model, recipe.max_length)
+        self.traces: dict[Any, Any] = {}  # a cache of traced activations
+
+        config = model.config.get_text_config()
+        widths = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+        heads = _first_of(widths, "num_attention_heads") or 1
+        head_size = _first_of(widths, "head_dim") or config.hidden_size // heads
+        experts_width = _first_of(widths, "moe_intermediate_size") * _first_of(widths, "num_experts_per_tok")
+        self.layers: int = config.num_hidden_layers
+        self.hidden: int = config.hidden_size
+        self.vocabulary: int = config.vocab_size
+        self.intermediate = experts_width or _first_of(widths, "intermediate_size") or 4 * self.hidden
+        self.queries = heads * head_size
+        self.keys = (_first_of(widths, "num_key_value_heads") or heads) * head_size
+
+        self.parameters, self.linear = count_parameters(model)  # quantisation shrinks only the linear layers
+        self.largest_tensor = max(weight.numel() for weight in model.parameters())
+        self.experts = Counter[str]()  # the size of each kind of fused experts' weights
+        for name, weight in fused_experts(model).items():
+            self.experts[".".join(name.split(".")[-2:])] += weight.numel()
+
+        # The parameters that each token is multiplied by, and those of them that only the head's tokens need.
+        products = [part for part in text_backbone(model).modules() if isinstance(part, torch.nn.Linear | Conv1D)]
+        experts_per_token = _first_of(widths, "num_experts_per_tok", "top_k_experts") or 1
+        self.active = sum(layer.weight.numel() for layer in products)
+        self.active += sum(weight[0].numel() * experts_per_token for weight in fused_experts(model).values())
+        pooled = {module for part in pooled_modules(model) for module in part.modules()}
+        self.pooled = sum(layer.weight.numel() for layer in products if layer in pooled)
+        self.borrowing_layers = len(borrowing_layers(model))  # they have no keys, and so run on only those tokens
+
+        # What full training updates, and what LoRA does.
+        frozen = frozen_parameters(model, recipe.trained_layers)
+        unfrozen = {name: weight for name, weight in model.named_parameters() if weight not in frozen}
+        self.unfrozen = sum(weight.numel() for weight in unfrozen.values())
+        layer_names = lora_targets(model, recipe.lora_target_modules, recipe.trained_layers)
+        parameter_names = tuple(recipe.lora_target_parameters or ())
+        self.adapted = [*dict.fromkeys(name.rpartition(".")[2] for name in layer_names), *parameter_names]
+        adapted = [model.get_submodule(name).weight for name in layer_names]
+        adapted += [weight for name, weight in unfrozen.items() if name.endswith(parameter_names)]
+        self.lora_width = sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted)  # for rank 1
+        saved = [
+            part for name, part in model.named_modules() if name.endswith(tuple(recipe.lora_modules_to_save or ()))
+        ]
+        self.saved_in_full = sum(weight.numel() for weight in torch.nn.ModuleList(saved).parameters())
 
 
-def measure_shape(source: ModelSource, recipe: Recipe) -> Shape:
-    """Build the model on the meta device, which reads no weights, and count."""
-    model = meta_model(source, policy=recipe.trains_policy)
-    config = model.config.get_text_config()
-    widths = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    heads = getattr(widths, "num_attention_heads", 1)
-    head_size = getattr(widths, "head_dim", None) or config.hidden_size // heads
+def _first_of(config: Any, *names: str) -> int:
+    return next(filter(None, (getattr(config, name, 0) for name in names)), 0)
 
-    linear_names = lora_targets(model, recipe.lora_target_modules, recipe.trained_layers)
-    parameter_names = tuple(recipe.lora_target_parameters or ())
-    adapted = [model.get_submodule(name).weight for name in linear_names]
-    frozen = frozen_parameters(model, recipe.trained_layers)
-    unfrozen = {name: weight for name, weight in model.named_parameters() if weight not in frozen}
-    adapted += [weight for name, weight in unfrozen.items() if name.endswith(parameter_names)]
-    saved_names = tuple(recipe.lora_modules_to_save or ())
-    saved = {
-        weight for name, part in model.named_modules() if name.endswith(saved_names) for weight in part.parameters()
-    }
 
-    experts = Counter[str]()
-    for name, weight in fused_experts(model).items():
-        experts[".".join(name.split(".")[-2:])] += weight.numel()
-    experts_per_token = getattr(widths, "num_experts_per_tok", None) or getattr(widths, "top_k_experts", None) or 1
-    experts_width = (getattr(widths, "moe_intermediate_size", 0) or 0) * (
-        getattr(widths, "num_experts_per_tok", 0) or 0
-    )
-    in_text = [module for module in text_backbone(model).modules() if isinstance(module, torch.nn.Linear | Conv1D)]
-    active = sum(layer.weight.numel() for layer in in_text)
-    active += sum(weight[0].numel() * experts_per_token for weight in fused_experts(model).values())
-    pooled = {module for part in pooled_modules(model) for module in part.modules()}
-    parameters, linear = count_parameters(model)
-    return Shape(
-        parameters=parameters,
-        unfrozen=sum(weight.numel() for weight in unfrozen.values()),
-        linear=linear,
-        active=active,
-        pooled=sum(layer.weight.numel() for layer in in_text if layer in pooled),
-        borrowing_layers=len(borrowing_layers(model)),
-        largest_tensor=max(parameter.numel() for parameter in model.parameters()),
-        lora_width=sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted),
-        saved_in_full=sum(weight.numel() for weight in saved),
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        intermediate=experts_width or getattr(widths, "intermediate_size", None) or 4 * config.hidden_size,
-        queries=heads * head_size,
-        keys=(getattr(widths, "num_key_value_heads", None) or heads) * head_size,
-        vocabulary=config.vocab_size,
-        adapted=list(dict.fromkeys(name.rpartition(".")[2] for name in linear_names)) + list(parameter_names),
-        experts=dict(experts),
-        why_not_packed=why_not_packed(model, recipe.max_length),
-    )
+class MicroBatching(NamedTuple):
+    checkpointed_layers: int  # for the longest example
+    token_budget: int
+    inputs_on_host: bool = False  # whether the inputs of the checkpointed layers wait in the host's memory
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    """What is to be run, and where."""
+    """What is to be run, where, and how."""
 
     recipe: Recipe
     source: ModelSource
     shape: Shape
     hardware: Hardware
     inputs: Inputs | None  # None when `plan` runs before the data is prepared
+    backend: Backend
+    micro_batching: MicroBatching
 
-    @classmethod
-    def of(cls, recipe: Recipe, source: ModelSource, hardware: Hardware, inputs: Inputs | None = None) -> "RunSpec":
-        return RunSpec(recipe, source, measure_shape(source, recipe), hardware, inputs)
+    @property
+    def precision(self) -> Precision:
+        return self.backend.precision(self.recipe, self.hardware)
 
     @property
     def trained_parameters(self) -> int:
-        shape = self.shape
         if self.recipe.use_peft:
-            return shape.lora_width * self.recipe.lora_r + shape.saved_in_full + shape.hidden
-        return shape.unfrozen
+            return self.shape.lora_width * self.recipe.lora_r + self.shape.saved_in_full + self.shape.hidden
+        return self.shape.unfrozen
 
     @property
-    def skips_unread_tokens(self) -> bool:
-        return self.recipe.packs and not self.shape.why_not_packed and not self.recipe.trains_policy
+    def weights_size(self) -> float:
+        """The bytes of the model and any adapter, before they are sharded."""
+        shape, precision = self.shape, self.precision
+        adapter = self.trained_parameters * precision.trained_bytes if self.recipe.use_peft else 0
+        return adapter + weight_bytes(shape.parameters, shape.linear, precision.weight_bytes, self.recipe.quantization)
+
+    @property
+    def packs(self) -> bool:
+        return self.recipe.packs and not self.shape.why_not_packed
 
     @property
     def trained_share(self) -> float:
@@ -148,9 +140,10 @@ class RunSpec:
         split = self.inputs.splits["train"]
         return self.rank_share * split.packed_tokens / len(split.examples)
 
-    def row_tokens(self, budget: int) -> int:
-        """Return the most tokens in a micro-batch: the budget, unless one example is longer or a step is shorter."""
-        return max(min(budget, self.rank_share * self.longest_example), self.longest_example)
+    @property
+    def row_tokens(self) -> int:
+        """The most tokens in a micro-batch: the budget, unless one example is longer or a step is shorter."""
+        return max(min(self.micro_batching.token_budget, self.rank_share * self.longest_example), self.longest_example)
 
     @property
     def steps(self) -> int | None:
@@ -170,9 +163,13 @@ class RunSpec:
         examples = len(self.inputs.splits["train"].examples)
         return self.steps / math.ceil(examples / self.recipe.global_batch_size)
 
-    @property
-    def validations(self) -> int:
-        strategy, interval = self.recipe.eval_strategy, self.recipe.eval_steps or 1
+    def times_due(self, strategy: str, interval: float | None) -> int:
+        """Return how often the run validates or saves, from a pair of keys such as `eval_strategy` and `eval_steps`."""
         if strategy == "steps":
+            interval = interval or 1
             return math.ceil((self.steps or 1) / interval if interval >= 1 else 1 / interval)
         return math.ceil(self.epochs) if strategy == "epoch" else 0
+
+    @property
+    def validations(self) -> int:
+        return self.times_due(self.recipe.eval_strategy, self.recipe.eval_steps)

@@ -118,15 +118,16 @@ def trl_keys(config: str) -> dict[str, TrlKey]:
 
     Importing the class takes three seconds, for which a mistake in a recipe should not have to wait.
     """
-    # Every class of the libraries' own that a key takes is an enum of texts.
-    names = defaultdict(lambda: str, vars(builtins) | vars(typing), field=dict, default_optim="adamw_torch_fused")
+    # Any other name in a type is an enum of texts, or belongs to a key that is refused.
+    names = defaultdict(lambda: str, vars(builtins) | vars(typing), default_optim="adamw_torch_fused")
     keys = {}
-    for file in compat.trl_config_source(config):
-        classes = {node.name: node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)}
-        for node in next(classes[name] for name in (config, "_BaseConfig", "TrainingArguments") if name in classes).body:
-            if isinstance(node, ast.AnnAssign) and node.value:
-                hint, declaration = eval(f"{ast.unparse(node.annotation)}, {ast.unparse(node.value)}", {}, names)
-                keys[ast.unparse(node.target)] = TrlKey(hint, declaration.get("default"))
+    for name, file in compat.trl_config_source(config).items():
+        definition: Any = next(node for node in ast.parse(file.read_bytes()).body if getattr(node, "name", "") == name)
+        for node in definition.body:
+            if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Call):  # name: type = field(default=...)
+                arguments = {argument.arg: ast.unparse(argument.value) for argument in node.value.keywords}
+                hint = eval(ast.unparse(node.annotation), {}, names)
+                keys[ast.unparse(node.target)] = TrlKey(hint, eval(arguments.get("default", "None"), {}, names))
     return keys
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from reward_recipes.errors import UserError, raise_together, suggestion
 from reward_recipes.recipe.keys import ALIASES, REFUSED, TRL_DEFAULTS, by_key, unmet_switch
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.storage.settings import parse_value, read_yaml
+from reward_recipes.storage.settings import parse_value
 
 REQUIRED = ("model_name_or_path", "dataset", "output_dir")
 TEXT_KEYS = {"pad_token", "run_name", "model_revision"}  # whose values are never lists or numbers

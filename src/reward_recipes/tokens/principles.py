@@ -11,13 +11,12 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from reward_recipes.chat.messages import Conversation, Tools, ToolsList
+from reward_recipes.chat.messages import DEFAULT_PRINCIPLE, Conversation, Tools, ToolsList
 from reward_recipes.chat.spellings import Message, normalize_messages
 from reward_recipes.tokens.encoding import encode, render
 from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.tokens.templates import PRINCIPLE_END, RENDER_ERRORS, dialect_of
 
-DEFAULT_PRINCIPLE = "overall quality"
 QUESTION = (
     "Evaluate the response to the previous prompt in terms of whether it satisfies this principle: {principle}. "
     "Only answer Yes or No."

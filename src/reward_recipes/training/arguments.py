@@ -12,7 +12,6 @@ from reward_recipes import distributed
 from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.errors import UserError
 from reward_recipes.planning.duration import compiles
-from reward_recipes.planning.formatting import set_up
 from reward_recipes.planning.plan import Plan
 from reward_recipes.training.method import Method
 
@@ -65,7 +64,7 @@ def _try_optimiser(plan: Plan, args: TrainingArguments) -> None:
 
 def _agreed(plan: Plan) -> Plan:
     """Ranks must cut a step alike, whatever their cards, so all take the first rank's micro-batches."""
-    set_ups = set(distributed.gather(lambda: set_up(plan)))
+    set_ups = set(distributed.gather(lambda: plan.set_up))
     if len(set_ups) > 1:
         raise UserError(
             f"The ranks' hardware differs, and they chose {' and '.join(sorted(set_ups))}. Set `accelerate_config`."

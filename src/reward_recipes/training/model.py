@@ -76,8 +76,7 @@ def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
     if plan.micro_batching.checkpointed_layers and plan.checkpoints_as_needed:
         speedups.checkpoint_as_needed(model, plan.layers_to_checkpoint, trained_layers)
     if plan.micro_batching.inputs_on_host:
-        tokens = plan.row_tokens(plan.micro_batching.token_budget)
-        offload_layer_inputs(model, round(tokens * plan.activations.layer_input), device)
+        offload_layer_inputs(model, round(plan.row_tokens * plan.activations.layer_input), device, trained_layers)
     if compiles(plan) and plan.backend.shards_weights:
         speedups.fuse_functions(model)
     elif compiles(plan):

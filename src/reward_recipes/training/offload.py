@@ -12,11 +12,11 @@ from torch import Tensor
 from reward_recipes.models.lora import text_backbone, text_layers
 
 
-def offload_layer_inputs(model: Any, buffer_bytes: int, device: torch.device) -> None:
-    """Offload in every forward pass from now on. `buffer_bytes` is the size of the largest input that is expected."""
+def offload_layer_inputs(model: Any, buffer_bytes: int, device: torch.device, layers: int | None = None) -> None:
+    """Offload the inputs of the trained `layers`, by default all. `buffer_bytes` is the largest input's size."""
     backbone = text_backbone(model)
     width = model.config.get_text_config().hidden_size
-    offload = _Offload(len(text_layers(model)), width, buffer_bytes, device)
+    offload = _Offload(layers or len(text_layers(model)), width, buffer_bytes, device)
     backbone.register_forward_pre_hook(offload.begin)
     backbone.register_forward_hook(offload.end, always_call=True)
 

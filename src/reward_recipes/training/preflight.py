@@ -2,55 +2,71 @@
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from transformers.integrations import get_available_reporting_integrations
 
-from reward_recipes.errors import raise_together
-from reward_recipes.hardware import gpu_problems, wants_cpu
+from reward_recipes.backends.zero import Zero
+from reward_recipes.data.prepared import read_manifest
+from reward_recipes.errors import UserError, raise_together
+from reward_recipes.hardware import gpu_problems, supposed_hardware, wants_cpu
 from reward_recipes.planning.advice import LORA_RATE, LOWEST_LORA_RATE, does_not_fit
 from reward_recipes.planning.disk import disk_problems
 from reward_recipes.planning.duration import DISK_BYTES_A_SECOND, compiles
 from reward_recipes.planning.memory import gib
-from reward_recipes.planning.plan import Plan
-from reward_recipes.planning.spec import RunSpec
+from reward_recipes.planning.plan import Plan, make_plan
+from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.scoring.config import pad_id, skips_last_token
 from reward_recipes.tokens.encoding import load_tokenizer
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.tokens.omissions import TRAINING_FIX, describe_dropped_parts
-from reward_recipes.training.base_model import export_first
+from reward_recipes.training.base_model import export_first, find_base_model
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import RunFolder
 
+SKIP_PLAN = "To start regardless, pass --skip_plan."
 
-def preflight(
-    method: Method, spec: RunSpec, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str
-) -> None:
+
+def preflight(method: Method, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str) -> None:
     """Refuse a run that cannot work here, with all of its problems in one message."""
-    problems = [*folder.problems(identity), *plan.backend.missing_packages(), *plan_problems(method, plan)]
+    problems = [*folder.problems(identity), *plan_problems(method, plan)]
+    if isinstance(plan.backend, Zero) and not find_spec("deepspeed"):
+        problems.append(f'{plan.backend} needs DeepSpeed: run `pip install ".[deepspeed]"`.')
     if not wants_cpu(plan.recipe.use_cpu):
         problems += [f"{problem} To train on the CPU, set `use_cpu: true`." for problem in gpu_problems()]
     if not plan.recipe.skip_plan and plan.backend.has_memory_model and not folder.is_finished:
-        shortfalls = [does_not_fit(spec, plan)] if plan.shortfalls else []
+        shortfalls = [does_not_fit(plan)] if plan.shortfalls else []
         shortfalls += disk_problems([plan], folder.path)
         if shortfalls:
-            problems.append("\n    ".join([*shortfalls, "To start regardless, pass --skip_plan."]))
+            problems.append("\n    ".join([*shortfalls, SKIP_PLAN]))
     raise_together(problems, subject)
+
+
+def check_pipeline(recipes: list[Recipe], output: Path) -> None:
+    """Refuse now the missing data, or the lack of disk, that would stop a later run of a pipeline."""
+    for recipe in recipes:
+        read_manifest(Path(recipe.dataset))
+    if not recipes[0].skip_plan:
+        source = find_base_model(recipes[0])
+        plans = [make_plan(recipe, source, supposed_hardware(None, 8, None, None, None)) for recipe in recipes]
+        if problems := list(disk_problems(plans, output)):
+            raise UserError("\n    ".join([*problems, SKIP_PLAN]))
 
 
 def plan_problems(method: Method, plan: Plan) -> Iterator[str]:
     """Yield what `train` and `plan` both refuse, apart from a lack of memory or disk."""
     recipe, hardware = plan.recipe, plan.hardware
-    yield from plan.backend.problems(recipe, plan.precision)
+    yield from plan.backend.problems(recipe, hardware)
     yield from _missing_packages(plan)
     if plan.source.adapter and plan.backend.shards_weights and not recipe.use_peft:
         source = plan.source
         yield f"{source.name} is an adapter, which cannot be merged while it is sharded. {export_first(source)}."
     if plan.inputs:
         yield from method.launch_problems(plan, plan.inputs)
-    if plan.precision.bf16 and hardware.gpu_memory and not hardware.bf16:
+    if plan.precision.bf16 and hardware.has_gpus and not hardware.bf16:
         yield "This GPU has no bf16, which came with Ampere. Set `bf16: false`, which takes about twice the memory."
-    slow_save = plan.memory.checkpoint / DISK_BYTES_A_SECOND[0]
+    slow_save = plan.memory.checkpoint / min(DISK_BYTES_A_SECOND)
     if hardware.ranks > 1 and plan.timeout < slow_save:
         yield (
             f"`ddp_timeout` is {plan.timeout:,} s, and ranks may wait {slow_save:,.0f} s for one checkpoint to be "

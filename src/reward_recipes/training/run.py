@@ -10,10 +10,8 @@ from transformers import TrainingArguments
 
 from reward_recipes import distributed
 from reward_recipes.backends.base import expandable_segments, restoring_process_state
-from reward_recipes.hardware import this_hardware, use_all_cores
-from reward_recipes.planning import formatting
+from reward_recipes.hardware import Hardware, this_hardware, use_all_cores
 from reward_recipes.planning.plan import Plan, make_plan
-from reward_recipes.planning.spec import RunSpec
 from reward_recipes.storage.outputs import remove
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import start_backend
@@ -76,12 +74,11 @@ def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
 def train_stage(method: Method, recipe_name: str, callbacks: Sequence[Any], held_folders: ExitStack) -> Stage:
     """Plan the run, check it, take its folder, and train until the end or a stop."""
     folder = RunFolder(method.recipe)
-    spec, inputs = prepare_run(method, folder)
-    plan = make_plan(spec, folder.resumed_backend)
+    plan, inputs = plan_run(method, folder, this_hardware(method.recipe.use_cpu))
     recipe = plan.recipe  # with the optimiser that the plan chose
     method = replace(method, recipe=recipe)
     record = describe_run(method, plan, inputs)
-    preflight(method, spec, plan, folder, record["identity"], recipe_name)  # it refuses before any weights are fetched
+    preflight(method, plan, folder, record["identity"], recipe_name)  # it refuses before any weights are fetched
 
     with restoring_process_state(), expandable_segments(recipe, plan.hardware):
         args, plan = start_backend(method, plan)
@@ -95,12 +92,12 @@ def train_stage(method: Method, recipe_name: str, callbacks: Sequence[Any], held
     return Stage(method, plan, inputs, folder, record, final)
 
 
-def prepare_run(method: Method, folder: RunFolder) -> tuple[RunSpec, Inputs]:
-    """Find the base model, without its weights, and tokenise the data."""
+def plan_run(method: Method, folder: RunFolder, hardware: Hardware) -> tuple[Plan, Inputs]:
+    """Find the base model, without its weights, tokenise the data, and plan."""
     recipe = folder.with_resumed_settings(method.recipe)
     source = find_base_model(recipe)
     inputs = tokenize(method, source, folder.data_rules)
-    return RunSpec.of(recipe, source, this_hardware(recipe.use_cpu), inputs), inputs
+    return make_plan(recipe, source, hardware, inputs, folder.resumed_backend), inputs
 
 
 def load_and_train(
@@ -116,7 +113,7 @@ def load_and_train(
     distributed.say(f"Data: {record['data']['source']}")
     for name, split in inputs.splits.items():
         distributed.say(f"{name}: {split}")
-    for line in (*notices(method, plan), *formatting.choices(plan)):
+    for line in (*notices(method, plan), str(plan)):
         distributed.say(line)
 
     trainer = None if folder.stop_is_requested() else build_trainer(method, plan, inputs, args)

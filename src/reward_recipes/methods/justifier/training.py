@@ -4,7 +4,6 @@ Every pair is asked in both orders, and in each it is asked twice: for the verdi
 and validation read, and for an explanation first, where there is one. On the packed path the two share their tokens.
 """
 
-from reward_recipes.methods.recipes import JustifierRecipe
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,12 +19,11 @@ from trl.trainer.utils import add_fused_lm_head
 from reward_recipes.chat.messages import Conversation, with_response
 from reward_recipes.data.prepared import open_split
 from reward_recipes.methods.justifier.judging import JudgeInput, explanations, log_odds_of, verdict
+from reward_recipes.methods.recipes import JustifierRecipe
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
 from reward_recipes.packing.row import send
 from reward_recipes.planning.plan import Plan
-from reward_recipes.recipe.keys import key
-from reward_recipes.recipe.recipe import Recipe, Workload
 from reward_recipes.scoring.protocols import Judgement
 from reward_recipes.tokens.cache import TokenizedRow, tokenized_rows
 from reward_recipes.tokens.encoding import encode, response_start

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from reward_recipes.data.prepared import read_manifest
-from reward_recipes.planning.formatting import set_up
 from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.settings import write_yaml
 from reward_recipes.tokens.encoding import template_hash
@@ -33,7 +32,7 @@ def describe_run(method: Method, plan: Plan, inputs: Inputs) -> dict[str, Any]:
             "splits": {name: split.summary() for name, split in inputs.splits.items()},
             "described": {name: str(split) for name, split in inputs.splits.items()},
         },
-        "hardware": f"{plan.hardware}, {set_up(plan)}",
+        "hardware": f"{plan.hardware}, {plan.set_up}",
         "versions": _versions(),
     }
 

@@ -21,7 +21,6 @@ from reward_recipes.models.lora import whole_adapter_as_trainable
 from reward_recipes.models.source import RewardModelMetadata, find_model
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.advice import out_of_memory
-from reward_recipes.planning.formatting import counted
 from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.outputs import explaining_a_full_disk, sync
 from reward_recipes.tokens.examples import Inputs
@@ -159,7 +158,7 @@ class CheckpointingMixin(Trainer):
             saved = checkpoints.complete_checkpoints(Path(self.args.output_dir))
             kept = f"{saved[-1]} is the last good checkpoint" if saved else "No checkpoint had been saved"
             raise UserError(
-                f"Training diverged after {counted(self.state.global_step, 'step')}: {what} is not finite (NaN or "
+                f"Training diverged after step {self.state.global_step}: {what} is not finite (NaN or "
                 f"infinite). {kept}. Lower `learning_rate` or lengthen `warmup_steps`, and rerun with --overwrite."
             )
 
