@@ -25,9 +25,8 @@ def does_not_fit(plan: Plan) -> str:
     same_result = _sufficient(plan, harmless)
     others = [keys for keys in _sufficient(plan, [*harmless, *_other_changes(plan.recipe)]) if keys not in same_result]
     remedies = [*map(as_keys, same_result), *_shipped_recipes(plan), *map(as_keys, others), *_larger_hardware(plan)]
-    return with_remedies(
-        f"It does not fit {plan.hardware}: {'; '.join(plan.shortfalls)}", remedies or ["a smaller model"]
-    )
+    problem = f"It does not fit {plan.hardware}: {'; '.join(plan.shortfalls)}"
+    return with_remedies(problem, remedies or ["a smaller model"])
 
 
 def with_remedies(problem: str, remedies: list[str]) -> str:
@@ -107,7 +106,7 @@ def _shipped_recipes(plan: Plan) -> list[str]:
         if written["method"] == method and written["model_name_or_path"] in published.CONFIGS:
             recipe = recipe_from({method: type(plan.recipe)}, written, {}, name)
             other = make_plan(recipe, published.published_model(recipe.model_name_or_path), plan.hardware)
-            alternatives.setdefault((other.shape.parameters, not recipe.use_peft, not recipe.quantized), (name, other))
+            alternatives.setdefault((other.shape.hidden, not recipe.use_peft, not recipe.quantized), (name, other))
     largest_first = [alternatives[size] for size in sorted(alternatives, reverse=True)]
     fitting = [name for name, other in largest_first if _is_lighter(other, plan) and _fits(other)]
     return [f"the recipe recipes/{name}" for name in fitting[:MOST_RECIPES]]

@@ -65,9 +65,8 @@ class Shape:
         adapted = [model.get_submodule(name).weight for name in layer_names]
         adapted += [weight for name, weight in unfrozen.items() if name.endswith(parameter_names)]
         self.lora_width = sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in adapted)  # for rank 1
-        saved = [
-            part for name, part in model.named_modules() if name.endswith(tuple(recipe.lora_modules_to_save or ()))
-        ]
+        saved_names = tuple(recipe.lora_modules_to_save or ())
+        saved = [part for name, part in model.named_modules() if name.endswith(saved_names)]
         self.saved_in_full = sum(weight.numel() for weight in torch.nn.ModuleList(saved).parameters())
 
 
