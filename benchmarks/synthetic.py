@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from reward_recipes.data.prep.prepare import prepare
+from reward_recipes.prep import prepare
 
 
 def _sizes(*numbers: int) -> dict[str, int]:

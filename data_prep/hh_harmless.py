@@ -1,7 +1,8 @@
-"""A small chat experiment: the 2,312 pairs of hh-rlhf's harmless-base TEST file (Anthropic, MIT), split three ways.
+"""A small chat experiment: one TEST file of hh-rlhf (Anthropic, MIT), split into train, validation and test.
 
-People chose the less harmful reply. It contains offensive text. Conversations that open alike stay in one split. A
-model trained on this has seen hh-rlhf's test pairs: for the whole set with its own splits, use hh_rlhf.py.
+By default it is harmless-base's 2,312 pairs, in which people chose the less harmful reply. For helpfulness, name
+helpful-base's test file and another --out. Both contain offensive text. Conversations that open alike stay in one
+split. A model trained on this has seen hh-rlhf's test pairs: for the whole set with its own splits, use hh_rlhf.py.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from reward_recipes.data.script import find_file, run_held_out_script, split_by
 from reward_recipes.errors import exit_on_user_error
 
 SOURCE = "Anthropic/hh-rlhf@09be8c5bbc57cb3887f3a9732ad6aa7ec602a1fa"
-NAME = "the harmless-base test file of hh-rlhf (Anthropic, MIT)"
+NAME = "a test file of hh-rlhf (Anthropic, MIT)"
 
 
 def convert(source: str) -> dict[str, list[dict[str, Any]]]:

@@ -14,11 +14,11 @@ from tiny import chat
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from reward_recipes.data import Options
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
 from reward_recipes.hardware import this_hardware
 from reward_recipes.methods import read_recipe
 from reward_recipes.plan import plan_recipe
+from reward_recipes.prep import prepare
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

@@ -52,7 +52,7 @@ LAYERS = [
     "serving",
     "collection",
     "best_of_n",
-    "prep",
+    "prep data.script",
     "stages",
     "plan",
     "launch",

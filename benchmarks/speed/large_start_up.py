@@ -20,8 +20,8 @@ import psutil
 
 from benchmarks.contenders import Job, isolated, peak_memory, plan_of, recipe_for
 from benchmarks.speed.large_prep import write_source
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.methods import method_for
+from reward_recipes.prep import prepare
 from reward_recipes.tokens import cache as token_cache
 from reward_recipes.training.saving.record import describe_run
 

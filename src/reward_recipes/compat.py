@@ -84,3 +84,9 @@ def with_fake_tensors(model: Any) -> Iterator[None]:
                 if meta is not None:
                     tensors[name] = torch.empty(meta.shape, dtype=meta.dtype, requires_grad=meta.requires_grad)
         yield
+
+
+def sheet_xml(sheet: Any) -> bytes:
+    """Return the XML of a worksheet that openpyxl streams. Such a sheet does not list its merged cells."""
+    with sheet._get_source() as source:
+        return bytes(source.read())

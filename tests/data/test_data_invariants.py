@@ -18,10 +18,10 @@ from reward_recipes import UserError
 from reward_recipes.data import Options, read_pairs, read_rows
 from reward_recipes.data.files.locate import SAMPLE
 from reward_recipes.data.prep.audit import BenchmarkIndex
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split, read_manifest
 from reward_recipes.data.reading import read_prompts
 from reward_recipes.methods import read_recipe
+from reward_recipes.prep import prepare
 
 
 def user(text):

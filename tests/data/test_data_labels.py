@@ -247,7 +247,7 @@ def test_prepare_speaks_python(tmp_path, out):
     assert (result.kind, result.splits, os.fspath(result)) == ("pairs", {"train": 8, "validation": 2}, str(out))
     assert str(result).startswith(f"Prepared 10 pairs in {out}\n")
     mistakes = {
-        "already holds a result": {},
+        r"already holds a result.*\(overwrite=True in Python\)": {},
         "Did you mean `seed`": {"sead": 1},
         "`validation_share` must": {"validation_share": 2},
     }

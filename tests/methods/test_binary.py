@@ -13,8 +13,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_recipes import RewardModel, UserError
 from reward_recipes.data import Options
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split
+from reward_recipes.prep import prepare
 from reward_recipes.training import classifier
 
 QUESTION = (

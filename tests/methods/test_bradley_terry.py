@@ -15,8 +15,8 @@ from tiny import tiny_model
 from transformers import AutoTokenizer
 from trl import RewardConfig, RewardTrainer
 
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split, read_manifest
+from reward_recipes.prep import prepare
 from reward_recipes.tokens.examples import TokenizedExample, tokens_needed
 from reward_recipes.training.steps import cut_step
 

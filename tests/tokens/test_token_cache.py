@@ -16,11 +16,11 @@ from runs import write_rows
 from transformers import AutoTokenizer
 
 from reward_recipes.data import prepared as prepared_module
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.data.prepared import load_split, open_split, read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.models.source import find_model
+from reward_recipes.prep import prepare
 from reward_recipes.storage.earlier_runs import DataRules
 from reward_recipes.tokens import cache as token_cache
 from reward_recipes.tokens import examples

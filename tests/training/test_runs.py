@@ -11,8 +11,8 @@ from runs import ADAM, LORA, assert_same_weights, logged, weights
 from tiny import tiny_model
 
 from reward_recipes.data import Options
-from reward_recipes.data.prep.prepare import prepare
 from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
+from reward_recipes.prep import prepare
 from reward_recipes.storage.outputs import lock
 from reward_recipes.training.saving import checkpoints, run_folder
 

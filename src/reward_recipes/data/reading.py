@@ -1,32 +1,32 @@
 """What the commands other than `prep` read: one type of row to score, and prompts to answer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reward_recipes.chat.messages import text_of
 from reward_recipes.chat.spellings import Message
-from reward_recipes.data.advice.advise import advising
+from reward_recipes.data.advice import Read, advising
 from reward_recipes.data.files.columns import numbered, standardised
-from reward_recipes.data.files.locate import DataSource, locate
+from reward_recipes.data.files.locate import locate
 from reward_recipes.data.files.memory import Data
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.files.rows import Row, parsed
-from reward_recipes.data.layouts.cells import as_messages, exchange_of, no_such_columns, prompt_of, separated, tools_of
-from reward_recipes.data.layouts.examples import Example, Record
-from reward_recipes.data.layouts.kinds import choose_reader, kind_to_locate
+from reward_recipes.data.layouts import cells
+from reward_recipes.data.layouts.kinds import read_examples
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.layouts.pairs import has_preference, holds_pairs, pair_examples
-from reward_recipes.data.layouts.row_reader import RowReader
-from reward_recipes.data.layouts.sides import listed_responses, read_sides, response_in
+from reward_recipes.data.layouts.pairs import PairReader, has_preference, holds_pairs
+from reward_recipes.data.layouts.row_reader import Example, Record, RowReader
+from reward_recipes.data.layouts.sides import read_comparison, response_cells, response_in
 from reward_recipes.data.layouts.votes import TIE
 from reward_recipes.data.prepared import SPLITS, noun_for, open_split, open_ties, read_manifest
 from reward_recipes.errors import InvalidRow, UserError, warn
 from reward_recipes.storage.hashing import json_hash
 
 Messages = list[Message]
+_COPIED = ("subset", "source", "tools", "principle", "strength", "justification")  # from a record to its item
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,15 +89,13 @@ class ItemReader:
         options = options or Options()
         self.split = split
         self.options = replace(options, kind=kind) if kind else options
-        self.source = locate(data, kind_to_locate(self.options))
+        self.source = locate(data, self.options.wanted_kind)
         self.kind = kind
         self.attributes: Sequence[str] = ()  # of ratings
         self.is_quiet = False  # whether what there is to say about the source has been said
         if folder := self.source.prepared:
             if options.non_default():
-                raise UserError(
-                    f"{folder} is prepared already, so options for reading a file have no effect. Remove them."
-                )
+                raise UserError(f"{folder} is prepared already, so options for reading have no effect. Remove them.")
             manifest = read_manifest(folder)
             if kind not in (None, manifest["kind"]):
                 fix = " Name prepared pairs, or make some with `prep --pairs-from`." if kind == "pairs" else ""
@@ -111,9 +109,9 @@ class ItemReader:
         """
         split = self.split or ("validation" if self.source.prepared else None)
         examples = list(self._examples(split, self._labelled_examples))
-        if not split and not self.source.is_one_table and any(each.split == "validation" for each in examples):
-            split = "validation"
-            examples = [example for example in examples if example.split == split]
+        has_splits = self.source.folder or any(self.source.parts.values())
+        if not split and has_splits:
+            examples = [example for example in examples if example.split == "validation"] or examples
         kept = [example for example in examples if not example.dropped]
         dropped = Counter(example.dropped for example in examples if example.dropped)
         if not kept:
@@ -138,56 +136,46 @@ class ItemReader:
             for reason, count in dropped.items():
                 warn(f"Left out {count:,} rows that make no pair: {reason}.")
 
-    def _examples(self, split: str | None, read: "Read") -> Iterator[Example]:
+    def _examples(self, split: str | None, read: Read) -> Iterator[Example]:
         splits = SPLITS if split in (None, "all") else (str(split),)
         if folder := self.source.prepared:
             for name in splits:
                 for rows, dropped in ((open_split(folder, name), None), (open_ties(folder, name), TIE)):
                     for number, record in enumerate(rows, 1):
-                        yield Example(
-                            [number], record, dropped, name, where=f"{folder / rows.name}.jsonl, row {number}"
-                        )
+                        where = f"{folder / rows.name}.jsonl, row {number}"
+                        yield Example([number], record, dropped, name, where=where)
             return
-        row_reader = RowReader(self.options)
-        with advising(row_reader, read):
-            yield from (example for example in read([self.source], row_reader) if (example.split or "train") in splits)
-            row_reader.finish()
-        if not self.is_quiet:
-            self.is_quiet = True
-            for note in sorted(row_reader.notes):
-                warn(note)
-            if row_reader.rejects:
-                warn(f"Skipped {len(row_reader.rejects):,} invalid rows. The first: {row_reader.rejects[0]['reason']}")
+        reader = RowReader([self.source], self.options)
+        with advising(reader, read):
+            yield from (example for example in read(reader) if (example.split or "train") in splits)
+            reader.finish()
+        if reader.rejects:
+            reader.notes.add(f"Skipped {len(reader.rejects):,} invalid rows. The first: {reader.rejects[0][1]}")
+        for note in () if self.is_quiet else sorted(reader.notes):
+            warn(note)
+        self.is_quiet = True
 
-    def _labelled_examples(self, sources: Sequence[DataSource], row_reader: RowReader) -> Iterator[Example]:
-        reader = choose_reader(sources, row_reader)
+    def _labelled_examples(self, reader: RowReader) -> Iterator[Example]:
+        yield from read_examples(reader)
         self.kind = reader.kind
-        self.attributes = [attribute.name for attribute in reader.attributes] if reader.kind == "ratings" else []
-        yield from reader.examples(sources[0], row_reader)
-        if row_reader.unused:
-            row_reader.notes.add(
-                f"Columns of {sources[0].name} that are not used: {', '.join(map(repr, sorted(row_reader.unused)))}."
-            )
+        self.attributes = list(reader.attributes)
+        if unused := ", ".join(map(repr, sorted(reader.unused))):
+            reader.notes.add(f"Columns of {self.source.name} that are not used: {unused}.")
 
-    def _examples_to_score(self, sources: Sequence[DataSource], row_reader: RowReader) -> Iterator[Example]:
+    def _examples_to_score(self, reader: RowReader) -> Iterator[Example]:
         """A row with one finished conversation is scored as that, whatever else it holds, unless `kind` is pairs."""
-        (source,) = sources
-        rows = row_reader.first_rows(source)
-        has_several = bool(rows) and holds_pairs(rows[0]) and not _is_finished(rows[0])
-        is_labelled = has_several and (row_reader.options.order or any(map(has_preference, rows)))
+        (source,) = reader.sources
+        rows = reader.first_rows(source)
+        has_several = bool(rows) and holds_pairs(rows[0]) and not cells.holds_one_response(rows[0])
+        is_labelled = has_several and (reader.options.order or any(map(has_preference, rows)))
         if self.kind == "pairs" or is_labelled:
-            yield from pair_examples(source, row_reader)
-            return
-        for number, row, split in row_reader.read(source):
-            try:
-                record = (
-                    _candidates(row.readable(), row_reader) if has_several else _response(row.readable(), row_reader)
-                )
-            except InvalidRow as error:
-                row_reader.reject(row, error)
-                continue
-            record |= {"tools": tools_of(row), "principle": row.text("principle")}
-            yield Example([number], record, split=split, where=row.where, original=row.original)
+            return PairReader(reader).examples(source)
+
+        def read(row: Row) -> list[Example]:
+            record = _several_responses(row, reader) if has_several else _one_response(row, reader)
+            return [Example.of(row, record | {"tools": cells.tools_of(row), "principle": row.text("principle")})]
+
+        return (example for example in reader.examples(source, read) if not example.dropped)
 
     def _item(self, example: Example, position: int, columns: Record) -> Item:
         record = example.record
@@ -206,38 +194,27 @@ class ItemReader:
             ratings=ratings if self.attributes else None,
             is_list="responses" in record,
             columns=columns,
-            **{
-                name: record.get(name)
-                for name in ("subset", "source", "tools", "principle", "strength", "justification")
-            },
+            **{name: record.get(name) for name in _COPIED},
         )
 
 
-Read = Callable[[Sequence[DataSource], RowReader], Iterator[Example]]
-
-
-def _response(row: Row, row_reader: RowReader) -> Record:
-    prompt, response = exchange_of(row)
-    row_reader.account(row, ["response" if "response" in row.values else "messages", "principle"], decides_winner=False)
+def _one_response(row: Row, reader: RowReader) -> Record:
+    prompt, response = cells.exchange_of(row)
+    reader.account(row, ["response" if "response" in row.values else "messages", "principle"], decides_winner=False)
     return {"prompt": prompt, "response": response}
 
 
-def _candidates(row: Row, row_reader: RowReader) -> Record:
-    if "responses" in row.values:
-        used = ["responses"]
-        cells = listed_responses(row)
-    else:
-        used = numbered(row, "response")
-        while len(used) > 2 and not row.has(used[-1]):  # Rows of a table may have fewer responses than columns.
-            used.pop()
-        cells = {name: row.values[name] for name in used}
-    if not cells:
+def _several_responses(row: Row, reader: RowReader) -> Record:
+    responses = response_cells(row)
+    while len(responses) > 2 and "responses" not in row.values and not row.has(list(responses)[-1]):
+        responses.popitem()  # Rows of a table may have fewer responses than columns.
+    if not responses:
         raise InvalidRow(f"{row.where}: there is no response. Add one, or remove the row.")
-    example, sides = read_sides(row, Example([]), cells, row_reader.options)
-    if example.dropped:
-        raise InvalidRow(f"{row.where}: {example.dropped}. Give responses to one prompt.")
-    row_reader.account(row, [*used, "principle"], decides_winner=False)
-    return {"prompt": example.record["prompt"], "responses": sides}
+    comparison = read_comparison(row, responses, reader.options)
+    if comparison.base.dropped:
+        raise InvalidRow(f"{row.where}: {comparison.base.dropped}. Give responses to one prompt.")
+    reader.account(row, ["responses", *responses, "principle"], decides_winner=False)
+    return {"prompt": comparison.base.record["prompt"], "responses": comparison.sides}
 
 
 def _columns(example: Example) -> Record:
@@ -246,14 +223,6 @@ def _columns(example: Example) -> Record:
     if example.original and ("chosen" not in example.record or example.position is None):
         return example.original
     return example.record | split | {"source_row": example.original}
-
-
-def _is_finished(row: Row) -> bool:
-    try:
-        exchange_of(row)
-    except UserError:
-        return False
-    return True
 
 
 def read_pairs(
@@ -290,20 +259,20 @@ def read_candidates(path: Path, answered: bool) -> Iterator[tuple[Row, list[Mess
         if not answered:
             yield row, _prompt_to_answer(row), []
             continue
-        cells = [(name, row.values[name]) for name in numbered(row, "response") if row.has(name)]
-        cells += [("responses", item) for item in row.items("responses")] if "responses" in row.values else []
-        if cells:
-            sides = [as_messages(response_in(cell), "assistant", row.at(name)) for name, cell in cells]
-            yield row, *separated(row, _prompt_to_answer(row), sides)
+        responses = [(name, row.values[name]) for name in numbered(row, "response") if row.has(name)]
+        responses += [("responses", item) for item in row.items("responses")] if "responses" in row.values else []
+        if responses:
+            sides = [cells.as_messages(response_in(cell), "assistant", row.at(name)) for name, cell in responses]
+            yield row, *cells.separated(row, _prompt_to_answer(row), sides)
         else:
-            prompt, response = exchange_of(row)
+            prompt, response = cells.exchange_of(row)
             yield row, prompt, [response]
 
 
 def _prompt_to_answer(row: Row) -> list[Message]:
     if "prompt" not in row.values:
-        raise UserError(f"{no_such_columns(row, '`prompt` or `messages`')} Rename the column that holds the prompt.")
-    prompt = prompt_of(row)
+        raise UserError(f"{cells.no_such_columns(row, '`prompt` or `messages`')} Rename the prompt's column.")
+    prompt = cells.prompt_of(row)
     while prompt and prompt[-1]["role"] == "assistant":
         prompt.pop()
     if not text_of(prompt).strip():

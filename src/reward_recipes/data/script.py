@@ -7,20 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from reward_recipes.data.files.locate import hub_files, locate, parse_hub_id
-from reward_recipes.data.layouts.examples import Record
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.prep.prepare import PREPARED, prepare
+from reward_recipes.data.layouts.row_reader import Record
+from reward_recipes.data.prep.splits import split_by as split_by
 from reward_recipes.data.prepared import is_prepared, noun_for
 from reward_recipes.errors import UserError
-from reward_recipes.storage.hashing import json_hash
+from reward_recipes.prep import PREPARED, prepare
 from reward_recipes.storage.outputs import write_lines
 
 TEST_FILES = {"pairs": "test.jsonl", "binary": "test_binary.jsonl"}
 
 
-def _parse(
-    description: str | None, source: str | Sequence[str], out: str, options: Options
-) -> tuple[argparse.Namespace, Options]:
+def _parse(description: str | None, source: str | Sequence[str], out: str, options: Options) -> argparse.Namespace:
     """Return the command line's `sources`, `out` and `overwrite`, and `options` as its other flags change them."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     defaults = [source] if isinstance(source, str) else list(source)
@@ -32,12 +30,11 @@ def _parse(
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     parser.add_argument("--skip-invalid", action="store_true", help="set bad rows aside in rejects.jsonl")
     arguments = parser.parse_args()
-    named = [arguments.source] if isinstance(arguments.source, str) else arguments.source
-    arguments.sources = named or defaults
+    arguments.sources = [arguments.source] if isinstance(arguments.source, str) else arguments.source or defaults
     benchmarks = getattr(arguments, "benchmark", None) or options.benchmarks
-    return arguments, replace(
-        options, skip_invalid=options.skip_invalid or arguments.skip_invalid, benchmarks=benchmarks
-    )
+    skip_invalid = options.skip_invalid or arguments.skip_invalid
+    arguments.options = replace(options, skip_invalid=skip_invalid, benchmarks=benchmarks)
+    return arguments
 
 
 def run_script(description: str | None, source: str | Sequence[str], out: str, options: Options) -> None:
@@ -49,23 +46,23 @@ def run_script(description: str | None, source: str | Sequence[str], out: str, o
         out: The folder to write, where the command line names none.
         options: How to read and prepare the data.
     """
-    arguments, options = _parse(description, source, out, options)
-    print(prepare(arguments.sources, arguments.out, options, arguments.overwrite, reuse=True))
+    arguments = _parse(description, source, out, options)
+    print(prepare(arguments.sources, arguments.out, arguments.options, arguments.overwrite, reuse=True))
 
 
 def run_pairs_and_ratings_script(
     description: str | None, source: str, out: str, pairs: Options, ratings: Options
 ) -> None:
     """Prepare OUT/pairs and, where the source keeps ratings beside its pairs, OUT/ratings."""
-    arguments, pairs = _parse(description, source, out, pairs)
+    arguments = _parse(description, source, out, pairs)
     pairs_out = arguments.out / "pairs"
     ratings_out = arguments.out / "ratings"
     has_ratings = locate(arguments.sources[0], "ratings").files != locate(arguments.sources[0], "pairs").files
     if not has_ratings and is_prepared(ratings_out):
         PREPARED.check_is_free(ratings_out, arguments.overwrite)
-    print(prepare(arguments.sources, pairs_out, pairs, arguments.overwrite, reuse=True))
+    print(prepare(arguments.sources, pairs_out, arguments.options, arguments.overwrite, reuse=True))
     if has_ratings:
-        ratings = replace(ratings, split_like=str(pairs_out), skip_invalid=pairs.skip_invalid)
+        ratings = replace(ratings, split_like=str(pairs_out), skip_invalid=arguments.options.skip_invalid)
         print(prepare(arguments.sources, ratings_out, ratings, arguments.overwrite, reuse=True))
     elif is_prepared(ratings_out):
         PREPARED.clear(ratings_out)
@@ -83,26 +80,18 @@ def run_held_out_script(
     Each kind becomes OUT/KIND. The test pairs go to OUT/test.jsonl, and the test labels to OUT/test_binary.jsonl.
     OUT/converted keeps the rows that the report points to.
     """
-    arguments, options = _parse(description, source, out, Options(drop=["duplicates", "contradictions"]))
-    converted = {kind: list(rows) for kind, rows in convert(arguments.sources[0]).items()}
-    for kind, rows in converted.items():
+    arguments = _parse(description, source, out, Options(drop=["duplicates", "contradictions"]))
+    for kind, converted in convert(arguments.sources[0]).items():
+        rows = list(converted)
         file = arguments.out / "converted" / f"{kind}.jsonl"
         write_lines(file, (row for row in rows if row["split"] != "test"))
-        print(
-            prepare(file, arguments.out / kind, replace(options, kind=kind), arguments.overwrite, reuse=True, name=name)
-        )
-    for kind, file_name in TEST_FILES.items():
-        if kind in converted:
-            test = [row for row in converted[kind] if row["split"] == "test"]
-            file = arguments.out / file_name
+        options = replace(arguments.options, kind=kind)
+        print(prepare(file, arguments.out / kind, options, arguments.overwrite, reuse=True, name=name))
+        if kind in TEST_FILES:
+            test = [row for row in rows if row["split"] == "test"]
+            file = arguments.out / TEST_FILES[kind]
             write_lines(file, test)
             print(f"Test: {len(test):,} {noun_for(kind)} in {file}. Evaluate on them once, when tuning is done.")
-
-
-def split_by(group: str, validation: float, test: float = 0.0) -> str:
-    """Return the split of all rows of one `group`, such as a prompt, by a hash of it and the two shares."""
-    draw = int(json_hash(group, 8), 16) / 16**8
-    return "test" if draw < test else "validation" if draw < test + validation else "train"
 
 
 def find_file(source: str, *patterns: str) -> Path:

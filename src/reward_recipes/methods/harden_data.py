@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from reward_recipes.chat.messages import length_of, prompt_key
 from reward_recipes.data.files.read import file_fingerprint
+from reward_recipes.data.prep.splits import split_by
 from reward_recipes.data.prepared import is_prepared, read_manifest
 from reward_recipes.data.reading import Item, ItemReader
-from reward_recipes.data.script import split_by
 from reward_recipes.errors import UserError
 from reward_recipes.probes.changes import PROBES, ProbeExample, read_probes
 from reward_recipes.probes.junk import KINDS, JunkKind, kind_of_probe, kind_of_texts

@@ -18,6 +18,7 @@ from reward_recipes.errors import UserError, first_line
 from reward_recipes.storage import file_manifest
 
 LOCK, STAGE = ".lock", ".partial"
+OVERWRITE = "--overwrite (overwrite=True in Python)"
 MODEL_CONFIGS = ("config.json", "adapter_config.json")
 MODEL_FILES = (
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -59,7 +60,7 @@ class OutputFolder:
             if b'"format_version"' not in (folder / self.marker).read_bytes()[:100]:
                 raise UserError(f"{folder / self.marker} is another program's, or is damaged. Name another folder.")
             if not overwrite:
-                raise UserError(f"{folder} already holds a result. Name another folder, or pass --overwrite.")
+                raise UserError(f"{folder} already holds a result. Name another folder, or pass {OVERWRITE}.")
         # If this command was killed while publishing, the marker is in the manifest already.
         elif visible_names(folder) and self.marker not in dict(file_manifest.read_manifest(folder) or ()):
             raise UserError(f"{folder} holds other files (it has no {self.marker}). Name a new or empty folder.")
@@ -169,7 +170,7 @@ def staged_file(path: Path, overwrite: bool) -> Iterator[Path]:
     stage = path.with_name(f".{path.name}{STAGE}")
     with _locked(path.with_name(f".{path.name}{LOCK}"), path):
         if path.exists() and not overwrite:
-            raise UserError(f"{path} exists. Name another file, or replace it with --overwrite.")
+            raise UserError(f"{path} exists. Name another file, or replace it with {OVERWRITE}.")
         try:
             yield stage
             _fsync(stage)

@@ -1,15 +1,13 @@
 """How long prepared rows are in one model's tokens, counted by the encoder that training uses."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from reward_recipes.data.prep.audit import responses_of
 from reward_recipes.data.prepared import SPLITS, stream_split
+from reward_recipes.data.trained_on import conversations_of
 from reward_recipes.errors import UserError, first_line
 from reward_recipes.tokens.encoding import change_template
 from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE, encode_for_reward
@@ -18,8 +16,7 @@ from reward_recipes.tokens.templates import fix_date
 PERCENTILES = (50, 90, 99, 100)
 
 
-def token_counter(model: str, max_length: int | None) -> Callable[[Path], dict[str, Any]]:
-    """Load the model's tokenizer, and return a function that counts the tokens of a folder's splits."""
+def load_tokenizer(model: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(model)  # A tokenizer without a model will do.
     except (OSError, ValueError) as error:
@@ -27,10 +24,10 @@ def token_counter(model: str, max_length: int | None) -> Callable[[Path], dict[s
     if not tokenizer.chat_template:
         raise UserError(f"--tokenizer: {model} has no chat template. Name the instruction-tuned model.")
     tokenizer.chat_template = change_template(tokenizer.chat_template, fix_date)
-    return partial(_count, tokenizer, max_length)
+    return tokenizer
 
 
-def _count(tokenizer: Any, max_length: int | None, folder: Path) -> dict[str, Any]:
+def count_tokens(folder: Path, tokenizer: Any, max_length: int | None) -> dict[str, Any]:
     """Return each split's percentiles of an example's longest conversation, which training holds to its limit."""
     counts = {}
     for split in SPLITS:
@@ -43,7 +40,7 @@ def _count(tokenizer: Any, max_length: int | None, folder: Path) -> dict[str, An
 
 
 def _longest(record: dict[str, Any], tokenizer: Any) -> int:
-    conversations = [record["prompt"] + response for response in responses_of(record)]
+    conversations = list(conversations_of(record))
     tools = [record.get("tools")] * len(conversations)
     principle = (record.get("principle") or DEFAULT_PRINCIPLE) if isinstance(record.get("label"), bool) else None
     return max(map(len, encode_for_reward(tokenizer, conversations, tools, principle)))

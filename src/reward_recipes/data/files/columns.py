@@ -55,16 +55,16 @@ BAD_QUALITIES = {
 }
 
 
-def words_in(name: str) -> list[str]:
+def words_in(name: str) -> set[str]:
     """Return the words and numbers of a column's name, in lower case: `BetterAnswer2` has three."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
+    return set(re.findall(r"[^\W\d_]+|\d+", spaced.casefold()))
 
 
 def mark_of(name: str) -> str | None:
     """Return the number or letter that ends a name such as `reply_2` or `Answer B`."""
-    words = words_in(name)
-    return words[-1] if words and re.fullmatch(r"\d{1,3}|[a-h]", words[-1]) else None
+    mark = re.search(r"((?<!\d)\d{1,3}|(?<![^\W\d_])[a-hA-H]|(?<=[a-z])[A-H])[\W_]*$", name)
+    return mark[1].lower() if mark else None
 
 
 @lru_cache(maxsize=4096)

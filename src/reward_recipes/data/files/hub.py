@@ -1,5 +1,7 @@
 """Data sets on the Hugging Face hub. Files are fetched by name, since mirrors and caches often have no listing."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -26,12 +28,11 @@ KNOWN_FILES = {
     "hendrycks/ethics": ["data/utilitarianism/test.csv", "data/utilitarianism/train.csv"],
     "OpenAssistant/oasst1": ["data/validation-00000-of-00001-134b8fd0c89408b6.parquet"],
 }
-
-Choose = Callable[[list[str]], list[str]]
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 
 
 def fetch_files(
-    repo_id: str, choose: Choose, revision: str | None = None, known: Sequence[str] = ()
+    repo_id: str, choose: Callable[[list[str]], list[str]], revision: str | None = None, known: Sequence[str] = ()
 ) -> tuple[Path, list[str]]:
     """Download the files that `choose` picks among a data set's names, unless they are cached.
 
@@ -40,6 +41,7 @@ def fetch_files(
     """
     from huggingface_hub.errors import GatedRepoError
 
+    command = f"hf download {repo_id} --repo-type dataset" + (f" --revision {revision}" if revision else "")
     try:
         names = choose(sorted({*KNOWN_FILES.get(repo_id, ()), *known}))
         folder = _download(repo_id, names, revision)
@@ -47,20 +49,28 @@ def fetch_files(
             names = choose(_listing(repo_id, revision))
             folder = _download(repo_id, names, revision)
     except GatedRepoError:
-        raise UserError(
-            f"{repo_id} is gated. Accept its terms at https://huggingface.co/datasets/{repo_id}, "
-            "and sign in with `hf auth login`."
-        ) from None
+        page = f"https://huggingface.co/datasets/{repo_id}"
+        raise UserError(f"{repo_id} is gated. Accept its terms at {page}, and sign in with `hf auth login`.") from None
     except Exception as error:  # The hub client's network errors share no base class.
-        raise UserError(_unreachable(repo_id, revision, error)) from None
+        raise UserError(
+            f"Cannot get {repo_id} from the Hugging Face hub ({type(error).__name__}: {first_line(error)}).\n"
+            "Check the id and the connection, and run `hf auth login` for a private set.\n"
+            f"Or run `{command} --local-dir DIR` on a connected machine, and give DIR in place of the id.\n"
+            "Or give a file of your own, or `sample` for a small synthetic, model-labelled set."
+        ) from None
     if folder is None:
         raise UserError(f"The hub data set {repo_id} has no files of the kind needed. Check its id.")
+    shards = Counter(match.groups() for match in map(_SHARD.match, names) if match)
+    for (stem, total), count in shards.items():
+        if count < int(total):  # An earlier download was cut short.
+            fix = f"Fetch the rest on a connected machine: `{command}`."
+            raise UserError(f"Only {count} of the {int(total)} files {stem}-* of {repo_id} are in the cache. {fix}")
     return folder, names
 
 
 def _download(repo_id: str, names: Sequence[str], revision: str | None) -> Path | None:
     """Return the folder with all these files, or None if the hub says that one of them does not exist."""
-    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     folder = None
@@ -70,8 +80,8 @@ def _download(repo_id: str, names: Sequence[str], revision: str | None) -> Path 
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
-            if try_to_load_from_cache(repo_id, name, revision=revision, repo_type="dataset") is _CACHED_NO_EXIST:
-                return None
+            if try_to_load_from_cache(repo_id, name, revision=revision, repo_type="dataset"):
+                return None  # The cache remembers that there is no such file.
             raise FileNotFoundError(f"{name} is not in the cache either") from error
         folder = path.parents[name.count("/")]
         revision = folder.name  # so that all files come from one commit
@@ -80,36 +90,23 @@ def _download(repo_id: str, names: Sequence[str], revision: str | None) -> Path 
 
 def _listing(repo_id: str, revision: str | None) -> list[str]:
     """Return the names of a repository's files: from the hub, or where that gives none, from the cache."""
-    from huggingface_hub import HfApi, constants, scan_cache_dir
-    from huggingface_hub.errors import CacheNotFound
+    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
-        api = HfApi()
-        files = api.dataset_info(repo_id, revision=revision, timeout=LISTING_TIMEOUT_SECONDS).siblings
+        files = HfApi().dataset_info(repo_id, revision=revision, timeout=LISTING_TIMEOUT_SECONDS).siblings
         if files is None:
-            return sorted(api.list_repo_files(repo_id, repo_type="dataset", revision=revision))
+            return sorted(HfApi().list_repo_files(repo_id, repo_type="dataset", revision=revision))
         return sorted(file.rfilename for file in files)
     except Exception as error:
-        try:
-            repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
-        except CacheNotFound:
+        try:  # With no file asked for, it returns a partial copy too.
+            copy = snapshot_download(
+                repo_id, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
+            )
+        except LocalEntryNotFoundError:
             raise error from None
-        for repo in repos:
-            copies = repo.revisions if (repo.repo_type, repo.repo_id) == ("dataset", repo_id) else ()
-            for copy in copies:
-                if (revision or "main") in (copy.commit_hash, *copy.refs):
-                    return sorted(file.file_path.relative_to(copy.snapshot_path).as_posix() for file in copy.files)
-        raise
+        return file_names(Path(copy))
 
 
-def _unreachable(repo_id: str, revision: str | None, error: Exception) -> str:
-    at_revision = f" --revision {revision}" if revision else ""
-    return (
-        f"Cannot get {repo_id} from the Hugging Face hub: it cannot be reached, or it refused "
-        f"({type(error).__name__}: {first_line(error)}).\n"
-        "The ways on:\n"
-        "  - check the id and the connection, and `hf auth login` for a private set;\n"
-        f"  - on a connected machine run `hf download {repo_id} --repo-type dataset{at_revision} --local-dir DIR`,\n"
-        "    then give DIR in place of the id (as the prep script's argument, or as `eval --data DIR`);\n"
-        "  - give a file of your own, or `sample` for a small synthetic, model-labelled set."
-    )
+def file_names(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())

@@ -1,11 +1,8 @@
 """Data in memory: a `Dataset`, a `DatasetDict`, a `DataFrame` or a list of dicts, read like a file."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from reward_recipes.chat.spellings import drop_nulls
@@ -25,75 +22,50 @@ class MemoryTable:
     """Rows in memory, which can be read again and again. It stands wherever a file's path does."""
 
     name: str
-    records: Callable[[], Iterable[Any]]
-
-    def __str__(self) -> str:
-        return self.name
-
-    def rows(self) -> Iterator[Row]:
-        """Yield the rows, numbered from 0 as Python indexes them."""
-        for index, record in enumerate(self.records()):
-            yield make_row(record, f"{self.name}, row {index}")
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for row in self.rows():
-            digest.update(json.dumps(row.original, default=repr).encode())
-        return digest.hexdigest()
+    rows: Callable[[], Iterable[Row]]
 
 
 def as_table(data: Any, name: str) -> MemoryTable:
-    if isinstance(data, list | tuple):
-        return MemoryTable(name, lambda: data)
+    def rows() -> Iterator[Row]:
+        records = data if isinstance(data, list | tuple) else _records(data, name)
+        for index, record in enumerate(records):  # from 0, as Python indexes them
+            yield make_row(record, f"{name}, row {index}")
 
+    return MemoryTable(name, rows)
+
+
+def _records(data: Any, name: str) -> Iterator[dict[str, Any]]:
     import datasets
-    import pandas
-
-    if isinstance(data, datasets.Dataset | datasets.IterableDataset):
-        return MemoryTable(name, partial(_dataset_records, data))
-    if isinstance(data, pandas.DataFrame):
-        if not data.columns.is_unique:
-            raise UserError(f"{name} has two columns of one name. Rename one.")
-        return MemoryTable(name, partial(_frame_records, data))
-    raise UserError(
-        f"{name} cannot be read: its type is {type(data).__name__}. "
-        "Pass a path, a Dataset, a DatasetDict, a DataFrame or a list of dicts."
-    )
-
-
-def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
-    import datasets
-
-    features = dataset.features or {}
-    if isinstance(dataset, datasets.IterableDataset) or dataset.format["type"] != "custom":
-        dataset = dataset.with_format(None)  # Only a transform changes the rows. Any other format is a view of them.
-    for record in dataset:
-        yield {name: _decoded(value, features.get(name)) for name, value in record.items()}
-
-
-def _decoded(value: Any, feature: Any) -> Any:
-    """Return a class's name in place of its number, and objects without the nulls that Arrow pads them with."""
-    import datasets
-
-    if isinstance(feature, datasets.ClassLabel) and isinstance(value, int):
-        return feature.int2str(value) if value >= 0 else None
-    is_padded = not isinstance(getattr(feature, "feature", feature), datasets.Json)
-    return drop_nulls(value) if is_padded else value
-
-
-def _frame_records(frame: Any) -> Iterator[Mapping[str, Any]]:
     import numpy
     import pandas
 
-    def cell(value: Any) -> Any:
+    def from_arrow(value: Any, feature: Any) -> Any:
+        """Return a class's name in place of its number, and objects without the nulls that Arrow pads them with."""
+        if isinstance(feature, datasets.ClassLabel) and isinstance(value, int):
+            return feature.int2str(value) if value >= 0 else None
+        is_padded = not isinstance(getattr(feature, "feature", feature), datasets.Json)
+        return drop_nulls(value) if is_padded else value
+
+    def from_pandas(value: Any) -> Any:
         if isinstance(value, numpy.ndarray):  # as Arrow gives a list
-            return drop_nulls([cell(item) for item in value])
+            return drop_nulls([from_pandas(item) for item in value])
         if isinstance(value, dict):
-            return {key: cell(item) for key, item in value.items()}
+            return {key: from_pandas(item) for key, item in value.items()}
         return None if value is pandas.NA or value is pandas.NaT else value
 
-    named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if named_levels:
-        frame = frame.reset_index(named_levels)
-    for values in frame.itertuples(index=False, name=None):
-        yield {str(name): cell(value) for name, value in zip(frame.columns, values, strict=True)}
+    if isinstance(data, datasets.Dataset | datasets.IterableDataset):
+        features = data.features or {}
+        if isinstance(data, datasets.IterableDataset) or data.format["type"] != "custom":
+            data = data.with_format(None)  # Only a transform changes the rows. Any other format is a view of them.
+        for record in data:
+            yield {column: from_arrow(value, features.get(column)) for column, value in record.items()}
+    elif isinstance(data, pandas.DataFrame):
+        if not data.columns.is_unique:
+            raise UserError(f"{name} has two columns of one name. Rename one.")
+        if named_levels := [level for level in data.index.names if level is not None and level not in data.columns]:
+            data = data.reset_index(named_levels)
+        for values in data.itertuples(index=False, name=None):
+            yield dict(zip(data.columns, map(from_pandas, values), strict=True))
+    else:
+        fix = "Pass a path, a Dataset, a DatasetDict, a DataFrame or a list of dicts."
+        raise UserError(f"{name} cannot be read: its type is {type(data).__name__}. {fix}")

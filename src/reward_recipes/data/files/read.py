@@ -51,10 +51,7 @@ def scan_rows(
     encoding: str | None = None,
     note: Callable[[str], None] = warn,
 ) -> Iterator[Row]:
-    """Yield bad rows too, each with its `fault`. `expected` names help to find a table's header.
-
-    `note` is told of each sheet that is not read.
-    """
+    """Yield bad rows too, each with its `fault`. `expected` names help to find a header, and `note` takes warnings."""
     if isinstance(path, MemoryTable):
         yield from path.rows()
         return
@@ -67,27 +64,25 @@ def scan_rows(
             raise UserError(f"{path} is not {_FORMATS}. Save it as one of those.")
         if magic.startswith(_PARQUET):
             yield from _parquet_rows(stream, path)
-            return
-        if magic.startswith(_ZIP):
+        elif magic.startswith(_ZIP):
             yield from tables.workbook_rows(stream, path, expected, note)
-            return
-        encoding = encoding or detect_encoding(stream, path)
-        if not encoding:
+        elif encoding := encoding or detect_encoding(stream, path):
+            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+                yield from _text_rows(text, path, expected)
+        else:
             raise UserError(
                 f"{path} is not in UTF-8, UTF-16 or Windows-1252, or is not {_FORMATS}. "
                 "Save it as one of those, or name its encoding, as in `--encoding cp1251` or `encoding='cp1251'`."
             )
-        try:
-            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
-                yield from _text_rows(text, path, expected)
-        except UnicodeError:
-            raise UserError(f"{path} has broken characters, or is cut short. Save it again as UTF-8.") from None
 
 
 def file_fingerprint(path: Path | MemoryTable) -> str:
     """Return the SHA-256 of a file's bytes, or of the rows of a table in memory."""
     if isinstance(path, MemoryTable):
-        return path.fingerprint()
+        digest = hashlib.sha256()
+        for row in path.rows():
+            digest.update(json.dumps(row.original, default=repr).encode())
+        return digest.hexdigest()
     try:
         with Path(path).open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -111,7 +106,7 @@ class _Gunzipped(gzip.GzipFile):
 
 @contextmanager
 def _open(path: Path) -> Iterator[IO[bytes]]:
-    """Open a stream that can seek."""
+    """Open a stream that can seek, and explain what goes wrong while it is read."""
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb"))
@@ -125,6 +120,8 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
             yield stream
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise UserError(f"{path} is a damaged or incomplete gzip file. Copy or download it again.") from None
+    except UnicodeError:
+        raise UserError(f"{path} has broken characters, or is cut short. Save it again as UTF-8.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or 'it is not a regular file'}.") from None
 
@@ -192,16 +189,12 @@ def _records_inside(whole: Any, path: Path, expected: Collection[str]) -> list[t
         return []
     lists = [name for name, value in whole.items() if isinstance(value, list) and dict in map(type, value)]
     if len(lists) > 1:
-        raise UserError(
-            f"{path} holds rows under {shown(lists[1])} as well as {shown(lists[0])}. Save each list as a file of its "
-            "own, such as train.json and validation.json, and name their folder."
-        )
+        fix = "Save each list as a file of its own, such as train.json and validation.json, and name their folder."
+        raise UserError(f"{path} holds rows under {shown(lists[1])} as well as {shown(lists[0])}. {fix}")
     if lists:
         return [(item, f"{path}, row {number}") for number, item in enumerate(whole[lists[0]], 1)]
     if len(whole) > 1 and all(isinstance(value, dict) for value in whole.values()):
-        return [
-            (row if "key" in row else {"key": key} | row, f"{path}, key {shown(key)}") for key, row in whole.items()
-        ]
+        return [({"key": key} | row, f"{path}, key {shown(key)}") for key, row in whole.items()]
     return []
 
 

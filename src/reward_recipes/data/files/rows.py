@@ -26,6 +26,7 @@ _NUMPY_LIST = re.compile(
     r"""\s*\[\s*(\{'.*?('\}\s+\{'|["\w]\}\s+\{'|': array\()|(['"])(\\.|(?!\3)[^\\])*+\3\s+['"]|-?[\d.]+\s+-?\d)""",
     re.DOTALL,
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DASHES = str.maketrans("−–—‐", "----")
 
 
@@ -49,6 +50,8 @@ class Row:
     headers: Mapping[str, str] = field(default_factory=dict)  # a name in `values` -> the file's own
     decimal_comma: bool = False
     fault: str | None = None  # why the row could not be read
+    index: int = 0  # its number among the rows of all sources, from 1
+    split: str | None = None
 
     def readable(self) -> "Row":
         """Return the row, or raise the reason why it could not be read."""
@@ -100,8 +103,7 @@ class Row:
 @lru_cache(maxsize=4096)
 def display_name(name: str) -> str:
     """Return a name on one line, with control characters spelt out. Typed so, it still names its column."""
-    name = " ".join(name.replace("\ufeff", "").replace("\u200b", "").split())
-    return name if name.isprintable() else printable(name)
+    return printable(" ".join(name.replace("\ufeff", "").replace("\u200b", "").split()))
 
 
 @lru_cache(maxsize=4096)
@@ -147,10 +149,8 @@ def parse_literal(text: str) -> Any:
 
 def check_is_not_numpy(text: str, where: str) -> None:
     if _NUMPY_LIST.match(text):
-        raise UserError(
-            f"{where}: this is a NumPy array as pandas prints it into a CSV file, which cannot be read back. "
-            "Pass the DataFrame itself to `reward_recipes.prepare`, or save it with `to_parquet`."
-        )
+        fix = "Pass the DataFrame itself to `reward_recipes.prepare`, or save it with `to_parquet`."
+        raise UserError(f"{where}: this is a NumPy array as pandas prints it, which cannot be read back. {fix}")
 
 
 def parsed(cell: Any) -> Any:
@@ -165,11 +165,8 @@ def checked(value: Any, depth: int = 0) -> Any:
     if value is None or type(value) in (int, bool):
         return value
     if isinstance(value, str):
-        if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise ValueError("the text has a broken character. Mend it, and save the file as UTF-8.") from None
+        if not value.isascii() and _SURROGATE.search(value):
+            raise ValueError("the text has a broken character. Mend it, and save the file as UTF-8.")
         return str(value) if hasattr(value, "tolist") else value
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)

@@ -12,6 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from reward_recipes.compat import sheet_xml
 from reward_recipes.data.files.columns import standard_name
 from reward_recipes.data.files.rows import (
     MAX_ROW_SIZE,
@@ -19,13 +20,12 @@ from reward_recipes.data.files.rows import (
     FormattedNumber,
     NotAvailable,
     Row,
-    display_name,
     is_blank,
     make_row,
     normalize_column_name,
     unreadable,
 )
-from reward_recipes.errors import UserError
+from reward_recipes.errors import UserError, printable
 
 MAX_EXPANSION = 250  # Text packs to a third or a tenth of its size; a bomb to a thousandth.
 _HEADER_WITHIN = 30  # rows
@@ -40,11 +40,8 @@ def check_expansion(unpacked: int, packed: int, path: Path) -> None:
 
 
 def known_names(cells: Iterable[Any], expected: Collection[str] = ()) -> int:
-    names = {
-        normalize_column_name(cell)
-        for cell in islice(cells, _NAMES_LOOKED_AT)
-        if isinstance(cell, str) and len(cell) < 200
-    }
+    texts = [cell for cell in islice(cells, _NAMES_LOOKED_AT) if isinstance(cell, str) and len(cell) < 200]
+    names = set(map(normalize_column_name, texts))
     return sum(name in expected or standard_name(name) is not None for name in names)
 
 
@@ -64,10 +61,7 @@ def delimited_rows(lines: Iterator[str], head: str, path: Path, expected: Collec
     def cells() -> Iterator[Cells]:
         number = 0
         try:
-            for row in reader:
-                number += 1
-                if sum(map(len, row)) > MAX_ROW_SIZE:
-                    raise UserError(f"{path}, row {number}: {TOO_LARGE}")
+            for number, row in enumerate(reader, 1):
                 if delimiter == "\t" and _joins_whole_rows(row):
                     raise UserError(
                         f"{path}, row {number}: a quote joins lines that each look like a row. If it is part of the "
@@ -98,7 +92,7 @@ def _fit(head: str, delimiter: str, expected: Collection[str]) -> tuple[int, int
 def _header_index(rows: list[Cells], expected: Collection[str]) -> int:
     """Find the first row with the most familiar names, or else the first that is about as full as the rest."""
     known = [min(known_names(row, expected), 2) for row in rows]
-    filled = [sum(not is_blank(cell) for cell in row) for row in rows]
+    filled = list(map(_filled, rows))
     first_full = filled.index(max(filled))
     if known[first_full] and max(known[:first_full], default=0) < 2:
         return first_full  # a later row may happen to hold more familiar words
@@ -111,37 +105,37 @@ def _header_index(rows: list[Cells], expected: Collection[str]) -> int:
 def table_rows(
     rows: Iterator[Cells], place: str, expected: Collection[str], decimal_comma: bool, ragged: bool
 ) -> Iterator[Row]:
+    """Yield the cells under the header's names. In a `ragged` table, any row may end early."""
     numbered = ((number, row) for number, row in enumerate(rows, 1) if not all(map(is_blank, row)))
     top = list(islice(numbered, _HEADER_WITHIN))
     if not top:
         return
     index = _header_index([row for _, row in top], expected)
-    header = ["" if is_blank(cell) else str(cell) for cell in top[index][1]]
-    width = max(position for position, name in enumerate(header, 1) if name)
+    header_number, header_cells = top[index]
+    header = ["" if is_blank(cell) else str(cell) for cell in header_cells]
+    while not header[-1]:
+        header.pop()
     names = [normalize_column_name(name) for name in header if name]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UserError(f"{place}, row {top[index][0]}: two columns are named `{repeated[0]}`. Rename one.")
-    full = max(len(names), 2)
-    if above := [number for number, row in top[:index] if sum(not is_blank(cell) for cell in row) >= full]:
-        raise UserError(
-            f"{place}, row {above[0]}: it is as wide as the table, but lies above the header in row {top[index][0]}. "
-            "Move the header to the top, or remove what is above it."
-        )
+        raise UserError(f"{place}, row {header_number}: two columns are named `{repeated[0]}`. Rename one.")
+    if above := [number for number, row in top[:index] if _filled(row) >= max(len(names), 2)]:
+        cause = f"it is as wide as the table, but lies above the header in row {header_number}."
+        raise UserError(f"{place}, row {above[0]}: {cause} Move the header to the top, or remove what is above it.")
     for number, row in chain(top[index + 1 :], numbered):
-        if row != top[index][1]:  # Joined exports repeat their header.
-            where = f"{place}, row {number}"
-            yield _table_row(row, header[:width], where, expected, decimal_comma, ragged)
+        where = f"{place}, row {number}"
+        if sum(len(str(cell)) for cell in row) > MAX_ROW_SIZE:
+            raise UserError(f"{where}: {TOO_LARGE}")
+        if row == header_cells:  # Joined exports repeat their header.
+            continue
+        padding = [""] * (len(header) - len(row)) if ragged else []
+        yield _table_row(row + padding, header, where, expected, decimal_comma)
 
 
-def _table_row(
-    row: Cells, header: list[str], where: str, expected: Collection[str], decimal_comma: bool, ragged: bool
-) -> Row:
-    """Return the cells under the header's names. In a `ragged` table, any row may end early."""
-    width, as_typed = len(header), list(map(str, row))
-    is_too_long = not all(map(is_blank, row[width:]))
+def _table_row(row: Cells, header: list[str], where: str, expected: Collection[str], decimal_comma: bool) -> Row:
+    width = len(header)
+    as_typed = list(map(str, row))
     # Some programs leave out empty cells at the end. A row that lacks a column which is read was rather cut in two.
-    lacks_a_used_cell = len(row) == 1 < width or known_names(header[len(row) :], expected) > 0
-    if is_too_long or (lacks_a_used_cell and not ragged):
+    if _filled(row[width:]) or len(row) == 1 < width or known_names(header[len(row) :], expected):
         fix = "Name every column, and put quotes round cells that hold the delimiter or a line break."
         return unreadable(where, f"it has {len(row)} cells, and the header {width}. {fix}", as_typed)
     if _is_total(row):
@@ -150,7 +144,7 @@ def _table_row(
     for position, (name, cell) in enumerate(zip(header, chain(row, [""] * width), strict=False), 1):
         if isinstance(cell, Spoilt) and known_names([name], expected):
             cause = f"the spreadsheet turned this cell into {cell}. Format it as text and type it again."
-            return unreadable(f"{where}, column `{display_name(name)}`", cause, as_typed)
+            return unreadable(f"{where}, column `{printable(name)}`", cause, as_typed)
         # A first column without a name is an index. Any other is kept, so that it can be listed as unused.
         if name or (position > 1 and not is_blank(cell)):
             record[name or f"unnamed {position}"] = cell
@@ -197,12 +191,8 @@ def _sheet_with_the_table(tops: dict[str, list[Cells]], path: Path, expected: Co
     with_header = [name for name in tops if familiar[name] >= enough]
     title = with_header[0]
     width = max([2, *map(_filled, tops[title])])
-
-    def continues_the_table(top: list[Cells]) -> bool:
-        widest_two = sorted(map(_filled, top))[-2:]
-        return bool(widest_two) and min(widest_two) >= width
-
-    tables = [name for name, top in tops.items() if name in with_header or continues_the_table(top)]
+    continuing = [name for name, top in tops.items() if top and min(sorted(map(_filled, top))[-2:]) >= width]
+    tables = [name for name in tops if name in with_header or name in continuing]
     if len(tables) > 1 and familiar[title]:
         fix = "Save each as a file of its own, with a header, and name them all."
         raise UserError(f"{path} has data on several sheets ({', '.join(tables)}). {fix}")
@@ -214,31 +204,25 @@ def _filled(row: Cells) -> int:
 
 
 def _sheet(results: Any, typed: Any) -> Iterator[Cells]:
-    results.reset_dimensions()  # Some writers state a wrong size, which would hide rows.
-    typed.reset_dimensions()
-    merged = _merged_down(results)
-    spanning: dict[int, tuple[int, Any]] = {}  # a column -> the last row and the value of its merged cell
-    for number, (cells, formulas) in enumerate(zip(results.rows, typed.values, strict=True), 1):
-        row = [_cell(cell, formula) for cell, formula in zip(cells, formulas, strict=True)]
-        spanning |= {column: (end, row[column]) for column, end in merged.get(number, ()) if column < len(row)}
-        for column, (end, value) in spanning.items():  # only the first row of a merged cell stores its value
-            if number <= end and column < len(row):
-                row[column] = value
-        if sum(len(cell) for cell in row if isinstance(cell, str)) > MAX_ROW_SIZE:
-            raise UserError(f"Sheet {results.title}, row {number}: {TOO_LARGE}")
-        yield row
-
-
-def _merged_down(sheet: Any) -> dict[int, list[tuple[int, int]]]:
-    """Return, by first row, the column and last row of each merged cell. A streamed sheet does not list them."""
     from openpyxl.utils import range_boundaries
 
-    merged: dict[int, list[tuple[int, int]]] = {}
-    with sheet._get_source() as source:
-        for reference in re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', source.read()):
-            column, first, _, last = range_boundaries(reference.decode())
-            merged.setdefault(first, []).append((column - 1, last))
-    return merged
+    results.reset_dimensions()  # Some writers state a wrong size, which would hide rows.
+    typed.reset_dimensions()
+    merged: dict[int, dict[int, int]] = {}  # a row -> the columns whose merged cells begin there -> their last row
+    for reference in re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', sheet_xml(results)):
+        column, first, _, last = range_boundaries(reference.decode())
+        merged.setdefault(first, {})[column - 1] = last
+    last_rows: dict[int, int] = {}
+    above: Cells = []
+    for number, (cells, formulas) in enumerate(zip(results.rows, typed.values, strict=True), 1):
+        row = [_cell(cell, formula) for cell, formula in zip(cells, formulas, strict=True)]
+        for column, last in last_rows.items():  # Only the first row of a merged cell stores its value.
+            if number <= last and column < len(above):
+                row += [""] * (column + 1 - len(row))
+                row[column] = above[column]
+        last_rows |= merged.get(number, {})
+        above = row
+        yield row
 
 
 def _cell(cell: Any, formula: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Text, transcripts and other people's turn formats to lists of chat messages."""
+"""A row's cells as chat messages, whether they hold text, transcripts or other people's turn formats."""
 
 import json
 import re
@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from reward_recipes.chat.formatted import is_formatted, is_transcript, prompt_turns, response_turns, without_ending
-from reward_recipes.chat.messages import has_content, text_of
+from reward_recipes.chat.messages import copy_key, has_content, text_of
 from reward_recipes.chat.spellings import Message, calls_in, check_message, drop_nulls, split_blocks
 from reward_recipes.data.files.rows import FormattedNumber, NotAvailable, Row, Text, check_is_not_numpy, parse_literal
 from reward_recipes.errors import InvalidRow, shown
+from reward_recipes.storage.hashing import json_hash
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -84,10 +85,14 @@ def _stored_messages(text: str, where: str) -> list[Any] | None:
     return items if are_messages else None
 
 
+def is_message(item: Any) -> bool:
+    return isinstance(item, dict) and ("role" in item or "from" in item)
+
+
 def _message(item: Any, where: str) -> Message:
     if isinstance(item, str):  # Parquet keeps the `datasets` Json type as text.
         item = parse_literal(item) or item
-    if not isinstance(item, dict) or not ("role" in item or "from" in item):
+    if not is_message(item):
         raise InvalidRow(f'{where}: {shown(item)} is not a message. Write {{"role": "user", "content": "..."}}.')
     # Templates test whether a key is there, so the nulls that Arrow pads messages with would mislead them.
     message = drop_nulls(item, keep="content", nested=False)
@@ -118,16 +123,14 @@ def prompt_of(row: Row) -> list[Message]:
     prompt = as_messages(row.values.get("prompt"), "user", row.at("prompt"))
     if is_alpaca(row) and row.has("input"):
         prompt[-1] = {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{row.text('input')}"}
-    if row.has("history"):
-        system = [turn for turn in prompt[:1] if turn["role"] == "system"]
-        prompt = [*system, *_history(row), *prompt[len(system) :]]
-    return with_system(row, prompt)
+    system = [turn for turn in prompt[:1] if turn["role"] == "system"]
+    return with_system(row, [*system, *_history(row), *prompt[len(system) :]])
 
 
 def _history(row: Row) -> list[Message]:
     """Return the earlier turns: messages, or LLaMA-Factory's pairs of a question and its answer."""
     turns: list[Any] = []
-    for item in row.items("history"):
+    for item in row.items("history") if row.has("history") else ():
         if isinstance(item, list) and len(item) == 2:
             turns += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
         else:
@@ -149,9 +152,7 @@ def with_system(row: Row, prompt: list[Message]) -> list[Message]:
 
 
 def holds_one_response(row: Row) -> bool:
-    """Whether the row has a `response`, or a conversation that ends with one."""
-    if "response" in row.values:
-        return True
+    """Whether the row has a prompt and a `response`, or a conversation that ends with one."""
     try:
         exchange_of(row)
     except InvalidRow:
@@ -162,18 +163,13 @@ def holds_one_response(row: Row) -> bool:
 def exchange_of(row: Row) -> tuple[list[Message], list[Message]]:
     """Return the prompt and response of a row that has both, or has one whole conversation."""
     if "prompt" not in row.values:
-        raise no_such_columns(
-            row, "a `prompt`" if "response" in row.values else "`prompt` and `response`, or `messages`"
-        )
+        raise no_such_columns(row, "`prompt` and `response`, or `messages`")
     if "response" in row.values:
         response = as_messages(row.values["response"], "assistant", row.at("response"))
         prompt, (response,) = separated(row, prompt_of(row), [response])
         return prompt, response
     column = "messages" if "messages" in row.values else "prompt"
-    turns = as_messages(row.values[column], "user", row.at(column))
-    if row.has("history"):
-        turns = _history(row) + turns
-    turns = with_system(row, turns)
+    turns = with_system(row, _history(row) + as_messages(row.values[column], "user", row.at(column)))
     if len(turns) < 2 or turns[-1]["role"] != "assistant":
         fix = "Add a `response` column, or end with the assistant's message."
         raise MissingResponseError(f"{row.at(column)}: there is no response. {fix}")
@@ -183,7 +179,11 @@ def exchange_of(row: Row) -> tuple[list[Message], list[Message]]:
 def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
     """Return the prompt and the responses. The sides may repeat the prompt, or be the only place that has it."""
     if any(side[0]["role"] != "assistant" for side in sides):
-        shared = _shared_turns(sides)
+        shared = 0  # the messages with which all sides begin, up to the last that is not the assistant's
+        while all(len(side) > shared + 1 and side[shared] == sides[0][shared] for side in sides):
+            shared += 1
+        while shared and sides[0][shared - 1]["role"] == "assistant":
+            shared -= 1
         opening = sides[0][:shared]
         if not opening:
             raise InvalidRow(f"{row.where}: the conversations begin differently. Compare responses to one prompt.")
@@ -204,16 +204,6 @@ def separated(row: Row, prompt: list[Message], sides: list[list[Message]]) -> tu
     return prompt, sides
 
 
-def _shared_turns(sides: list[list[Message]]) -> int:
-    """Count the messages with which all sides begin, up to the last that is not the assistant's."""
-    shared = 0
-    while all(len(side) > shared + 1 and side[shared] == sides[0][shared] for side in sides):
-        shared += 1
-    while shared and sides[0][shared - 1]["role"] == "assistant":
-        shared -= 1
-    return shared
-
-
 def no_such_columns(row: Row, expected: str) -> InvalidRow:
     present = ", ".join(map(shown, list(row.original)[:8]))
     return InvalidRow(f"{row.where}: expected {expected}; found {present}{', ...' if len(row.original) > 8 else ''}.")
@@ -226,3 +216,31 @@ def tools_of(row: Row) -> list[Any] | None:
     if not all(isinstance(tool, dict) for tool in tools):
         raise row.invalid("tools", "each tool must be a JSON object: its schema.")
     return tools or None
+
+
+def extras(row: Row) -> dict[str, Any]:
+    """Return the optional fields that travel with an example."""
+    reasons = [row.text("justification"), row.text("preference_elaboration")]
+    fields = {
+        "id": row.text("id"),
+        "subset": row.text("subset"),
+        "justification": " ".join(filter(None, reasons)),
+        "provenance": row.text("provenance"),
+        "tools": tools_of(row),
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def weight_of(row: Row) -> dict[str, Any]:
+    """Return the row's `weight` as a field of its record, if it has one."""
+    weight = row.number("weight")
+    if weight is None:
+        return {}
+    if weight < 0:
+        raise row.invalid("weight", f"{weight} is negative. Give how much the row counts in the loss, such as 1.")
+    return {"weight": float(weight)}
+
+
+def context_key(record: dict[str, Any]) -> tuple[bytes, str]:
+    """Return what is equal for the rows that answer one prompt with the same tools."""
+    return copy_key(record["prompt"]), json_hash(record.get("tools"))

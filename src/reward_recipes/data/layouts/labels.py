@@ -1,17 +1,16 @@
-"""Winners, strengths and votes as one signed number: negative for the first response, positive for the second."""
+"""What a label says. Of two responses, that is a signed number: negative for the first, positive for the second."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from reward_recipes.data.files.columns import numbered
 from reward_recipes.data.files.rows import Row, as_number, is_blank, normalize_column_name
-from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion, ignoring
-from reward_recipes.data.layouts.votes import NEITHER
+from reward_recipes.data.layouts.options import AmbiguousDataError, Options, ignoring
+from reward_recipes.data.layouts.votes import NEITHER, NEITHER_IS_VALID
 from reward_recipes.errors import InvalidRow, UserError, shown
 
 SINGLE_LABELS = ("preference_strength", "winner", "strength", "probability")
@@ -26,29 +25,31 @@ WORDS = {
     **dict.fromkeys(("tie", "draw", "equal", "same", "both", "=", "tie(bothbad)", "bothgood"), 0),
     **dict.fromkeys(("neither", "bothbad"), NEITHER),
 }
-EITHER_SIGN = [
-    Suggestion(f"high numbers favour the {side} response", {"positive": side}) for side in ("first", "second")
-]
+EITHER_SIGN = {f"high numbers favour the {side} response": {"positive": side} for side in ("first", "second")}
+# These answer the column's name: true is good under `liked`, and bad under `flagged`.
+_ANSWERS = {"true": True, "false": False, "yes": True, "no": False, "y": True, "n": False}
+_DIGITS = {"1": True, "0": False, "-1": False}
+# These say themselves whether the response is good.
+JUDGEMENTS = {
+    **dict.fromkeys(("up", "thumbsup", "thumbup", "upvote", "👍", "like", "liked", "good", "positive"), True),
+    **dict.fromkeys(("down", "thumbsdown", "thumbdown", "downvote", "👎", "dislike", "disliked", "bad"), False),
+    **dict.fromkeys(("pass", "passed", "accept", "accepted", "correct", "desirable", "helpful"), True),
+    **dict.fromkeys(("fail", "failed", "reject", "rejected", "incorrect", "undesirable", "unhelpful"), False),
+    **dict.fromkeys(("negative", "nothelpful"), False),
+}
 
 
 class Label(NamedTuple):
     """What a row says of two responses."""
 
-    signed: float | None  # None where the row says nothing, or that neither response is valid
+    signed: float | None
     graded: bool = False  # whether the size of `signed` is a strength
     probability: float | None = None  # that the winner is preferred
-    neither: bool = False
+    why_none: str = "no label"  # the reason, if `signed` is None
 
     @classmethod
     def of_vote(cls, vote: float | None, graded: bool) -> "Label":
-        return cls(None, neither=True) if vote == NEITHER else cls(vote, graded)
-
-    @classmethod
-    def of_scores(cls, first: float | None, second: float | None) -> "Label":
-        """The higher score wins, and the gap is the strength."""
-        if first is None or second is None:
-            return cls(None)
-        return cls(difference(second, first), graded=True)
+        return cls(None, why_none=NEITHER_IS_VALID) if vote == NEITHER else cls(vote, graded)
 
 
 class UnknownLabelError(AmbiguousDataError):
@@ -64,6 +65,15 @@ class UnknownLabelError(AmbiguousDataError):
 
 class MistypedLabelError(UnknownLabelError, InvalidRow):
     """An unknown label that may be a typing error, and so can be skipped."""
+
+
+def binary_words(digits: bool) -> dict[str, bool]:
+    return _ANSWERS | JUDGEMENTS | (_DIGITS if digits else {})
+
+
+def as_binary_label(value: Any, digits: bool = True) -> bool | None:
+    """Return what a cell says, or None if it is no binary label."""
+    return binary_words(digits).get(normalize_label(value))
 
 
 def difference(high: float, low: float) -> float:
@@ -82,7 +92,7 @@ def probability_of(row: Row) -> float | None:
     probability = row.number("probability")
     if probability is not None and not 0.5 <= probability <= 1:
         cause = f"{probability} cannot be the probability that the winner is preferred, which lies between 0.5 and 1."
-        raise AmbiguousDataError(f"{row.at('probability')}: {cause}", [ignoring(row.header("probability"))])
+        raise AmbiguousDataError(f"{row.at('probability')}: {cause}", ignoring(row.header("probability")))
     return probability
 
 
@@ -95,21 +105,18 @@ def vote_cells(row: Row) -> list[tuple[str, Any]]:
     return cells
 
 
-@dataclass
 class Labels:
     """Reads one source's labels. It has state because a 1 is only unambiguous in a source that also has a 2."""
 
-    options: Options
-    applied: set[str]  # the options that a row has called for
-    digits: dict[str, tuple[Row, str]] = field(default_factory=dict)  # a bare 1 or 2 -> its first row and column
-    signs: dict[bool, str] = field(default_factory=dict)  # whether a signed label is negative -> its first place
-    winners: set[bool] = field(default_factory=set)  # for each side that has won, whether it is the first
-    unknown: tuple[Row, str, str] | None = None  # the row, column and fault of the first label not understood
-
-    def __post_init__(self) -> None:
-        strengths = self.options.graded_labels() or dict(zip(self.options.labels, (-1, 1, 0), strict=False))
+    def __init__(self, options: Options, applied: set[str]) -> None:
+        self.options = options
+        self.applied = applied  # the options that a row has called for
+        strengths = options.graded_labels() or dict(zip(options.labels, (-1, 1, 0), strict=False))
         self.declared = {normalize_label(label): strength for label, strength in strengths.items()}
         self.are_graded = not set(strengths.values()) <= {-1, 0, 1, NEITHER}
+        self.signs: dict[bool, str] = {}  # whether a signed label is negative -> its first place
+        self.winners: set[bool] = set()  # for each side that has won, whether it is the first
+        self.doubt: UnknownLabelError | None = None  # to be raised unless each side wins somewhere
 
     def columns_of(self, row: Row) -> list[str]:
         """Return the columns that `label` reads: first the one that says who won."""
@@ -160,15 +167,10 @@ class Labels:
 
     def finish(self) -> None:
         if set(self.signs) == {False}:
-            raise UserError(
-                f"{self.signs[False]}: no value is negative, so {self.options.spell('positive')} does not fit. "
-                "Leave it out. If another column holds the winner, name that one."
-            )
-        if self.unknown and len(self.winners) < 2:
-            row, column, cause = self.unknown
-            raise UnknownLabelError(row, column, f"{cause} No label names the other response, so none is skipped.")
-        if set(self.digits) == {"1"} and len(self.winners) < 2:
-            raise UnknownLabelError(*self.digits["1"], "every winner is 1, which may count from 0 or from 1.")
+            cause = f"no value is negative, so {self.options.spell('positive')} does not fit."
+            raise UserError(f"{self.signs[False]}: {cause} Leave it out. If another column holds the winner, name it.")
+        if self.doubt and len(self.winners) < 2:
+            raise self.doubt
 
     def _winner_and_size(self, row: Row, size_column: str) -> Label:
         sign = self._winner(row.values["winner"], row, "winner")
@@ -183,9 +185,7 @@ class Labels:
         """Read a `probability` without a winner. It is the probability of the response that `positive` names."""
         share = row.number("probability")
         if not self.options.positive:
-            raise AmbiguousDataError(
-                f"{row.at('probability')}: it may be the probability of either response.", EITHER_SIGN
-            )
+            raise AmbiguousDataError(f"{row.at('probability')}: it may be that of either response.", EITHER_SIGN)
         self.applied.add("positive")
         if share is None:
             return Label(None)
@@ -210,21 +210,21 @@ class Labels:
         if is_blank(value):
             return None
         word = normalize_label(value, row.decimal_comma)
-        words = words_for(row)
+        words = _words_for(tuple(row.headers.get(name, name) for name in numbered(row, "response")))
         if self.declared:
             sign = self._declared_winner(word, words, f"{row.at(column)}: {shown(value)}")
             cause = f"{shown(value)} is not among {self.options.spell('labels', self.options.labels)}."
         else:
             sign = words.get(word, _named_side(value, row))
             cause = f"{shown(value)} is not A, B, 1, 2 or tie."
-            if word in ("1", "2"):
-                self.digits.setdefault(word, (row, column))
+            if word == "1" and not self.doubt:
+                self.doubt = UnknownLabelError(row, column, "every winner is 1, which may count from 0 or from 1.")
             if sign is None and re.fullmatch(r"-?[\d.]+|true|false|yes|no", word):
                 raise UnknownLabelError(row, column, f"{shown(value)} does not say which response won.")
         if sign is not None:
             self.winners.update([sign < 0] if sign not in (0, NEITHER) else [])
             return sign
-        self.unknown = self.unknown or (row, column, cause)
+        self.doubt = self.doubt or UnknownLabelError(row, column, f"{cause} No label names the other response.")
         # A typing error may be skipped. A label that could name a response puts the others' meaning in doubt.
         error = UnknownLabelError if is_label(value) else MistypedLabelError
         raise error(row, column, cause)
@@ -254,10 +254,6 @@ def _named_side(value: Any, row: Row) -> int | None:
         if isinstance(value, str) and first != second and value in (first, second):
             return -1 if value == first else 1
     return None
-
-
-def words_for(row: Row) -> dict[str, int]:
-    return _words_for(tuple(row.headers.get(name, name) for name in numbered(row, "response")))
 
 
 @lru_cache

@@ -11,38 +11,32 @@ from reward_recipes.data.files.columns import ALIASES, standard_name
 from reward_recipes.data.files.rows import normalize_column_name
 from reward_recipes.errors import UserError, raise_together, suggestion
 
-KINDS = ("pairs", "ratings", "binary")
-DROPS = ("duplicates", "contradictions", "empty", "repeated-roles", "shared-prompts", "benchmark")
+_CHOICES = {
+    "kind": ("pairs", "ratings", "binary"),
+    "positive": ("first", "second"),
+    "order": ("best-first", "worst-first"),
+    "best": ("highest", "lowest"),
+    "drop": ("duplicates", "contradictions", "empty", "repeated-roles", "shared-prompts", "benchmark"),
+}
 _GRADED_LABEL = re.compile(r"(.+)=\s*([+-]?\d+(?:\.\d+)?)")
 _FLAGS = {"columns": "--column", "benchmarks": "--benchmark"}  # Any other has its option's name.
 _WITH_COMMAS = ("labels", "attributes", "margins")
 
-
-@dataclass(frozen=True)
-class Suggestion:
-    """One answer to a question about the data."""
-
-    meaning: str  # what the user says of the data by choosing it, unless an example says that better
-    changes: dict[str, Any]  # to the options
-
-    def applied_to(self, options: "Options") -> "Options":
-        columns = self.changes.get("columns", {})
-        earlier = {ours: theirs for ours, theirs in options.columns.items() if theirs not in columns.values()}
-        merged = {"columns": earlier | columns, "ignore": (*options.ignore, *self.changes.get("ignore", ()))}
-        return replace(options, **(self.changes | merged))
-
-
-def ignoring(column: str) -> Suggestion:
-    return Suggestion(f"`{column}` does not matter", {"ignore": [column]})
+Suggestions = dict[str, dict[str, Any]]
+"""The answers to a question about the data: what each says of the data -> its changes to the options."""
 
 
 class AmbiguousDataError(UserError):
     """The data can be read in more than one way. With `shows_fields`, an answer may also lie in a column not named."""
 
-    def __init__(self, message: str, suggestions: Sequence[Suggestion] = (), shows_fields: bool = False) -> None:
+    def __init__(self, message: str, suggestions: Suggestions | None = None, shows_fields: bool = False) -> None:
         super().__init__(message)
+        self.suggestions = suggestions or {}
         self.shows_fields = shows_fields
-        self.suggestions = suggestions
+
+
+def ignoring(column: str) -> Suggestions:
+    return {f"`{column}` does not matter": {"ignore": [column]}}
 
 
 @dataclass(frozen=True)
@@ -84,7 +78,7 @@ class Options:
             if isinstance(getattr(self, name), str):  # which would be read letter by letter
                 object.__setattr__(self, name, [getattr(self, name)])
         object.__setattr__(self, "labels", tuple(map(str, self.labels)))
-        raise_together([*self._unknown_values(), *self._values_out_of_range(), *self._conflicts()], "prep")
+        raise_together(list(self._problems()), "prep")
 
     def as_dict(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(self) if option.compare}
@@ -96,6 +90,13 @@ class Options:
         for name in keywords.keys() - self.as_dict().keys():
             raise UserError(f"There is no option `{name}`.{suggestion(name, self.as_dict())}")
         return replace(self, **keywords)
+
+    def with_suggestion(self, changes: dict[str, Any]) -> "Options":
+        """Return the options with these changes. Their `columns` and `ignore` are added to the present ones."""
+        columns = changes.get("columns", {})
+        earlier = {ours: theirs for ours, theirs in self.columns.items() if theirs not in columns.values()}
+        merged = {"columns": earlier | columns, "ignore": (*self.ignore, *changes.get("ignore", ()))}
+        return replace(self, **(changes | merged))
 
     def spell(self, name: str, value: Any = None) -> str:
         """Return an option for a message, as its user would type it: `--ignore split` or `ignore='split'`."""
@@ -109,6 +110,11 @@ class Options:
         as_lists = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
         return ", ".join(f"{name}={value!r}" for name, value in as_lists.items())
 
+    @property
+    def wanted_kind(self) -> str | None:
+        """The kind of rows to read, in a source that has several."""
+        return "ratings" if self.pairs_from or self.attributes else self.kind
+
     def nested_paths(self) -> list[str]:
         """Return the names of the user's columns that the options mention. Any of them may be a path."""
         return [name for name in (*self.columns.values(), *self.attributes, self.pairs_from) if name]
@@ -120,42 +126,30 @@ class Options:
             return {}
         return {match[1]: float(match[2]) if "." in match[2] else int(match[2]) for match in matches}
 
-    def _unknown_values(self) -> Iterator[str]:
-        choices = {
-            "kind": ([self.kind], KINDS),
-            "positive": ([self.positive], ("first", "second")),
-            "order": ([self.order], ("best-first", "worst-first")),
-            "best": ([self.best], ("highest", "lowest")),
-            "drop": (self.drop, DROPS),
-        }
-        for name, (values, allowed) in choices.items():
-            for value in values:
-                if value is not None and value not in allowed:
-                    yield f"{self.spell(name)} takes {' or '.join(allowed)}, not `{value}`."
+    def _problems(self) -> Iterator[str]:
+        spell = self.spell
+        for name, allowed in _CHOICES.items():
+            for value in self.drop if name == "drop" else [getattr(self, name)]:
+                if value not in (None, *allowed):
+                    yield f"{spell(name)} takes {' or '.join(allowed)}, not `{value}`."
         for name in self.columns:
             if name not in (standard_name(name), "label"):
                 nearest = suggestion(name, [*ALIASES, "response_1"])
-                yield f"{self.spell('columns')}: `{name}` is not a column that prep reads.{nearest}"
+                yield f"{spell('columns')}: `{name}` is not a column that prep reads.{nearest}"
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
-            yield f"{self.spell('encoding')}: there is no encoding `{self.encoding}`. Give one such as cp1251 or gbk."
-
-    def _values_out_of_range(self) -> Iterator[str]:
+            yield f"{spell('encoding')}: there is no encoding `{self.encoding}`. Give one such as cp1251 or gbk."
         distinct = len(set(map(normalize_column_name, self.graded_labels() or self.labels)))
         if distinct < len(self.labels) or distinct == 1:
-            yield f"{self.spell('labels')} takes different values: FIRST,SECOND[,TIE], or each as VALUE=STRENGTH."
+            yield f"{spell('labels')} takes different values: FIRST,SECOND[,TIE], or each as VALUE=STRENGTH."
         if self.validation_share is not None and not 0 < self.validation_share < 1:
-            yield f"{self.spell('validation_share')} must lie between 0 and 1."
+            yield f"{spell('validation_share')} must lie between 0 and 1."
         if self.default_strength is not None and not 0 < self.default_strength < math.inf:
-            yield f"{self.spell('default_strength')} must be above 0."
-        if any(not 0 <= margin < math.inf for margin in self.margins.values()):
-            yield f"{self.spell('margins')} must not be negative."
-        if any(count < 0 for count in self.take.values()):
-            yield f"{self.spell('take')} must not be negative."
-
-    def _conflicts(self) -> Iterator[str]:
-        spell = self.spell
+            yield f"{spell('default_strength')} must be above 0."
+        for name in ("margins", "take"):
+            if any(not 0 <= value < math.inf for value in getattr(self, name).values()):
+                yield f"{spell(name)} must not be negative."
         if self.no_strength and (self.default_strength or self.margins):
             yield f"{spell('no_strength')} cannot go with {spell('default_strength')} or {spell('margins')}."
         if "benchmark" in self.drop and not self.benchmarks:

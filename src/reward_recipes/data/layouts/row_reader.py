@@ -1,7 +1,7 @@
-"""A source's rows, counted and under standard names, with an account of each column as used or unused."""
+"""The sources' rows, counted and under standard names, with an account of each column as used or unused."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -15,8 +15,9 @@ from reward_recipes.data.files.read import scan_rows
 from reward_recipes.data.files.rows import Row, Text, is_blank, make_row, normalize_column_name, parsed, unreadable
 from reward_recipes.data.layouts.cells import is_alpaca, looks_like_messages
 from reward_recipes.data.layouts.labels import is_label
-from reward_recipes.data.layouts.options import AmbiguousDataError, Options, Suggestion, ignoring
+from reward_recipes.data.layouts.options import AmbiguousDataError, Options, ignoring
 from reward_recipes.data.layouts.trainers import in_our_columns
+from reward_recipes.data.layouts.votes import TIE
 from reward_recipes.errors import InvalidRow, UserError, suggestion
 
 COLUMNS_JUDGED_BY = 200  # rows
@@ -32,12 +33,42 @@ _CONVERSATION = re.compile(r"(.*_)?(history|context|dialog(ue)?)|passages?|docum
 _NAMES_THE_WINNER = re.compile(r"chosen|winner|label|votes|scores|ranks|(score|rank|votes?)_1")
 _MEDIA = re.compile(r"(rejected_)?(image|video|audio)s?")
 
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A pair, a rating or a binary label, or why there is none. One row can give several, and several rows one.
+
+    A tie has the reason `TIE` and a whole record, with its responses as `chosen` and `rejected` in the source's order.
+    """
+
+    rows: Sequence[int]  # the rows behind it, numbered across all sources
+    record: Record = field(default_factory=dict)
+    dropped: str | None = None
+    split: str | None = None
+    position: int | None = None  # where the winner stood in the source, from 1
+    votes: Sequence[float] = ()
+    where: str = ""
+    original: Record | None = None  # the row as it was read
+
+    @classmethod
+    def of(cls, row: Row, record: Record, dropped: str | None = None) -> "Example":
+        return cls([row.index], record, dropped, row.split, where=row.where, original=row.original)
+
+    @property
+    def is_tie(self) -> bool:
+        return self.dropped == TIE
+
 
 @dataclass
 class RowReader:
-    """Counts the rows that go in, apart from whatever counts those that come out."""
+    """One reading of some sources. It counts the rows that go in, apart from whatever counts those that come out."""
 
+    sources: Sequence[DataSource]
     options: Options
+    kind: str = "pairs"  # of the examples, once that is known
+    attributes: dict[str, bool] = field(default_factory=dict)  # of ratings -> whether the values are negated
     rows: int = 0
     columns: set[str] = field(default_factory=set)
     read_as: dict[str, str] = field(default_factory=dict)  # the file's name for each used column -> ours
@@ -45,54 +76,47 @@ class RowReader:
     layouts: set[str] = field(default_factory=set)  # the titles of other trainers' layouts that rows were in
     notes: set[str] = field(default_factory=set)  # on parts of the files that were not read
     applied: set[str] = field(default_factory=set)  # the options that a row has called for
-    rejects: list[dict[str, Any]] = field(default_factory=list)
-    first_rejection: InvalidRow | None = None
-    left_out: dict[int, str] = field(default_factory=dict)  # the rows that gave nothing to read, and why
+    rejects: list[tuple[Row, InvalidRow]] = field(default_factory=list)
+    left_out: list[tuple[Sequence[int], str]] = field(default_factory=list)  # rows with nothing to read, and why
     source: DataSource | None = None  # the one that is being read
-    last_row: Row | None = None  # the latest to be handed out, under the file's own names
+    last_row: Row | None = None  # the latest to be scanned, under the file's own names
 
-    def read(self, source: DataSource) -> Iterator[tuple[int, Row, str | None]]:
-        """Yield each row's number, the row under standard names, and its split."""
+    def examples(self, source: DataSource, read: Callable[[Row], Iterable[Example]]) -> Iterator[Example]:
+        """Yield what `read` makes of each row. An invalid row stops the reading, or is set aside."""
+        for row in self.read(source):
+            try:
+                yield from list(read(row.readable()))
+            except InvalidRow as error:
+                if not self.options.skip_invalid:
+                    raise
+                self.rejects.append((row, error.with_traceback(None)))
+                yield Example([row.index], dropped="invalid")
+
+    def read(self, source: DataSource) -> Iterator[Row]:
+        """Yield the rows under standard names, each with its `index` and `split`."""
         self.source = source
-        parts = (
-            [(iter(source.sample), None)]
-            if source.sample
-            else [(self.scan(part), split) for part, split in source.parts.items()]
-        )
-        for rows, file_split in parts:
-            for number, source_row, row in _with_text_columns(self._standard_rows(rows)):
-                self.last_row = source_row
-                yield number, row, _split_of(row, file_split)
+        for part, split in source.parts.items():
+            yield from _with_text_columns(self._standard_rows(self.scan(part), split))
         self.last_row = None
 
     def first_rows(self, source: DataSource, count: int = COLUMNS_JUDGED_BY) -> list[Row]:
         """Return the first readable rows, by which a layout is judged. They are not counted."""
         self.source = source
-        rows = (row for _, row, _ in RowReader(self.options).read(source) if not row.fault)
-        return list(islice(rows, count))
+        rows = RowReader([source], self.options).read(source)
+        return list(islice((row for row in rows if not row.fault), count))
 
-    def scan(self, path: Path | MemoryTable) -> Iterator[Row]:
-        """Yield the file's rows under its own names, apart from empty ones."""
+    def scan(self, part: Path | MemoryTable) -> Iterator[Row]:
+        """Yield the rows of a file or table under its own names, apart from empty ones."""
         expected = set(map(normalize_column_name, self.options.nested_paths()))
-        for row in scan_rows(path, expected, self.options.encoding, self.notes.add):
+        for row in scan_rows(part, expected, self.options.encoding, self.notes.add):
             if row.fault or not all(map(is_blank, row.values.values())):
                 yield row
 
-    def reject(self, row: Row, error: InvalidRow) -> None:
-        if not self.options.skip_invalid:
-            raise error
-        self.first_rejection = self.first_rejection or error
-        self.rejects.append({"where": row.where, "reason": str(error), "row": row.original})
-
-    def account(
-        self, row: Row, used: Collection[str], decides_winner: bool = True, ratings: Collection[str] = ()
-    ) -> None:
+    def account(self, row: Row, used: Collection[str], decides_winner: bool = True) -> None:
         """Note the `used` columns, besides those of any layout. Refuse an unused one that looks as if it matters."""
         for name, value in row.values.items():
             header = row.headers.get(name, name)
-            if name in ratings:
-                self.read_as.setdefault(header, "a rating")
-            elif name in used or name in IN_ANY_LAYOUT or (name == "input" and is_alpaca(row)):
+            if name in used or name in IN_ANY_LAYOUT or (name == "input" and is_alpaca(row)):
                 self.read_as.setdefault(header, name)
             else:
                 self.unused.add(header)
@@ -101,7 +125,8 @@ class RowReader:
 
     def _check_can_be_left_out(self, row: Row, name: str, used: Collection[str], decides_winner: bool) -> None:
         value = row.values[name]
-        plain = normalize_column_name(row.header(name))
+        header = row.header(name)
+        plain = normalize_column_name(header)
         if plain in self.options.columns or self.options.columns.get(standard_name(plain) or "") == "":
             return  # The user has put another column in its place, or none.
         if _MEDIA.fullmatch(plain) and value != "[]":
@@ -110,18 +135,19 @@ class RowReader:
         is_settled = any(map(_NAMES_THE_WINNER.fullmatch, self.options.columns)) and not re.search("swap|flip", plain)
         may_decide = decides_winner and not is_settled and _DECIDES.fullmatch(plain)
         if may_decide and (nothing_else_decides or is_label(value)):
+            columns = {"winner": header}
+            if row.values.keys() >= {"chosen", "rejected"}:
+                columns = {"response_1": row.header("chosen"), "response_2": row.header("rejected"), **columns}
+            speaks_of_one_side = mark_of(header)
+            use = {} if speaks_of_one_side else {f"`{header}` names the winner": {"columns": columns}}
             message = f"{row.at(name)} looks as if it decides the winner, and is not used."
-            raise AmbiguousDataError(message, _as_the_winner_or_not(row, name))
+            raise AmbiguousDataError(message, use | ignoring(header))
         if _is_more_conversation(row, plain, value, used):
-            header = row.header(name)
+            use = {f"`{header}` holds the earlier turns": {"columns": {"history": header}}}
             if isinstance(value, str):
-                use = Suggestion(
-                    f"`{header}` should come first, as the system message", {"columns": {"system": header}}
-                )
-            else:
-                use = Suggestion(f"`{header}` holds the earlier turns", {"columns": {"history": header}})
+                use = {f"`{header}` should come first, as the system message": {"columns": {"system": header}}}
             message = f"{row.at(name)} looks as if it belongs to the conversation, and is not used."
-            raise AmbiguousDataError(message, [use, ignoring(header)])
+            raise AmbiguousDataError(message, use | ignoring(header))
 
     def finish(self) -> None:
         """Refuse an option that nothing in the data answers to, and a source in which every row is invalid."""
@@ -131,20 +157,21 @@ class RowReader:
             name = normalize_column_name(theirs)
             if name not in self.columns:
                 raise UserError(f"{option}: there is no such column.{suggestion(name, self.columns)}")
-        if self.first_rejection and len(self.rejects) >= self.rows:
-            raise self.first_rejection
+        if len(self.rejects) >= self.rows > 0:
+            raise self.rejects[0][1]
         for name in ("labels", "positive", "order", "best"):
             if getattr(self.options, name) and name not in self.applied and not self.rejects:
                 raise UserError(f"{spell(name)} has no effect: no column of this data calls for it. Leave it out.")
 
-    def _standard_rows(self, scanned: Iterable[Row]) -> Iterator[tuple[int, Row, Row]]:
+    def _standard_rows(self, scanned: Iterable[Row], file_split: str | None) -> Iterator[Row]:
         for source_row in scanned:
             self.rows += 1
+            self.last_row = source_row
             transformed = self._transformed(source_row)
             rows = [standard for row in transformed for standard in self._in_standard_columns(row)]
             if not rows:
-                self.left_out[self.rows] = "no label" if transformed else "left out by the transform"
-            yield from ((self.rows, source_row, row) for row in rows)
+                self.left_out.append(([self.rows], "no label" if transformed else "left out by the transform"))
+            yield from (replace(row, index=self.rows, split=_split_of(row, file_split)) for row in rows)
 
     def _in_standard_columns(self, row: Row) -> list[Row]:
         columns = self.options.columns
@@ -171,17 +198,6 @@ class RowReader:
         return [make_row(record, row.where, row.decimal_comma) for record in records]
 
 
-def _as_the_winner_or_not(row: Row, name: str) -> list[Suggestion]:
-    """Return the answers for a column that seems to decide the winner, beside another that does."""
-    header = row.header(name)
-    if mark_of(header):  # It speaks of one side only.
-        return [ignoring(header)]
-    columns = {"winner": header}
-    if "chosen" in row.values and "rejected" in row.values:
-        columns = {"response_1": row.header("chosen"), "response_2": row.header("rejected"), **columns}
-    return [Suggestion(f"`{header}` names the winner", {"columns": columns}), ignoring(header)]
-
-
 def _split_of(row: Row, file_split: str | None) -> str | None:
     """Held-out rows are `val` in some copies of a set, and `validation` or `test` in others."""
     label = row.text("split")
@@ -190,15 +206,15 @@ def _split_of(row: Row, file_split: str | None) -> str | None:
     return "train" if normalize_column_name(label).startswith("train") else "validation"
 
 
-def _with_text_columns(rows: Iterator[tuple[int, Row, Row]]) -> Iterator[tuple[int, Row, Row]]:
+def _with_text_columns(rows: Iterator[Row]) -> Iterator[Row]:
     """Mark the cells of responses as text where most of their column is: an answer may well look like a message."""
     first = list(islice(rows, COLUMNS_JUDGED_BY))
-    names = {name for *_, row in first for name in row.values if re.fullmatch(r"chosen|rejected|response(_\d+)?", name)}
-    cells = {name: [row.values[name] for *_, row in first if row.has(name)] for name in names}
+    names = {name for row in first for name in row.values if re.fullmatch(r"chosen|rejected|response(_\d+)?", name)}
+    cells = {name: [row.values[name] for row in first if row.has(name)] for name in names}
     texts = [name for name in names if 2 * sum(map(looks_like_messages, cells[name])) < len(cells[name])]
-    for number, source_row, row in chain(first, rows):
+    for row in chain(first, rows):
         row.values.update({name: Text(row.values[name]) for name in texts if type(row.values.get(name)) is str})
-        yield number, source_row, row
+        yield row
 
 
 def _is_more_conversation(row: Row, name: str, value: Any, used: Collection[str]) -> bool:

@@ -34,33 +34,21 @@ def in_our_columns(row: Row, has_label_flags: bool) -> tuple[str | None, list[Ro
     return None, [row]
 
 
-def _openai(values: Values) -> list[Values] | None:
-    """`input` is a whole request, with `messages` and `tools`."""
-    request = parsed(values.pop("input"))
-    return [values | request] if isinstance(request, dict) else None
-
-
 def _whole_requests(values: Values) -> list[Values] | None:
     """The prompt or each side is an object with `messages` and perhaps `tools`, often written out as JSON."""
     is_wrapped = False
     for name, cell in list(values.items()):
-        if _is_request(cell) and re.fullmatch(r"prompt|chosen|rejected|response_\d+", standard_name(name) or ""):
-            request = parsed(cell)
-            if request.get("tools") and parsed(values.get("tools")) not in (None, request["tools"]):
-                raise InvalidRow("the conversations have different `tools`. Compare responses to one prompt.")
-            values[name] = request["messages"]
-            values |= {key: request[key] for key in ("tools", "system") if request.get(key)}
-            is_wrapped = True
+        is_text = re.fullmatch(r"prompt|chosen|rejected|response_\d+", standard_name(name) or "")
+        if not is_text or (isinstance(cell, str) and "messages" not in cell):
+            continue
+        match parsed(cell):
+            case {"messages": [{"role": _}, *_]} as request:
+                if request.get("tools") and parsed(values.get("tools")) not in (None, request["tools"]):
+                    raise InvalidRow("the conversations have different `tools`. Compare responses to one prompt.")
+                values[name] = request["messages"]
+                values |= {key: request[key] for key in ("tools", "system") if request.get(key)}
+                is_wrapped = True
     return [values] if is_wrapped else None
-
-
-def _is_request(cell: Any) -> bool:
-    if isinstance(cell, str) and "messages" not in cell:
-        return False
-    match parsed(cell):
-        case {"messages": [{"role": _}, *_]}:
-            return True
-    return False
 
 
 def _swift_messages(values: Values) -> list[Values] | None:
@@ -70,13 +58,10 @@ def _swift_messages(values: Values) -> list[Values] | None:
         return None
     rejected_messages = parsed(values.pop("rejected_messages", None))
     rejected_response = values.pop("rejected_response", None)
-    if rejected_messages:
-        values["rejected"] = rejected_messages
-        if isinstance(rejected_messages, list) and "user" in map(_role, rejected_messages):
-            values["chosen"] = values.pop("messages")  # Both are whole conversations.
-            return [values]
-    else:
-        values["rejected"] = rejected_response
+    values["rejected"] = rejected_messages or rejected_response
+    if isinstance(rejected_messages, list) and "user" in map(_role, rejected_messages):
+        values["chosen"] = values.pop("messages")  # Both are whole conversations.
+        return [values]
     answered = [number for number, turn in enumerate(turns, 1) if _role(turn) in ("user", "tool", "tool_response")]
     if not answered or answered[-1] == len(turns):
         return None
@@ -147,15 +132,11 @@ def _argilla(values: Values) -> list[Values] | None:
             others = {name: value for name, value in values.items() if not name.startswith(question)}
             return list(_ranked_pairs(others, rankings))
     questions = [name for name in values if name.endswith(("ranking", "ranking.responses"))]
-    if questions and all(_is_unanswered(values[name]) for name in questions):
-        has_responses = sum(mark_of(name) is not None for name in values) > 1
-        if has_responses and not any(map(_is_label_column, values)):
-            return []
+    has_responses = bool(questions) and sum(mark_of(name) is not None for name in values) > 1
+    labels = (re.match(r"winner|chosen|votes?|scores?|ranks?|.*strength", standard_name(name) or "") for name in values)
+    if has_responses and all(_is_unanswered(values[name]) for name in questions) and not any(labels):
+        return []
     return None
-
-
-def _is_label_column(name: str) -> bool:
-    return bool(re.match(r"winner|chosen|votes?|scores?|ranks?|.*strength", standard_name(name) or ""))
 
 
 def _is_unanswered(answers: Any) -> bool:
@@ -200,16 +181,13 @@ def _ranked_column(name: str, values: Values) -> str | None:
 
 def _ranked_pairs(values: Values, rankings: list[dict[str, float]]) -> Iterator[Values]:
     """Yield a row for each two responses, with a vote from everybody who ranked both."""
+    unknown = [name for ranking in rankings for name in ranking if _ranked_column(name, values) is None]
+    if unknown:
+        raise InvalidRow(f"the ranking names {shown(unknown[0])}, and no column has that name. Rename the column.")
     by_column = []
     for ranking in rankings:
-        ranks = {}
-        for name, rank in ranking.items():
-            column = _ranked_column(name, values)
-            if column is None:
-                raise InvalidRow(f"the ranking names {shown(name)}, and no column has that name. Rename the column.")
-            if rank is not None:
-                ranks[column] = as_number(rank, f"the rank of {shown(name)}") or 0
-        by_column.append(ranks)
+        ranks = {name: as_number(rank, f"the rank of {shown(name)}") for name, rank in ranking.items()}
+        by_column.append({_ranked_column(name, values): rank for name, rank in ranks.items() if rank is not None})
     ranked = [name for name in values if any(name in ranks for ranks in by_column)]
     is_response = {name: name in ranked or (standard_name(name) or "").startswith("response_") for name in values}
     shared = {name: value for name, value in values.items() if not is_response[name]}
@@ -222,7 +200,7 @@ def _ranked_pairs(values: Values, rankings: list[dict[str, float]]) -> Iterator[
 # Layouts that differ from ours only in their names or their messages need no reader. files/columns.py has the names of
 # LLaMA-Factory's ShareGPT and v1 layouts and of NeMo's, and cells.py their roles and turn markers.
 FORMATS = [
-    DatasetFormat("OpenAI", {"input", "preferred_output"}, _openai),
+    DatasetFormat("OpenAI", {"input", "preferred_output"}, _whole_requests),
     DatasetFormat("ms-swift", {"messages", "rejected_response"}, _swift_messages),
     DatasetFormat("ms-swift", {"messages", "rejected_messages"}, _swift_messages),
     DatasetFormat("ms-swift 2", {"response", "rejected_response"}, _swift_query),

@@ -31,9 +31,7 @@ def combine_votes(votes: Sequence[float], graded: bool = True) -> Outcome:
     Up to five graded votes follow HelpSteer2-Preference's three-closest rule. Otherwise the majority wins, and the
     strength is the mean vote. By either rule, the winner has more votes than the loser.
     """
-    if not votes:
-        return Outcome(0, dropped="no votes")
-    if graded and len(votes) <= MAX_VOTES_FOR_THREE_CLOSEST:
+    if not votes or (graded and len(votes) <= MAX_VOTES_FOR_THREE_CLOSEST):
         outcome = three_closest(votes)
     else:
         outcome = _by_majority(votes, graded)

@@ -6,12 +6,11 @@ import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 from reward_recipes.chat.messages import digest, prompt_key, text_of
 from reward_recipes.chat.spellings import Message
-from reward_recipes.data.layouts.examples import Example, Record
+from reward_recipes.data.layouts.row_reader import Example, Record
 from reward_recipes.stats.strengths import strength_bins
 
 LEAK = "also in validation"
@@ -27,7 +26,7 @@ SHARE = 0.7
 class BenchmarkIndex:
     def __init__(self, prompts: Iterable[list[Message]]) -> None:
         first_turns = (text for prompt in prompts for text in _user_turns(prompt)[:1])
-        self.texts = {_letters(text): text for text in first_turns}  # by key: the text's letters and digits
+        self.texts = {_letters(text): beginning(text) for text in first_turns}  # by key: the text's letters and digits
         self.sizes: dict[str, int] = {}  # a key -> how many n-grams it has
         self.owners: dict[str, list[str]] = defaultdict(list)  # an n-gram -> the keys that have it
         for key in self.texts:
@@ -38,16 +37,16 @@ class BenchmarkIndex:
                     self.owners[gram].append(key)
 
     def match(self, prompt: list[Message]) -> tuple[str, str] | None:
-        """Return the user turn that holds a benchmark's prompt, and that prompt."""
+        """Return the beginnings of the user turn that holds a benchmark's prompt, and of that prompt."""
         for text in _user_turns(prompt):
             key = _letters(text)
             if key in self.texts:
-                return text, self.texts[key]
+                return beginning(text), self.texts[key]
             counts = Counter(owner for gram in _grams(key, STRIDE) for owner in self.owners.get(gram, ()))
             shares = [(STRIDE * count / self.sizes[owner], owner) for owner, count in counts.items()]
             share, owner = max(shares, default=(0, ""))
             if share >= SHARE:
-                return text, self.texts[owner]
+                return beginning(text), self.texts[owner]
         return None
 
 
@@ -63,67 +62,38 @@ def _grams(key: str, stride: int) -> set[str]:
     return {key[start : start + GRAM] for start in range(0, len(key) - GRAM + 1, stride)}
 
 
-@dataclass(slots=True)
 class Entry:
-    """All that is held in memory of an example; its text waits on disk."""
+    """All that is held in memory of an example of source number `source`. Its text waits on disk."""
 
-    rows: Sequence[int]
-    where: str
-    source: int
-    split: str | None
-    prompt: bytes  # a hash that ignores case and spacing
-    context: bytes  # a hash of the exact prompt, the tools and any principle
-    responses: tuple[bytes, ...]  # a hash of each
-    lengths: tuple[int, ...]
-    overlap: tuple[str, ...] | None  # the beginnings of a user turn, and of the benchmark's prompt that it holds
-    repeats_a_role: bool
-    is_tie: bool
-    position: int | None
-    label: bool | None  # a binary one
-    strength: float | None
-    has_source_strength: bool  # and not the default one
-    provenance: str
-    principle: str
     dropped: str | None = None
-    copies: int = 1
-    weight: float = 1.0  # a factor on the row's own
-    margin_scale: float = 1.0
+    copies = 1
+    weight = 1.0  # a factor on the row's own
+    margin_scale = 1.0
 
-
-def entry_for(example: Example, source: int, benchmark: BenchmarkIndex | None, has_source_strength: bool) -> Entry:
-    record = example.record
-    texts = [text_of(side, readable=True).strip() for side in responses_of(record)]
-    context = text_of(record["prompt"], readable=True).strip() + json.dumps(record.get("tools"), sort_keys=True)
-    match = benchmark.match(record["prompt"]) if benchmark else None
-    return Entry(
-        example.rows,
-        example.where,
-        source,
-        example.split,
-        prompt=prompt_key(record["prompt"]),
-        context=digest(context + record.get("principle", "")),
-        responses=tuple(map(digest, texts)),
-        lengths=tuple(map(len, texts)),
-        overlap=tuple(map(beginning, match)) if match else None,
-        repeats_a_role=_repeats_a_role(record),
-        is_tie=example.is_tie,
-        position=example.position,
-        label=record["label"] if isinstance(record.get("label"), bool) else None,
-        strength=record.get("strength") if "chosen" in record else None,
-        has_source_strength=has_source_strength,
-        provenance=sys.intern(record.get("provenance", "")),
-        principle=sys.intern(record.get("principle", "")),
-    )
-
-
-def responses_of(record: Record) -> list[list[Message]]:
-    return [record["response"]] if "response" in record else [record["chosen"], record["rejected"]]
-
-
-def _repeats_a_role(record: Record) -> bool:
-    """Whether the user or the assistant speaks twice running, which Gemma's and Mistral's templates refuse."""
-    turns = (pair for side in responses_of(record) for pair in pairwise(record["prompt"] + side))
-    return any(first["role"] == second["role"] in ("user", "assistant") for first, second in turns)
+    def __init__(self, example: Example, source: int, benchmark: BenchmarkIndex | None, has_strength: bool) -> None:
+        record = example.record
+        sides = [record[side] for side in ("chosen", "rejected", "response") if side in record]
+        texts = [text_of(side, readable=True).strip() for side in sides]
+        context = text_of(record["prompt"], readable=True).strip() + json.dumps(record.get("tools"), sort_keys=True)
+        self.rows = example.rows
+        self.where = example.where
+        self.split = example.split
+        self.is_tie = example.is_tie
+        self.position = example.position
+        self.source = source
+        self.has_source_strength = has_strength  # and not the default one
+        self.strength = record.get("strength") if "chosen" in record else None
+        self.label = record["label"] if isinstance(record.get("label"), bool) else None
+        self.provenance = sys.intern(record.get("provenance", ""))
+        self.principle = sys.intern(record.get("principle", ""))
+        self.prompt = prompt_key(record["prompt"])  # which ignores case and spacing
+        self.context = digest(context + self.principle)
+        self.responses = tuple(map(digest, texts))
+        self.lengths = tuple(map(len, texts))
+        self.overlap = benchmark.match(record["prompt"]) if benchmark else None
+        # Gemma's and Mistral's templates refuse consecutive messages from the user, or from the assistant.
+        turns = (pair for side in sides for pair in pairwise(record["prompt"] + side))
+        self.repeats_a_role = any(first["role"] == second["role"] in ("user", "assistant") for first, second in turns)
 
 
 def beginning(text: str) -> str:
@@ -133,6 +103,17 @@ def beginning(text: str) -> str:
 
 def findings(entries: list[Entry]) -> dict[str, list[Entry]]:
     """Return the examples with each problem, under the name that the option `drop` knows it by."""
+    prompts_by_source = Counter(source for source, _ in {(entry.source, entry.prompt) for entry in entries})
+    in_train = [entry for entry in entries if entry.split == "train"]
+    held_out = [entry for entry in entries if entry.split == "validation"]
+    held_out_prompts = {entry.prompt for entry in held_out}
+    held_out_responses = {(entry.prompt, response) for entry in held_out for response in entry.responses}
+    held_out_examples = {(entry.prompt, frozenset(entry.responses)) for entry in held_out}
+
+    def is_leak(entry: Entry) -> bool:
+        if prompts_by_source[entry.source] == 1:  # Every example might then share a response.
+            return (entry.prompt, frozenset(entry.responses)) in held_out_examples
+        return any((entry.prompt, response) in held_out_responses for response in entry.responses)
 
     def identity(entry: Entry) -> tuple[object, ...]:
         return entry.context, entry.responses, entry.label, entry.is_tie
@@ -142,44 +123,17 @@ def findings(entries: list[Entry]) -> dict[str, list[Entry]]:
         return entry.context, entry.responses[::-1], label, False
 
     # Of two copies the validation one counts as the first, so that dropping duplicates never empties that split.
-    first: dict[tuple[object, ...], Entry] = {}
-    for entry in sorted(entries, key=lambda entry: entry.split != "validation"):
-        first.setdefault(identity(entry), entry)
-    held_out = {entry.prompt for entry in entries if entry.split == "validation"}
+    first = {identity(entry): entry for entry in reversed(held_out + in_train)}
     decided = [entry for entry in entries if not entry.is_tie and opposite(entry) != identity(entry)]
-    one_prompt = _sources_with_one_prompt(entries)
-    in_train = [entry for entry in entries if entry.split == "train" and entry.source not in one_prompt]
+    with_several_prompts = [entry for entry in in_train if prompts_by_source[entry.source] > 1]
     return {
-        LEAK: leaks(entries),
+        LEAK: list(filter(is_leak, in_train)),
         "duplicates": [entry for entry in entries if first[identity(entry)] is not entry],
         "contradictions": [entry for entry in decided if opposite(entry) in first],
         "empty": [entry for entry in entries if 0 in entry.lengths],
         "repeated-roles": [entry for entry in entries if entry.repeats_a_role],
-        "shared-prompts": [entry for entry in in_train if entry.prompt in held_out],
+        "shared-prompts": [entry for entry in with_several_prompts if entry.prompt in held_out_prompts],
     }
-
-
-def _sources_with_one_prompt(entries: Sequence[Entry]) -> set[int]:
-    prompts = Counter(source for source, _ in {(entry.source, entry.prompt) for entry in entries})
-    return {source for source, count in prompts.items() if count == 1}
-
-
-def leaks(entries: Sequence[Entry]) -> list[Entry]:
-    """Return the training examples that share their prompt and a response with a validation example.
-
-    In a source with a single prompt, where that could be every example, they must share all their responses.
-    """
-    one_prompt = _sources_with_one_prompt(entries)
-    held_out = [entry for entry in entries if entry.split == "validation"]
-    responses = {(entry.prompt, response) for entry in held_out for response in entry.responses}
-    examples = {(entry.prompt, frozenset(entry.responses)) for entry in held_out}
-
-    def is_leak(entry: Entry) -> bool:
-        if entry.source in one_prompt:
-            return (entry.prompt, frozenset(entry.responses)) in examples
-        return any((entry.prompt, response) in responses for response in entry.responses)
-
-    return [entry for entry in entries if entry.split == "train" and is_leak(entry)]
 
 
 def apply(findings: dict[str, list[Entry]], drop: Sequence[str]) -> Record:

@@ -54,7 +54,7 @@ class Prepared:
 
 
 def report(manifest: Manifest, out: Path) -> str:
-    parts = [_reading(manifest), _counts(manifest, out), _findings(manifest), _sources(manifest), _tokens(manifest)]
+    parts = [_reading(manifest), _counts(manifest, out), _findings(manifest)]
     lines = [(title, text) for part in parts for title, text in part if text]
     width = max(len(title) for title, _ in lines)
     heading = f"Prepared {sum(manifest['splits'].values()):,} {noun_for(manifest['kind'])} in {out}"
@@ -112,25 +112,17 @@ def _findings(manifest: Manifest) -> Lines:
     for number, (ours, theirs) in enumerate(audit.get("benchmark", {}).get("matches", ()), 1):
         yield f"  Match {number}, here", repr(ours)
         yield f"  Match {number}, in the benchmark", repr(theirs)
-
-
-def _sources(manifest: Manifest) -> Lines:
-    for name, audit in manifest.get("by_source", {}).items():
-        facts = [_listed(audit["splits"])]
-        if audit["greatest_strength"]:
-            facts.append(f"strengths up to {audit['greatest_strength']:g}")
-        if audit["margin_scale"] != 1:
-            facts.append(f"margins multiplied by {audit['margin_scale']:.3g}, to match the first source's")
-        if audit["longer_wins"] is not None:
-            facts.append(f"the longer wins {audit['longer_wins']:.1%}")
-        facts.append(_listed({finding: count for finding, count in audit["findings"].items() if count}))
+    for name, source in manifest.get("by_source", {}).items():
+        facts = [_listed(source["splits"])]
+        if source["greatest_strength"]:
+            facts.append(f"strengths up to {source['greatest_strength']:g}")
+        if source["margin_scale"] != 1:
+            facts.append(f"margins multiplied by {source['margin_scale']:.3g}, to match the first source's")
+        if source["longer_wins"] is not None:
+            facts.append(f"the longer wins {source['longer_wins']:.1%}")
+        facts.append(_listed({finding: count for finding, count in source["findings"].items() if count}))
         yield f"From {name}", "; ".join(filter(None, facts))
-
-
-def _tokens(manifest: Manifest) -> Lines:
-    if manifest["inputs"]["options"]["tokenizer"] and "tokens" not in manifest["audit"]:
-        yield "Tokens", "counted only by `reward-recipes prep --tokenizer` and by `reward_recipes.prepare`"
-    for split, tokens in manifest["audit"].get("tokens", {}).items():
+    for split, tokens in audit.get("tokens", {}).items():
         lost = f"; --max-length loses {tokens['share_lost']:.1%}" if "share_lost" in tokens else ""
         yield f"Tokens in {split}", _listed({name: n for name, n in tokens.items() if name != "share_lost"}) + lost
 

@@ -11,6 +11,7 @@ from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.prep.audit import Entry, balance, by_strength
 from reward_recipes.data.prepared import SPLITS, open_split, open_ties
 from reward_recipes.errors import UserError, suggestion
+from reward_recipes.storage.hashing import json_hash
 
 DEFAULT_SHARE = 0.05
 MAX_REPEATS = 100
@@ -51,14 +52,16 @@ def assign_splits(entries: Sequence[Entry], options: Options) -> str:
     return f"{as_before}{share:.3g} of the prompts, split off with seed {options.seed}{scope}"
 
 
+def split_by(group: str, validation: float, test: float = 0.0) -> str:
+    """Return the split of all rows of one `group`, such as a prompt, by a hash of it and the two shares."""
+    draw = int(json_hash(group, 8), 16) / 16**8
+    return "test" if draw < test else "validation" if draw < test + validation else "train"
+
+
 def _splits_of(folder: Path) -> dict[bytes, str]:
     """Return the split of each prompt of a prepared folder."""
-    return {
-        prompt_key(record["prompt"]): split
-        for rows_of in (open_ties, open_split)
-        for split in SPLITS
-        for record in rows_of(folder, split)
-    }
+    files = [(split, rows_of(folder, split)) for rows_of in (open_ties, open_split) for split in SPLITS]
+    return {prompt_key(record["prompt"]): split for split, records in files for record in records}
 
 
 def _drawn(groups: Iterable[bytes], held_out: int, seed: int) -> dict[bytes, str]:
@@ -142,11 +145,11 @@ def level_margins(pairs: list[Entry]) -> None:
     scales = {}
     for source, values in strengths.items():
         first = strengths[min(strengths)]
-        if max(max(values), max(first)) >= OTHER_SCALE * min(max(values), max(first)):
+        if not 1 / OTHER_SCALE < max(values) / max(first) < OTHER_SCALE:
             scales[source] = fmean(first) / fmean(values)
     for pair in pairs:
-        if pair.has_source_strength:
-            pair.margin_scale = scales.get(pair.source, 1.0)
+        if pair.has_source_strength and pair.source in scales:
+            pair.margin_scale = scales[pair.source]
 
 
 def by_source(kept: list[Entry], findings: Mapping[str, list[Entry]], names: list[str]) -> dict[str, Any]:

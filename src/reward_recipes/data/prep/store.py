@@ -4,16 +4,15 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from reward_recipes.chat.messages import text_of
 from reward_recipes.chat.spellings import normalize_messages, normalize_tools
-from reward_recipes.data.layouts.examples import Example, Record
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.layouts.row_reader import RowReader
-from reward_recipes.data.prep import audit
+from reward_recipes.data.layouts.row_reader import Example, Record, RowReader
+from reward_recipes.data.layouts.votes import agreement
+from reward_recipes.data.prep import audit, splits
 from reward_recipes.data.prep.audit import BenchmarkIndex, Entry
 from reward_recipes.data.prepared import SPLITS, ties_of
 from reward_recipes.errors import UserError
@@ -21,38 +20,42 @@ from reward_recipes.errors import UserError
 _MESSAGE_PARTS = ("prompt", "chosen", "rejected", "response")
 
 
-@dataclass
 class ExampleStore:
-    spool: IO[bytes]  # the record of each entry, one to a line
-    options: Options
-    source_names: Sequence[str]
-    benchmark: BenchmarkIndex | None
-    entries: list[Entry] = field(default_factory=list)
-    dropped: list[tuple[Sequence[int], str]] = field(default_factory=list)  # rows that gave no entry, and why
-    ballots: list[Sequence[float]] = field(default_factory=list)
-    columns: dict[str, None] = field(default_factory=dict)  # of the decided rows, in order
-    first: dict[str, str] = field(default_factory=dict)  # the beginning of each part of the first example
+    def __init__(self, spool: IO[bytes], reader: RowReader, benchmark: BenchmarkIndex | None) -> None:
+        self.spool = spool  # the record of each entry, one to a line
+        self.reader = reader
+        self.benchmark = benchmark
+        self.source_names = splits.source_names([source.given for source in reader.sources])
+        self.entries: list[Entry] = []
+        self.dropped: list[tuple[Sequence[int], str]] = []  # rows that gave no entry, and why
+        self.ballots: list[Sequence[float]] = []
+        self.columns: dict[str, None] = {}  # of the decided rows, in order
+        self.first: Record = {}  # the first of them
 
-    def add(self, example: Example, source: int, is_prepared: bool) -> None:
-        """Store an example of source number `source`. The rows of a prepared mix keep the sources that they name."""
+    def add(self, example: Example) -> None:
+        """Store an example of the source that is being read."""
         if example.votes:
             self.ballots.append(example.votes)
         if example.dropped and not example.is_tie:
             self.dropped.append((example.rows, example.dropped))
             return
+        source = self.reader.sources.index(self.reader.source)
         record = example.record
-        has_source_strength = "strength" in record
-        _normalize(record)
+        has_strength = "strength" in record
+        for key in record.keys() & _MESSAGE_PARTS:  # as templates expect them, so that any trainer can read the folder
+            record[key] = normalize_messages(record[key])
+        if "tools" in record:
+            record["tools"] = normalize_tools(record["tools"])
         if not example.is_tie:
-            _set_margin(record, self.options)
-        if is_prepared and example.original and "source" in example.original:
-            record["source"] = example.original["source"]
+            _set_margin(record, self.reader.options)
+        if example.original and "source" in example.original and self.reader.sources[source].prepared:
+            record["source"] = example.original["source"]  # A prepared mix keeps the sources that it names.
         elif len(self.source_names) > 1:
             record["source"] = self.source_names[source]
         if not example.is_tie:
             self.columns |= dict.fromkeys(record)
-            self.first = self.first or _beginnings(record)
-        entry = audit.entry_for(example, source, self.benchmark, has_source_strength)
+            self.first = self.first or record
+        entry = Entry(example, source, self.benchmark, has_strength)
         if len(entry.responses) == 2 and entry.responses[0] == entry.responses[1]:
             entry.dropped = "identical responses"
         self.entries.append(entry)
@@ -62,36 +65,76 @@ class ExampleStore:
         """Return the entries that have not been dropped: all, only the ties, or only the others."""
         return [entry for entry in self.entries if not entry.dropped and ties in (None, entry.is_tie)]
 
-    def accounts(self, reader: RowReader, name: str) -> Record:
+    def accounts(self) -> Record:
         """Count rows kept and dropped. A row is kept if any of its examples is; otherwise its first reason counts."""
-        drops = self.dropped + [([row], reason) for row, reason in reader.left_out.items()]
+        drops = self.dropped + self.reader.left_out
         drops += [(entry.rows, entry.dropped) for entry in self.entries if entry.dropped]
         kept_rows = {row for entry in self.kept() for row in entry.rows}
         reasons = {row: reason for rows, reason in reversed(drops) for row in rows if row not in kept_rows}
-        assert len(kept_rows) + len(reasons) == reader.rows, "a row was neither kept nor dropped"
+        assert len(kept_rows) + len(reasons) == self.reader.rows, "a row was neither kept nor dropped"
         dropped = dict(Counter(reasons.values()).most_common())
         for split in SPLITS:
             if not any(entry.split == split for entry in self.kept(ties=False)):
-                raise self._empty_split(f"The {split} split of {name}", reader, dropped)
+                raise self._empty_split(split, dropped)
         return {
-            "rows": {"read": reader.rows, "kept": len(kept_rows), "dropped": dropped},
+            "rows": {"read": self.reader.rows, "kept": len(kept_rows), "dropped": dropped},
             "examples_dropped": dict(Counter(reason for _, reason in drops).most_common()),
             "dropped_by_strength": audit.by_strength(entry for entry in self.entries if entry.dropped),
         }
 
-    def _empty_split(self, subject: str, reader: RowReader, dropped: dict[str, int]) -> UserError:
+    def _empty_split(self, split: str, dropped: dict[str, int]) -> UserError:
+        reader = self.reader
         counts = [f"{reader.rows:,} rows read", *(f"{count:,} dropped as {why}" for why, count in dropped.items())]
         if ties := len(self.kept(ties=True)):
             counts.append(f"{ties:,} ties")
         if reader.rejects:
-            fix = f"The first invalid row: {reader.rejects[0]['reason']}"
+            fix = f"The first invalid row: {reader.rejects[0][1]}"
         elif "split" in reader.read_as.values():
-            fix = f"Correct the `split` column, or pass {self.options.spell('ignore', 'split')} to split by prompt."
+            fix = f"Correct the `split` column, or pass {reader.options.spell('ignore', 'split')} to split by prompt."
         elif audit.LEAK in dropped:
             fix = "Name only the training file, so that validation is split off by prompt."
         else:
             fix = "Each split needs at least one example of its own. Add rows."
-        return UserError(f"{subject} would be empty ({', '.join(counts)}). {fix}")
+        return UserError(f"The {split} split of {reader.sources[0].name} would be empty ({', '.join(counts)}). {fix}")
+
+    def check_labels(self) -> None:
+        """Refuse labels that no model could be trained on."""
+        entries = self.kept(ties=False)
+        options = self.reader.options
+        if self.reader.kind == "binary" and len({entry.label for entry in entries}) == 1:
+            only, lacking = ("yes", "bad") if entries[0].label else ("no", "good")
+            raise UserError(f"Every label is {only}, the first at {entries[0].where}. Add some {lacking} responses.")
+        without = [entry for entry in entries if entry.strength is None]
+        if self.reader.kind == "pairs" and without and (len(without) < len(entries) or options.margins):
+            raise UserError(
+                f"{len(without):,} of {len(entries):,} pairs have no strength, the first at {without[0].where}. "
+                f"Give them one with {options.spell('default_strength', 1)}, "
+                f"or leave out all strengths with {options.spell('no_strength', True)}."
+            )
+
+    def contents(self, checks: Record) -> Record:
+        """Return what the manifest says of the kept examples. `checks` is the audit so far."""
+        decided = self.kept(ties=False)
+        parts = [part for part in _MESSAGE_PARTS if part in self.first]
+        first = {part: audit.beginning(text_of(self.first[part][-1:], readable=True)) for part in parts}
+        contents: Record = {"splits": splits.rows_by_split(decided), "by_strength": audit.by_strength(decided)}
+        if self.reader.kind == "pairs":
+            contents["ties"] = splits.rows_by_split(self.kept(ties=True))
+            checks |= audit.balance(decided)
+        elif self.reader.kind == "ratings":
+            contents["attributes"] = list(self.reader.attributes)
+            contents["negated"] = [name for name, is_negated in self.reader.attributes.items() if is_negated]
+        else:
+            first["label"] = "yes" if self.first["label"] else "no"
+            good = sum(entry.label is True for entry in decided)
+            principles = Counter(entry.principle for entry in decided if entry.principle)
+            contents["verdicts"] = {"yes": good, "no": len(decided) - good}
+            contents["principles"] = dict(principles.most_common(20))
+        if provenance := Counter(entry.provenance for entry in decided if entry.provenance):
+            contents["provenance"] = dict(provenance.most_common(10))
+        if self.ballots:
+            checks["votes"] = {"pairs": len(self.ballots), "agreement": agreement(self.ballots)}
+        return contents | {"first_example": first, "audit": checks}
 
     def write(self, folder: Path) -> None:
         """Write each kept record into its split's file. A number that any row has, every row gets."""
@@ -124,22 +167,6 @@ def _completed(record: Record, entry: Entry, defaults: Record) -> Record:
 
 def _line(record: Record) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode() + b"\n"
-
-
-def _beginnings(record: Record) -> dict[str, str]:
-    parts = [part for part in _MESSAGE_PARTS if part in record]
-    texts = {part: audit.beginning(text_of(record[part][-1:], readable=True)) for part in parts}
-    if isinstance(record.get("label"), bool):
-        texts["label"] = "yes" if record["label"] else "no"
-    return texts
-
-
-def _normalize(record: Record) -> None:
-    """Put the messages in the form that templates expect, so that any trainer can read the folder."""
-    for key in record.keys() & _MESSAGE_PARTS:
-        record[key] = normalize_messages(record[key])
-    if "tools" in record:
-        record["tools"] = normalize_tools(record["tools"])
 
 
 def _set_margin(record: Record, options: Options) -> None:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from reward_recipes.data.files.columns import standardised, with_nested_columns
 from reward_recipes.data.files.rows import Row, display_name, is_blank, parsed
+from reward_recipes.data.layouts.cells import is_message
 from reward_recipes.data.layouts.labels import BALLOTS, SINGLE_LABELS
-from reward_recipes.data.layouts.options import Options, Suggestion
+from reward_recipes.data.layouts.options import Options, Suggestions
 from reward_recipes.errors import shown
 
 MAX_FIELDS = 40
@@ -19,32 +19,20 @@ BLANK = "FIELD"
 
 FieldPath = tuple[str, ...]
 
-
-@dataclass(frozen=True)
-class Template:
-    """One of our layouts, as the columns and options that a user has to fill in."""
-
-    meaning: str
-    responses: tuple[str, ...]
-    labels: tuple[str, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
-
-
 _LABELS = (*SINGLE_LABELS, *BALLOTS, "scores", "ranks", "score_1", "rank_1", "vote_1", "votes_1")
 _TWO = ("response_1", "response_2")
 _WINNERS = {"labels": ["FIRST_WINS", "SECOND_WINS"]}
-TEMPLATES = [
-    Template("one field always holds the better response", ("chosen", "rejected")),
-    Template("a field names the better of two responses (a third label is for a tie)", _TWO, ("winner",), _WINNERS),
-    Template("several fields hold votes (add as many)", _TWO, ("vote_1", "vote_2"), _WINNERS),
-    Template("each response has a score (or write rank_1 and rank_2)", _TWO, ("score_1", "score_2")),
-    Template(
-        "a list holds the responses, and another their scores (or write ranks or winner)", ("responses",), ("scores",)
-    ),
-    Template("a row rates one response, and you want pairs", ("response",), (), {"pairs_from": BLANK}),
-    Template("a row rates one response, and you want the ratings", ("response",), (), {"attributes": [BLANK]}),
-    Template("a row calls one response good or bad", ("response",), ("label",), {"labels": ["GOOD", "BAD"]}),
-]
+# What a user says of the data -> the columns of its responses, those of its labels, and further options.
+_LAYOUTS: dict[str, tuple[Sequence[str], Sequence[str], dict[str, Any]]] = {
+    "one field always holds the better response": (("chosen", "rejected"), [], {}),
+    "a field names the better of two responses (a third label is for a tie)": (_TWO, ["winner"], _WINNERS),
+    "several fields hold votes (add as many)": (_TWO, ["vote_1", "vote_2"], _WINNERS),
+    "each response has a score (or write rank_1 and rank_2)": (_TWO, ["score_1", "score_2"], {}),
+    "a list holds the responses, and another their scores (or write ranks or winner)": (["responses"], ["scores"], {}),
+    "a row rates one response, and you want pairs": (["response"], [], {"pairs_from": BLANK}),
+    "a row rates one response, and you want the ratings": (["response"], [], {"attributes": [BLANK]}),
+    "a row calls one response good or bad": (["response"], ["label"], {"labels": ["GOOD", "BAD"]}),
+}
 
 
 def field_tree(rows: Sequence[Row]) -> list[str]:
@@ -99,40 +87,34 @@ def _describe(cells: list[Any]) -> str:
     return text if len(values) == len(cells) else f"{text} (empty in {len(cells) - len(values)} of {len(cells)})"
 
 
-def missing_columns(row: Row, options: Options) -> tuple[list[str], list[Suggestion]]:
+def missing_columns(row: Row, options: Options) -> tuple[list[str], Suggestions]:
     """Return lines that say which of our columns the row has and lacks, and the options with blanks for the latter."""
     row = standardised(with_nested_columns(row, options.nested_paths()), options.columns)
-    present = {name for name, value in row.values.items() if not _is_object(value)}
-    complete = [template for template in TEMPLATES if present.issuperset(template.responses)]
-    templates = [template for template in complete if len(template.responses) == 2]
-    if not templates:  # A lone `answer` may be a reference, and not the response.
-        templates = complete + [template for template in TEMPLATES if template not in complete]
+    objects = {name for name, cell in row.values.items() if isinstance(cell, dict) and not is_message(cell)}
+    present = row.values.keys() - objects  # Those only hold further fields.
+    fitting = [meaning for meaning, (responses, *_) in _LAYOUTS.items() if present.issuperset(responses)]
+    # A lone `answer` may be a reference, and not the response, so only two responses rule the other layouts out.
+    meanings = [meaning for meaning in fitting if len(_LAYOUTS[meaning][0]) == 2] or [*fitting, *_LAYOUTS]
+    suggestions: Suggestions = {}
+    ours = {"prompt"}
+    for meaning in meanings:
+        responses, labels, more = _LAYOUTS[meaning]
+        ours.update([*responses, *labels] if meaning in fitting else [])
+        lacking = [name for name in ("prompt", *responses, *labels) if name not in present]
+        if lacking or labels or more:  # If all are there, the label may be another field.
+            suggestions[meaning] = {"columns": dict.fromkeys(lacking or labels, BLANK), **more}
+    has_chosen = present >= {"chosen", "rejected"}
+    if has_chosen and "prompt" not in present:
+        suggestions["both responses begin with the prompt"] = {"columns": {"prompt": ""}}
 
-    suggestions = []
-    for template in templates:
-        lacking = [name for name in ("prompt", *template.responses, *template.labels) if name not in present]
-        lacking = lacking or list(template.labels)  # All are there, so the label may be another field.
-        if lacking or template.options:
-            changes = {"columns": dict.fromkeys(lacking, BLANK), **template.options}
-            suggestions.append(Suggestion(template.meaning, changes))
-    if "prompt" not in present and present >= {"chosen", "rejected"}:
-        suggestions.append(Suggestion("both responses begin with the prompt", {"columns": {"prompt": ""}}))
-
-    ours = {"prompt", *(name for template in complete for name in (*template.responses, *template.labels))}
     recognised = [f"{shown(row.headers[name])} as {name}" for name in row.values if name in ours & present]
-    has_label = present >= {"chosen", "rejected"} or not present.isdisjoint(_LABELS)
-    has_part = {"the prompt": "prompt" in present, "the responses": complete, "the label": has_label}
-    missing = [part for part, is_present in has_part.items() if not is_present]
+    has_label = has_chosen or not present.isdisjoint(_LABELS)
+    has_part = {"the prompt": "prompt" in present, "the responses": fitting, "the label": has_label}
     lines = [f"Recognised: {', '.join(recognised) or 'none'}."]
-    if missing:
+    if missing := [part for part, is_present in has_part.items() if not is_present]:
         lines.append(f"Missing: {', '.join(missing)}.")
     if not recognised and not any(isinstance(cell, list | dict) for cell in row.values.values()):
         lines.append("If those names are a row of data, add a header such as `prompt,chosen,rejected`.")
     if suggestions:
         lines.append("Take the case that fits, and replace the words in capitals by your fields and their values.")
     return lines, suggestions
-
-
-def _is_object(cell: Any) -> bool:
-    """Whether the cell only holds further fields, as a message does not."""
-    return isinstance(cell, dict) and cell.keys().isdisjoint({"role", "from"})
