@@ -22,7 +22,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reward_recipes import RewardModel
-from reward_recipes.models.foreign import answer_ids
+from reward_recipes.models.foreign import yes_minus_no
 from reward_recipes.stats.agreement import auc
 
 CHECKS = {
@@ -53,8 +53,8 @@ def cost(model: RewardModel) -> None:
         [{"role": role, "content": " ".join(rng.choices(words, k=235))} for role in ("user", "assistant")]
         for _ in range(4)
     ]
-    plain = AutoModelForCausalLM.from_pretrained(model.name, dtype=model.setup.dtype).eval()
-    yes, no = answer_ids(model.tokenizer)
+    plain = AutoModelForCausalLM.from_pretrained(model.name, dtype=model.config.dtype).eval()
+    yes, no = yes_minus_no(model.tokenizer)
 
     @torch.no_grad()
     def ask(conversation: Any, criterion: str) -> float:

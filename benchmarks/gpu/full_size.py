@@ -14,6 +14,7 @@ from transformers import LlamaForSequenceClassification
 from benchmarks import synthetic
 from benchmarks.contenders import ON_GPU, ROOT, UPSTREAM, now, plan_of, quiet_folder, run_plan
 from benchmarks.memory.scale_model import be_first_of
+from reward_recipes import compat
 from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.hardware import CARDS, GIB
 from reward_recipes.methods import read_recipe
@@ -98,7 +99,7 @@ def _random_weights() -> Iterator[None]:
             empty = torch.empty(shape, dtype=dtype, device="cuda" if ON_GPU else "cpu")
             return empty.normal_(0, 0.02) if len(shape) > 1 else empty.fill_(1)
 
-        with torch.device("meta"), loading.without_zero3():
+        with torch.device("meta"), compat.without_zero3():
             shapes = LlamaForSequenceClassification(config).state_dict()
         state = {name: tensor(meta.shape) for name, meta in shapes.items()}
         options |= {"config": config, "dtype": dtype, "state_dict": state}

@@ -84,7 +84,7 @@ class Plain:
 def compare(model: str, rewardbench: str | None, pairs: list[dict[str, Any]], repeats: int) -> str:
     """Without `rewardbench`, some of the `pairs` stand in for its rows."""
     scorer = RewardModel.load(model, dtype="bfloat16" if ON_GPU else "float32")
-    plain = Plain(model, scorer.setup.dtype, scorer.device)
+    plain = Plain(model, scorer.config.dtype, scorer.device)
     rows = _benchmark_rows(rewardbench) if rewardbench else pairs
     rows = random.Random(0).sample(rows, min(ROWS, len(rows)))
     cases = {

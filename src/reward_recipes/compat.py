@@ -43,6 +43,44 @@ def is_checkpointing_enabled(layer: Any) -> bool:
     return hasattr(layer, "_gradient_checkpointing_func")
 
 
+def attention_name(config: Any) -> str:
+    return config._attn_implementation
+
+
+def can_replace_attention(model: Any) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def generic_class_members(backbone: Any) -> dict[str, Any]:
+    """Return what a model class needs if it is built at run time on this backbone.
+
+    Transformers would look for a source file to see whether attention and experts can be replaced.
+    """
+    return {
+        "_can_set_attn_implementation": backbone._can_set_attn_implementation,
+        "_can_set_experts_implementation": backbone._can_set_experts_implementation,
+        "from_config": classmethod(lambda cls, config, trust_remote_code, **more: cls._from_config(config, **more)),
+    }
+
+
+def forget_key_mapping(model: Any) -> None:
+    """Have the model saved under its own tensors' names, and not under those that it was loaded from."""
+    model._weight_conversions = None
+
+
+@contextmanager
+def without_zero3() -> Iterator[None]:
+    """Hide the ZeRO-3 config, under which Transformers would partition any model that is built."""
+    from transformers.integrations import deepspeed
+
+    reference = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed._hf_deepspeed_config_weak_ref = None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = reference
+
+
 def reset_accelerate() -> None:
     """Forget Accelerate's state, which it otherwise keeps for the life of the process."""
     from accelerate.state import AcceleratorState

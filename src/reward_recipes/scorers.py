@@ -29,7 +29,7 @@ def load_scorer(model: AnyModel, options: LoadOptions = DEFAULT_OPTIONS) -> Scor
 
     metadata = find_model(model, trust_remote_code=options.trust_remote_code).metadata
     if options.dpo or options.reference or metadata.reference:
-        return ImplicitReward.from_options(model, options)
+        return ImplicitReward(model, options)
     if metadata.judge:
         return Justifier.from_options(model, options)
     return load_reward_model(model, options)

@@ -156,7 +156,7 @@ def test_a_check_that_runs_out_of_memory_leaves_the_export(tmp_path, cli, reward
         assert (tmp_path / "export/export.json").exists()  # or the system's own kill would still cost it
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(RewardModel, "from_options", fail)
+    monkeypatch.setattr(RewardModel, "__init__", fail)
     assert "could not be measured: CUDA out" in cli("export", reward_model, "--out", tmp_path / "export", "--check")
     assert plain_rewards(tmp_path / "export", CONVERSATIONS) == plain_rewards(reward_model, CONVERSATIONS)
 

@@ -109,7 +109,7 @@ def test_trl_logs_the_rewards_that_score_gives(tmp_path, cli, train, language_mo
     cli("score", run, write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "scored.jsonl")
     rewards = tensor([row["reward"] for row in read_lines(tmp_path / "scored.jsonl")]).view(2, 4)
     for name, values in (("mean", rewards.mean(dim=1)), ("std", rewards.std(dim=1))):
-        key = f"rewards/reward_model/{name}"
+        key = f"rewards/{run.name}/{name}"
         assert [logs[key] for logs in trainer.state.log_history if key in logs] == pytest.approx(
             values.tolist(), abs=1e-4
         )
@@ -151,7 +151,7 @@ def test_train_from_python_and_the_card_of_its_export(tmp_path, cli, recipe, pre
     assert (card.data.license, card.data.library_name) == ("llama3.1", "transformers")
     assert f"accuracy {results['accuracy']:.1%}" in card.text and "pairs.jsonl" in card.text
     (usage,), names = [part.partition("```")[0] for part in card.text.split("```python")[1:]], {}
-    exec(usage.replace('"export"', repr(str(tmp_path / "export"))), names)
+    exec(usage.replace(repr("export"), repr(str(tmp_path / "export"))), names)
     assert [names["reward"]] == pytest.approx(
         RewardModel.load(result.output_dir).score([names["conversation"]]), abs=1e-4
     )

@@ -57,7 +57,7 @@ def test_attention_over_a_row_equals_the_formula_on_each_sequence(lists, window)
 @given(sequences, st.integers(0, 30), st.booleans())
 def test_scoring_batches_hold_everything_once_within_the_budget(lists, budget, packed):
     prompts = [str(ids[0]) for ids in lists]
-    batches = list(scoring.batches(arrays(lists), prompts, budget, packed, unpacks=False))
+    batches = list(scoring.batches(arrays(lists), prompts, budget, packed, unpacks=False, longest=30))
     assert sorted(index for batch in batches for index in batch) == list(range(len(lists)))
     for batch in batches:
         members = [lists[index] for index in batch]

@@ -85,7 +85,7 @@ def load_reward_model(name: str | Path, options: LoadOptions = DEFAULT_OPTIONS) 
     from reward_recipes.scoring.reward_model import RewardModel
 
     gc.collect()  # the model before this one, whose layers refer to each other
-    return RewardModel.from_options(name, options)
+    return RewardModel(name, options)
 
 
 class Rewards:

@@ -4,14 +4,13 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
 from reward_recipes.errors import printable
-from reward_recipes.models.source import ModelSource, RewardModelMetadata
+from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.storage import hub
 from reward_recipes.storage.outputs import as_code
 
@@ -60,54 +59,52 @@ _OWN_PARTS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Card:
-    name: str
-    summary: str  # what the model is, and how it was made
-    parent: ModelSource  # the model that it was made from, whose licence it inherits
-    metadata: RewardModelMetadata
-    is_policy: bool = False
-    is_adapter: bool = False
-    is_export: bool = False  # an export's card also repeats what its parent's says of the training
-    encodes_pairs: bool = False
-    notes: Sequence[str] = ()
-    facts: Mapping[str, object] = field(default_factory=dict)
-    evaluations: Sequence[Sequence[str]] = ()  # each with its data, rows, score and interval
+def write_card(folder: Path, name: str, parent: ModelSource, summary: str, facts: Mapping[str, object]) -> None:
+    """Describe the model in `folder`, which will be known as `name`. It inherits the licence of `parent`."""
+    model = find_model(folder, trust_remote_code=parent.trust_remote_code)
+    sections = [f"# {as_code(name)}", summary, *_usage(model, name, _RUN_USAGE)]
+    if facts:
+        sections += ["## Training", _table(["", ""], list(facts.items()))]
+    _write(model, parent, {}, sections)
 
 
-def write_card(folder: Path, card: Card) -> None:
-    summary = " ".join([card.summary, *card.notes])
-    sections = [f"# {as_code(card.name)}", summary]
-    header: dict[str, Any] = {}
-    if card.is_export:
-        original = _card_of(card.parent)
-        header = original.data.to_dict()
-        sections = [_OWN_PARTS.sub("", original.text).strip() or sections[0], "## This export", summary]
-    sections += ["## Usage", *_usage(card, folder)]
-    if card.facts:
-        sections += ["## Training", _table(["", ""], list(card.facts.items()))]
-    if card.evaluations:
-        sections += ["## Evaluation", _table(["Data", "Rows", "Score", "95% interval"], card.evaluations)]
+def write_export_card(
+    folder: Path, name: str, parent: ModelSource, summary: str, evaluations: Sequence[Sequence[str]], reads_pairs: bool
+) -> None:
+    """An export's card also repeats what its parent's says of the training."""
+    model = find_model(folder, trust_remote_code=parent.trust_remote_code)
+    original = _read_card(parent.find_file("README.md"))
+    opening = _OWN_PARTS.sub("", original.text).strip() or f"# {as_code(name)}"
+    code = _EXPORT_USAGE.replace("{encode}", _ENCODE_PAIR if reads_pairs else _ENCODE_CHAT)
+    sections = [opening, "## This export", summary, *_usage(model, name, code)]
+    if evaluations:
+        sections += ["## Evaluation", _table(["Data", "Rows", "Score", "95% interval"], evaluations)]
+    _write(model, parent, original.data.to_dict(), sections)
 
-    inherited = lineage(card.parent)
-    datasets = [name for name in DATA_LICENCES if any(f"{name}@" in section for section in sections)]
-    sections += ["## Licences", _licences(inherited, datasets)]
+
+def _write(model: ModelSource, parent: ModelSource, header: dict[str, Any], sections: list[str]) -> None:
+    inherited = _lineage(parent)
     header |= inherited
-    header["library_name"] = "peft" if card.is_adapter else "transformers"
-    header["pipeline_tag"] = "text-generation" if card.is_policy else "text-classification"
-    if card.metadata.method:
-        header["tags"] = [card.metadata.method if card.is_policy else "reward-model", "reward-recipes", "trl"]
-    if datasets:
+    header["library_name"] = "peft" if model.adapter else "transformers"
+    header["pipeline_tag"] = "text-classification" if model.has_head else "text-generation"
+    if model.metadata.method:
+        header["tags"] = ["reward-model" if model.has_head else model.metadata.method, "reward-recipes", "trl"]
+    if datasets := [name for name in DATA_LICENCES if any(f"{name}@" in section for section in sections)]:
         header["datasets"] = datasets
-    body = "\n\n".join(sections)
-    (folder / "README.md").write_text(f"---\n{ModelCardData(**header).to_yaml()}\n---\n\n{body}\n", encoding="utf-8")
+    licence = inherited.get("license_name") or inherited.get("license")
+    licences = [f"The base model's licence is {as_code(licence) if licence else 'not recorded'}."]
+    licences += [f"{name} is under {DATA_LICENCES[name]}." for name in datasets]
+    licences += ["Check the terms of every source of its data before you publish it."]
+    body = "\n\n".join([*sections, "## Licences", " ".join(licences)])
+    text = f"---\n{ModelCardData(**header).to_yaml()}\n---\n\n{body}\n"
+    (model.folder / "README.md").write_text(text, encoding="utf-8")
 
 
-def lineage(source: ModelSource) -> dict[str, Any]:
+def _lineage(source: ModelSource) -> dict[str, Any]:
     """Return the `base_model` and the licence keys for the card of a model that is made from `source`."""
-    header = _card_of(source).data.to_dict()
+    header = _read_card(source.find_file("README.md")).data.to_dict()
     if not header.get("license") and source.base:
-        return lineage(source.base)
+        return _lineage(source.base)
     base: Any
     if source.revision and not source.adapter:
         base = source.name
@@ -118,10 +115,6 @@ def lineage(source: ModelSource) -> dict[str, Any]:
     return {key: value for key, value in header.items() if key.startswith("license")} | {"base_model": base}
 
 
-def _card_of(source: ModelSource) -> ModelCard:
-    return _read_card(source.find_file("README.md"))
-
-
 def _read_card(path: Path | None) -> ModelCard:
     """Return the card at `path`. It is empty if there is none, or if it cannot be read."""
     if path:
@@ -130,40 +123,27 @@ def _read_card(path: Path | None) -> ModelCard:
     return ModelCard("---\n{}\n---\n")
 
 
-def _usage(card: Card, folder: Path) -> list[str]:
-    """Return the paragraphs that say how to use the model, and what its rewards mean."""
-    metadata = card.metadata
+def _usage(model: ModelSource, name: str, code: str) -> list[str]:
+    """Return the section on how to use the model, and what its rewards mean. `code` is for a reward model."""
+    metadata = model.metadata
     if metadata.judge:
-        path = f"./{card.name}" if card.name.startswith("-") else card.name
-        return [_JUDGE_USAGE.format(name=shlex.quote(printable(path)))]
-    name = repr(card.name)
-    if card.is_policy:
-        return [_POLICY_USAGE.format(name=name)]
-    code = (_EXPORT_USAGE if card.is_export else _RUN_USAGE).format(
-        name=name,
-        conversation=_CONVERSATION,
-        trust=", trust_remote_code=True" if any(folder.glob("*.py")) else "",
-        encode=_ENCODE_PAIR if card.encodes_pairs else _ENCODE_CHAT,
-        bias=f" + {metadata.bias!r}  # the head's bias, which this class cannot hold" if metadata.bias else "",
-    )
+        path = f"./{name}" if name.startswith("-") else name
+        return ["## Usage", _JUDGE_USAGE.format(name=shlex.quote(printable(path)))]
+    if not model.has_head:
+        return ["## Usage", _POLICY_USAGE.format(name=repr(name))]
+    trust = ", trust_remote_code=True" if any(model.folder.glob("*.py")) else ""
+    bias = f" + {metadata.bias!r}  # the head's bias, which this class cannot hold" if metadata.bias else ""
     meaning = ["A higher reward means a better response. Rewards can be compared between responses to one prompt."]
     if metadata.principle:
         meaning.append(f"The model is asked whether the response meets the principle {as_code(metadata.principle)}.")
-        meaning.append("The chat template asks the question." if card.is_export else "`principle=` asks about another.")
+        meaning.append("In `RewardModel.load`, `principle=` asks about another.")
     if metadata.reward_mean is not None and metadata.reward_deviation:
         meaning.append(
             f"On its validation data the rewards have mean {metadata.reward_mean:.6g} and standard deviation "
             f"{metadata.reward_deviation:.6g}. To normalise a reward, subtract the first and divide by the second."
         )
-    return [" ".join(meaning), code]
-
-
-def _licences(inherited: dict[str, Any], datasets: list[str]) -> str:
-    licence = inherited.get("license_name") or inherited.get("license")
-    sentences = [f"The base model's licence is {as_code(licence) if licence else 'not recorded'}."]
-    sentences += [f"{name} is under {DATA_LICENCES[name]}." for name in datasets]
-    sentences += ["Check the terms of every source of its data before you publish it."]
-    return " ".join(sentences)
+    code = code.format(name=repr(name), conversation=_CONVERSATION, trust=trust, bias=bias)
+    return ["## Usage", " ".join(meaning), code]
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

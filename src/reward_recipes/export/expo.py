@@ -3,9 +3,11 @@
 import gc
 import json
 import math
-import shutil
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,13 @@ from reward_recipes.data.prepared import read_manifest
 from reward_recipes.data.trained_on import write_trained_on
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.evaluation.benchmarks import pairs_to_tune_on
-from reward_recipes.export.cards import Card, write_card
+from reward_recipes.export.cards import write_card
 from reward_recipes.export.weights import Weights
 from reward_recipes.export.writing import merged_metadata, round_stochastically, write_model
-from reward_recipes.models.adapters import guard_reward_adapter
+from reward_recipes.models.adapters import guard_reward_adapter, lora_scale
 from reward_recipes.models.foreign import find_reward_model
 from reward_recipes.models.loading import parse_dtype
-from reward_recipes.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, ModelSource, RewardModelMetadata
+from reward_recipes.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, RewardModelMetadata
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.scoring.config import skips_last_token
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
@@ -60,46 +62,47 @@ def expo(
         find_reward_model(name, loading.trust_remote_code, loading.reward_logit, loading.principle)
         for name in (weak, strong)
     ]
-    request = _describe_request(sources, factors, search, dtype)
+    request = {  # everything that the result depends on
+        "fingerprints": [source.fingerprint() for source in sources],
+        "files": [source.stamp() for source in sources],
+        "settings": [source.settings_hash() for source in sources],
+        "factors": factors,
+        "pairs": read_manifest(search)["fingerprint"] if search else None,
+        "dtype": dtype,
+    }
     request |= {name: value for name, value in loading.changed().items() if name in ("chat_template", "principle")}
-    scoring = LoadOptions(device=loading.device, trust_remote_code=loading.trust_remote_code)
     if reuse and (out / RECORD).exists() and is_same_extrapolation(read_versioned(out / RECORD, VERSION), request):
         print(f"{out} already holds this extrapolation.")
         return
 
     inputs = [part.folder for source in sources for part in (source, source.root)]
     with OutputFolder(RECORD, rf"{MODEL_FILES}|search\.png").writing(out, overwrite, inputs) as stage:
-        first, second = (Weights(source, chat_template=loading.chat_template) for source in sources)
+        first, second = (Weights(source, loading.chat_template) for source in sources)
         check_match(first, second)
+        scoring = LoadOptions(device=loading.device, trust_remote_code=loading.trust_remote_code)
+        write = partial(extrapolate, first, second, saved_as)
         curve = []
         factor = factors[0]
         if search:
-            curve = _search(first, second, factors, to_choose, stage / "trial", saved_as, scoring)
+            curve = _search(write, factors, to_choose, stage, scoring)
             factor = min(curve, key=lambda point: (-point["accuracy"], point["loss"]))["factor"]
             _plot(curve, factor, stage / "search.png")
-        metadata = extrapolate(first, second, factor, stage, saved_as)
+        metadata = write(factor, stage)
         record: dict[str, Any] = {"weak": weak, "strong": strong, "factor": factor, "search": curve, "asked": request}
         notes = []
         if search:
             record["held_out"] = held_out = _measure(stage, to_report, scoring) | {"pairs": len(to_report)}
-            metadata = replace(metadata, reward_mean=held_out["mean"], reward_deviation=held_out["deviation"])
-            metadata.save(stage)
+            replace(metadata, reward_mean=held_out["mean"], reward_deviation=held_out["deviation"]).save(stage)
             notes.append(
                 f"The factor was chosen on {len(to_choose):,} validation pairs. On the other {len(to_report):,}, "
-                f"accuracy is {held_out['accuracy']:.1%}."
+                f"accuracy is {held_out['accuracy']:.1%}. The curve is in search.png."
             )
         # The pairs that chose the factor count as seen, so that `eval` rests no conclusion on them.
         write_trained_on(stage, to_choose, inherited_from=[source.folder for source in sources])
         write_versioned(stage / RECORD, VERSION, record)
-        formula = f"{as_code(weak)} + {factor:g} × ({as_code(strong)} - {as_code(weak)})"
-        summary = f"A reward model made by ExPO: {formula}."
-        is_adapter = (stage / ADAPTER_CONFIG).exists()
-        write_card(
-            stage, Card(out.resolve().name, summary, second.source, metadata, is_adapter=is_adapter, notes=notes)
-        )
+        summary = f"A reward model made by ExPO: {as_code(weak)} + {factor:g} × ({as_code(strong)} - {as_code(weak)})."
+        write_card(stage, out.resolve().name, second.source, " ".join([summary, *notes]), {})
     print(f"Wrote {out} with factor {factor:g}.", *notes)
-    if search:
-        print(f"The curve is in {out / 'search.png'}.")
 
 
 def search_halves(folder: Path) -> tuple[Pairs, Pairs]:
@@ -119,49 +122,26 @@ def search_halves(folder: Path) -> tuple[Pairs, Pairs]:
     return to_choose, to_report
 
 
-def _describe_request(
-    sources: list[ModelSource], factors: list[float], search: Path | None, dtype: str
-) -> dict[str, Any]:
-    """Return everything that the result depends on, for --reuse."""
-    return {
-        "fingerprints": [source.fingerprint() for source in sources],
-        "files": [source.stamp() for source in sources],
-        "settings": [source.settings_hash() for source in sources],
-        "factors": factors,
-        "pairs": read_manifest(search)["fingerprint"] if search else None,
-        "dtype": dtype,
-    }
-
-
 def _search(
-    weak: Weights,
-    strong: Weights,
-    factors: list[float],
-    pairs: Pairs,
-    trial: Path,
-    dtype: torch.dtype | None,
-    scoring: LoadOptions,
+    write: Callable[[float, Path], Any], factors: list[float], pairs: Pairs, stage: Path, scoring: LoadOptions
 ) -> list[dict[str, float]]:
-    """Measure each factor. Each candidate is saved in `trial` and loaded again, so it is scored with its rounding."""
+    """Measure each factor. Each candidate is saved and loaded again, so that it is scored with its rounding."""
     print(f"factor  accuracy    loss   on {len(pairs)} validation pairs")
     curve = []
     for factor in factors:
-        trial.mkdir()
-        extrapolate(weak, strong, factor, trial, dtype)
-        measured = _measure(trial, pairs, scoring)
-        shutil.rmtree(trial)
+        with TemporaryDirectory(dir=stage) as trial:
+            write(factor, Path(trial))
+            measured = _measure(Path(trial), pairs, scoring)
         curve.append({"factor": factor, "accuracy": measured["accuracy"], "loss": measured["loss"]})
-        bar = "█" * round(40 * measured["accuracy"])
-        print(f"{factor:6.2f}  {measured['accuracy']:8.1%}  {measured['loss']:6.3f}   {bar}", flush=True)
+        print(f"{factor:6.2f}  {measured['accuracy']:8.1%}  {measured['loss']:6.3f}", flush=True)
     return curve
 
 
 def _measure(folder: Path, pairs: Pairs, options: LoadOptions) -> dict[str, float]:
     sides = [(pair, side) for pair in pairs for side in ("chosen", "rejected")]
     conversations = [pair["prompt"] + pair[side] for pair, side in sides]
-    rewards = np.array(
-        RewardModel.from_options(folder, options).score(conversations, [pair.get("tools") for pair, _ in sides])
-    )
+    tools = [pair.get("tools") for pair, _ in sides]
+    rewards = np.array(RewardModel(folder, options).score(conversations, tools))
     gc.collect()  # the next candidate needs the memory
     torch.cuda.empty_cache()
     differences = rewards[0::2] - rewards[1::2]
@@ -201,7 +181,7 @@ def check_match(weak: Weights, strong: Weights) -> None:
         problems.append("They are asked about different principles.")
     if skips_last_token(weak.source, weak.tokenizer) != skips_last_token(strong.source, strong.tokenizer):
         problems.append("Their pad tokens have them read at different tokens.")
-    if _both_adapters(weak, strong):
+    if weak.source.adapter and strong.source.adapter:
         if weak.source.root.fingerprint() != strong.source.root.fingerprint():
             problems.append("The adapters have different bases. If one descends from the other, export both first.")
         if weak.source.metadata.quantization != strong.source.metadata.quantization:
@@ -211,7 +191,7 @@ def check_match(weak: Weights, strong: Weights) -> None:
 
 
 def extrapolate(
-    weak: Weights, strong: Weights, factor: float, folder: Path, dtype: torch.dtype | None
+    weak: Weights, strong: Weights, dtype: torch.dtype | None, factor: float, folder: Path
 ) -> RewardModelMetadata:
     """Write the result, and return its metadata.
 
@@ -220,7 +200,7 @@ def extrapolate(
     start, end = merged_metadata(weak.source), merged_metadata(strong.source)
     bias = start.bias + factor * (end.bias - start.bias)
     metadata = replace(end, bias=bias).with_scale([])
-    if _both_adapters(weak, strong) and _same_layers(weak, strong):
+    if _is_plain_adapter(weak) and _is_plain_adapter(strong) and weak.saved.keys() == strong.saved.keys():
         if dtype not in (None, torch.float32):
             raise UserError("Two adapters give an adapter, which is small and saved in float32. Leave out --dtype.")
         _write_adapter(weak, strong, factor, folder)
@@ -247,30 +227,29 @@ def _write_full_model(weak: Weights, strong: Weights, factor: float, folder: Pat
     write_model(strong, folder, tensor_for, dtype)
 
 
-def _both_adapters(weak: Weights, strong: Weights) -> bool:
-    return bool(weak.source.adapter and strong.source.adapter)
-
-
-def _same_layers(weak: Weights, strong: Weights) -> bool:
-    """Whether both are our own, and can be written as one adapter. DoRA's and experts' factors do not stack."""
-    same_keys = weak.factors.keys() == strong.factors.keys() and weak.replaced.keys() == strong.replaced.keys()
-    is_plain = all(side.source.metadata.method and not side.magnitudes and not side.experts for side in (weak, strong))
-    return same_keys and is_plain
+def _is_plain_adapter(weights: Weights) -> bool:
+    """Whether it is our own, with one rank and scale. DoRA's and experts' factors cannot be set side by side."""
+    adapter = weights.source.adapter
+    unusual = ("use_dora", "target_parameters", "rank_pattern", "alpha_pattern", "trainable_token_indices")
+    return bool(adapter and weights.source.metadata.method and not any(map(adapter.get, unusual)))
 
 
 def _write_adapter(weak: Weights, strong: Weights, factor: float, folder: Path) -> None:
     """Write (1 - f) B₁A₁ + f B₂A₂ as one adapter, whose factors are those of both side by side."""
-    in_model = {strong.key(name): ADAPTER_PREFIX + name for name in strong.model.state_dict()}
     tensors = {}
     rank = 0
-    for name, (lora_b, lora_a) in strong.factors.items():
-        layer = in_model[strong.key(name)].removesuffix(".weight")
-        weak_b, weak_a = weak.factors[name]
-        tensors[f"{layer}.lora_B.weight"] = torch.cat([(1 - factor) * weak_b, factor * lora_b], dim=1)
-        tensors[f"{layer}.lora_A.weight"] = torch.cat([weak_a, lora_a])
-        rank = len(weak_a) + len(lora_a)
-    for name, value in strong.replaced.items():
-        tensors[in_model[strong.key(name)]] = torch.lerp(weak.replaced[name].float(), value.float(), factor)
+    for name in strong.saved:
+        start = weak.saved[name].float()
+        end = strong.saved[name].float()
+        if ".lora_A." in name:
+            value = torch.cat([start, end])
+            rank = len(value)
+        elif ".lora_B." in name:
+            start = (1 - factor) * lora_scale(weak.source, name) * start
+            value = torch.cat([start, factor * lora_scale(strong.source, name) * end], dim=1)
+        else:
+            value = torch.lerp(start, end, factor)
+        tensors[ADAPTER_PREFIX + name] = value
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     apply_umask(folder)
     config = (strong.source.adapter or {}) | {"r": rank, "lora_alpha": rank, "use_rslora": False}

@@ -2,7 +2,7 @@
 
 import gc
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ import transformers
 
 from reward_recipes.data.trained_on import write_trained_on
 from reward_recipes.errors import UserError, first_line
-from reward_recipes.export.cards import Card, write_card
+from reward_recipes.export.cards import write_export_card
 from reward_recipes.export.weights import Weights
 from reward_recipes.export.writing import merged_metadata, round_stochastically, write_model
 from reward_recipes.hardware import host_memory
@@ -20,16 +20,12 @@ from reward_recipes.models.loading import dtype_name, parse_dtype, stored_quanti
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
+from reward_recipes.scoring.scale import SAMPLES
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned
 from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, describe_input, render
 from reward_recipes.tokens.templates import encodes_pairs
 
 RECORD, VERSION = "export.json", 1
-SAMPLES = [
-    [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-    for prompt in ("How long should I boil an egg?", "Write a Python function that reverses a string.")
-    for response in ("Seven minutes gives a soft yolk.", "def reverse(text):\n    return text[::-1]", "No idea.", "")
-]
 TEXT_ONLY = ("gemma3",)
 """Families whose classifier has a vision tower, which vLLM does not load. They are exported without it."""
 
@@ -43,14 +39,7 @@ def export(
     results: Sequence[Path] = (),
     loading: LoadOptions = DEFAULT_OPTIONS,
 ) -> None:
-    """Write a model as a folder that plain Transformers loads.
-
-    Args:
-        dtype: `auto` keeps a full model's dtype, and saves an adapter's merged layers in float32, which is exact.
-        check: Whether to compare the export's rewards with the model's. By default, for QLoRA if memory is ample.
-        results: Folders that `eval` wrote, for the model card.
-        loading: How to read the model.
-    """
+    """Write a model as a folder that plain Transformers loads. The arguments are the command's options."""
     source = _find_exportable(model, loading)
     is_policy = not source.has_head
     evaluations = [_evaluation_row(source, folder) for folder in results]
@@ -59,7 +48,7 @@ def export(
         raise UserError(f"{source.root.name} is stored in {method}, which an export keeps. Leave out --dtype.")
     saved_as = asked_dtype or (torch.float32 if source.adapter else source.config.dtype or torch.float32)
     with OutputFolder(RECORD, MODEL_FILES).writing(out, overwrite, [source.folder, source.root.folder]) as stage:
-        weights = Weights(source, is_policy, loading.chat_template)
+        weights = Weights(source, loading.chat_template)
 
         def tensor_for(name: str) -> torch.Tensor:
             exact = weights.merged(name)
@@ -71,21 +60,11 @@ def export(
         write_model(weights, stage, tensor_for, saved_as, drop_tower)
         metadata = merged_metadata(source)
         metadata.save(stage)
-        _copy_records(source, stage, is_policy)
+        _copy_records(source, stage)
 
-        notes = list(_notes(source, stage, metadata.bias))
-        card = Card(
-            name=out.resolve().name,
-            summary=f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.",
-            parent=source,
-            metadata=metadata,
-            is_policy=is_policy,
-            is_export=True,
-            encodes_pairs=encodes_pairs(weights.tokenizer),
-            notes=notes,
-            evaluations=evaluations,
-        )
-        write_card(stage, card)
+        notes = _notes(source, stage, metadata.bias)
+        summary = " ".join([f"Exported from {as_code(source.name)}, in {dtype_name(saved_as)}.", *notes])
+        write_export_card(stage, out.resolve().name, source, summary, evaluations, encodes_pairs(weights.tokenizer))
         write_versioned(stage / RECORD, VERSION, {"model": source.name, "fingerprint": source.fingerprint()})
     kind = "a language model" if is_policy else "a classifier"
     if not (source.metadata.method or source.metadata.principle or loading.chat_template or is_policy):
@@ -109,16 +88,15 @@ def _find_exportable(model: str, loading: LoadOptions) -> ModelSource:
     return find_reward_model(model, loading.trust_remote_code, loading.reward_logit, loading.principle)
 
 
-def _notes(source: ModelSource, exported: Path, bias: float) -> Iterator[str]:
+def _notes(source: ModelSource, exported: Path, bias: float) -> list[str]:
+    notes = []
     if source.metadata.principle:
-        yield f"Its chat template asks about the principle {as_code(source.metadata.principle)}."
+        notes.append(f"Its chat template asks about the principle {as_code(source.metadata.principle)}.")
     if bias:
-        yield (
-            f"Transformers' head has no bias, so other programs should add {bias:.6g} to each reward to get the "
-            "original's. reward-recipes adds it."
-        )
+        notes.append(f"Transformers' head has no bias, so other programs should add {bias:.6g} to each reward.")
     if any(exported.glob("*.py")):
-        yield "Transformers has no such class, so it needs `trust_remote_code=True` for the folder's own."
+        notes.append("Transformers has no such class, so it needs `trust_remote_code=True` for the folder's own.")
+    return notes
 
 
 def _measure_drift(weights: Weights, exported: Path, loading: LoadOptions, is_asked: bool) -> str:
@@ -131,10 +109,10 @@ def _measure_drift(weights: Weights, exported: Path, loading: LoadOptions, is_as
     # The merged weights may take eight times the memory of a quantised base, for which the GPU was chosen.
     device = "cpu" if fits_the_host and loading.device == "auto" else loading.device
     try:
-        trained = torch.tensor(RewardModel.from_options(weights.source.name, loading).score(SAMPLES))
+        trained = torch.tensor(RewardModel(weights.source.name, loading).score(SAMPLES))
         gc.collect()
         options = LoadOptions(device=device, trust_remote_code=loading.trust_remote_code)
-        merged = torch.tensor(RewardModel.from_options(exported, options).score(SAMPLES))
+        merged = torch.tensor(RewardModel(exported, options).score(SAMPLES))
     except (UserError, MemoryError, torch.OutOfMemoryError) as error:
         return f"The export is complete, but its drift in rewards could not be measured: {first_line(error)}"
     return (
@@ -161,9 +139,9 @@ def _evaluation_row(source: ModelSource, folder: Path) -> list[str]:
     return [data, f"{results['rows']:,}", f"{measure} {results[measure]:.1%}", interval]
 
 
-def _copy_records(source: ModelSource, folder: Path, is_policy: bool) -> None:
+def _copy_records(source: ModelSource, folder: Path) -> None:
     files = [source.folder / "recipe.yaml", source.folder / "trainer_state.json"]
-    if is_policy and (generation := source.root.find_file("generation_config.json")):
+    if not source.has_head and (generation := source.root.find_file("generation_config.json")):
         files.append(generation)
     for file in filter(Path.exists, files):
         shutil.copyfile(file, folder / file.name)

@@ -6,7 +6,7 @@ import math
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from reward_recipes.models.foreign import reward_bias
 from reward_recipes.models.loading import forget_openrlhf
 from reward_recipes.models.source import ModelSource, RewardModelMetadata
 from reward_recipes.models.weight_files import apply_umask
+from reward_recipes.packing.budget import fill_batches, group_by
 from reward_recipes.scoring.config import pad_id
 from reward_recipes.scoring.scale import stored_scale
 from reward_recipes.tokens.encoding import change_template
@@ -33,6 +34,7 @@ from reward_recipes.tokens.templates import encodes_pairs
 
 SHARD_PARAMETERS = 2**29
 """2 GiB in fp32. A larger tensor gets a shard of its own."""
+TensorFor = Callable[[str], torch.Tensor]
 Json = dict[str, Any]
 # Where Transformers 4 looks for the RoPE base of full and of sliding attention, in families that have two.
 _THETA_KEYS = {"modernbert": ("global_rope_theta", "local_rope_theta")}
@@ -75,27 +77,32 @@ def round_stochastically(exact: torch.Tensor, dtype: torch.dtype, seed: str) -> 
 
 
 def write_model(
-    weights: Weights,
-    folder: Path,
-    tensor_for: Callable[[str], torch.Tensor],
-    dtype: torch.dtype,
-    drop_tower: bool = False,
+    weights: Weights, folder: Path, tensor_for: TensorFor, dtype: torch.dtype, drop_tower: bool = False
 ) -> None:
     """Save a model of the shape of `weights`, with the values that `tensor_for` gives for each name."""
     saved_as = {name: name for name in weights.shapes}
     if drop_tower:
         renamed = {name: name if name in weights.head else text_name(name, "model") for name in weights.shapes}
         saved_as = {name: new for name, new in renamed.items() if new}
-    _check_disk(folder, dtype.itemsize * sum(math.prod(weights.shapes[name]) for name in saved_as))
-    _write_tensors(_shards(weights, saved_as), saved_as, tensor_for, folder)
+    needed = dtype.itemsize * sum(math.prod(weights.shapes[name]) for name in saved_as)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The model takes {needed / 1e9:,.1f} GB, and the disk of --out has {free / 1e9:,.1f} GB free. "
+            "Free some, or name another --out."
+        )
+    _write_shards(weights, saved_as, tensor_for, folder)
 
     tokenizer = copy.deepcopy(weights.tokenizer)
     if weights.is_policy:
         config = copy.deepcopy(weights.source.config)
-        write_model_code(weights.model, config, folder)
     else:
-        config = _classifier_config(weights, folder, drop_tower)
-        _set_pad_token(weights.source, config, tokenizer)
+        config = _classifier_config(weights, drop_tower)
+        # Programs pad with the tokenizer's pad token, and the model skips the config's, so the two must agree.
+        config.get_text_config().pad_token_id = config.pad_token_id = pad_id(weights.source, tokenizer)
+        if (token := tokenizer.convert_ids_to_tokens(config.pad_token_id)) in tokenizer.get_added_vocab():
+            tokenizer.pad_token = token
+    write_model_code(weights.model, config, folder)
     config.get_text_config().dtype = config.dtype = dtype
     if weights.vocabulary:
         config.get_text_config().vocab_size = weights.vocabulary
@@ -106,38 +113,17 @@ def write_model(
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     has_types = encodes_pairs(tokenizer) and "token_type_ids" in tokenizer.model_input_names
-    _write_for_transformers4(folder, has_types)
+    # The RewardBench tools still need Transformers 4.
+    _rewrite(folder / "config.json", _with_older_config)
+    _rewrite(folder / "tokenizer_config.json", partial(_with_older_tokenizer, has_token_types=has_types))
 
 
-def _check_disk(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise UserError(
-            f"The model takes {needed / 1e9:,.1f} GB, and the disk of --out has {free / 1e9:,.1f} GB free. "
-            "Free some, or name another --out."
-        )
-
-
-def _shards(weights: Weights, names: Iterable[str]) -> list[list[str]]:
-    """Group the tensors into shards no larger than their files. Those that the base lacks join the last."""
-    shards: list[list[str]] = []
-    previous_file = None
-    used = 0
-    for name in names:
-        file = weights.stored[name].path if name in weights.stored else previous_file
-        size = math.prod(weights.shapes[name])
-        if not shards or file != previous_file or used + size > SHARD_PARAMETERS:
-            shards.append([])
-            used = 0
-        shards[-1].append(name)
-        previous_file = file
-        used += size
-    return shards
-
-
-def _write_tensors(
-    shards: list[list[str]], saved_as: dict[str, str], tensor_for: Callable[[str], torch.Tensor], folder: Path
-) -> None:
+def _write_shards(weights: Weights, saved_as: dict[str, str], tensor_for: TensorFor, folder: Path) -> None:
+    """No shard is larger than the file that it comes from. Tensors that the base lacks join the last one."""
+    by_file = group_by([name for name in saved_as if name in weights.stored], lambda name: weights.stored[name].path)
+    by_file[-1] += [name for name in saved_as if name not in weights.stored]
+    sizes = {name: math.prod(shape) for name, shape in weights.shapes.items()}
+    shards = [shard for names in by_file for shard in fill_batches(names, sizes.__getitem__, SHARD_PARAMETERS)]
     weight_map: dict[str, str] = {}
     total_size = 0
     for number, names in enumerate(tqdm(shards, desc="Writing shards", leave=False, disable=len(shards) < 3), 1):
@@ -153,7 +139,7 @@ def _write_tensors(
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _classifier_config(weights: Weights, folder: Path, drop_tower: bool) -> Any:
+def _classifier_config(weights: Weights, drop_tower: bool) -> Any:
     config = classifier_config(weights.source)
     config.architectures = [type(weights.model).__name__]
     if drop_tower:
@@ -162,22 +148,7 @@ def _classifier_config(weights: Weights, folder: Path, drop_tower: bool) -> Any:
     config.id2label, config.label2id = {0: "LABEL_0"}, {"LABEL_0": 0}
     config.problem_type = "regression"  # or pipelines and vLLM would give the reward's sigmoid
     forget_openrlhf(config)
-    write_model_code(weights.model, config, folder)
     return config
-
-
-def _set_pad_token(source: ModelSource, config: Any, tokenizer: Any) -> None:
-    """Programs pad with the tokenizer's pad token, and the model skips the config's, so the two must agree."""
-    config.get_text_config().pad_token_id = config.pad_token_id = pad_id(source, tokenizer)
-    token = tokenizer.convert_ids_to_tokens(config.pad_token_id)
-    if token in tokenizer.get_added_vocab():
-        tokenizer.pad_token = token
-
-
-def _write_for_transformers4(folder: Path, has_token_types: bool) -> None:
-    """Add the keys that version 4 reads. The RewardBench tools still need that version."""
-    _rewrite(folder / "config.json", _with_older_config)
-    _rewrite(folder / "tokenizer_config.json", partial(_with_older_tokenizer, has_token_types=has_token_types))
 
 
 def _rewrite(path: Path, change: Callable[[Json], Json]) -> None:

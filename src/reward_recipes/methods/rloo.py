@@ -18,12 +18,13 @@ from typing_extensions import override
 
 from reward_recipes.chat.messages import TURN_MARKERS, Conversation, prompt_key, with_response
 from reward_recipes.clients.rewards import Rewards
+from reward_recipes.compat import without_zero3
 from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.prepared import load_split, read_manifest
 from reward_recipes.data.reading import read_prompts
 from reward_recipes.errors import UserError
 from reward_recipes.methods.recipes import RlooRecipe
-from reward_recipes.models.loading import uses_hub_kernels, without_zero3
+from reward_recipes.models.loading import uses_hub_kernels
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.planning.plan import Plan
 from reward_recipes.scoring.invalid import fill_invalid

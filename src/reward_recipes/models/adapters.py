@@ -21,8 +21,10 @@ _EMBEDDINGS = re.compile(r"(embed_tokens|wte|word_embeddings)\.(?!.*lora).*weigh
 
 
 def load_adapter_weights(source: ModelSource) -> Tensors:
-    """Return the adapter's tensors, by their names in the base model. A foreign head is not among them."""
-    if (source.adapter or {}).get("num_virtual_tokens"):
+    """Return the tensors of any adapter, by their names in the base model. A foreign head is not among them."""
+    if not source.adapter:
+        return {}
+    if source.adapter.get("num_virtual_tokens"):
         raise UserError(f"{source.name} adds virtual tokens to each text, which is not supported. {SCORED}")
     return {name: tensor.read() for name, tensor in source.tensors.items() if name not in source.head.parts}
 
@@ -35,6 +37,8 @@ def attach_adapter(model: Any, source: ModelSource, saved: Tensors, task: str, f
 
 def wrap_in_adapter(model: Any, source: ModelSource, saved: Tensors, task: str, fp32: bool = True) -> Any:
     """Return `model` with the adapter's layers, not yet filled, once `saved` is known to fit them."""
+    if rows := resized_vocabulary(source, saved):
+        model.resize_token_embeddings(rows, mean_resizing=False)
     config = PeftConfig.from_pretrained(str(source.folder))
     config.task_type, config.inference_mode = task, False
     try:
@@ -50,9 +54,7 @@ def wrap_in_adapter(model: Any, source: ModelSource, saved: Tensors, task: str, 
             raise adapter_misfit(source, f"It lacks {name}")
         # Under ZeRO-3 a parameter is empty between uses, and keeps its true shape apart.
         if value.numel() and saved[name].shape != value.shape and ".lora_" in name:
-            raise adapter_misfit(
-                source, f"Its {name} is {list(saved[name].shape)}, where {list(value.shape)} is needed"
-            )
+            raise adapter_misfit(source, f"Its {name} is {list(saved[name].shape)}, and not {list(value.shape)}")
     if extra := [name for name in saved if ".lora_" in name and name not in expected and "lm_head" not in name]:
         raise adapter_misfit(source, f"The base has no layer for its {extra[0]}")
     return adapted
@@ -87,11 +89,9 @@ def lora_scale(source: ModelSource, layer: str) -> float:
     return alpha / (math.sqrt(rank) if adapter.get("use_rslora") else rank)
 
 
-def merge_lora(
-    weight: torch.Tensor, lora_b: torch.Tensor, lora_a: torch.Tensor, magnitude: torch.Tensor | None
-) -> torch.Tensor:
-    """Return weight + B @ A in fp32, where B is already scaled. DoRA then gives each row its `magnitude`."""
-    merged = torch.addmm(weight.float(), lora_b.float(), lora_a.float())
+def add_lora(weight: torch.Tensor, change: torch.Tensor, magnitude: torch.Tensor | None) -> torch.Tensor:
+    """Return their sum in fp32. DoRA then gives each row its `magnitude`."""
+    merged = weight.float() + change
     if magnitude is not None:
         merged *= magnitude.float().view(-1, 1) / merged.norm(dim=1, keepdim=True)
     return merged

@@ -11,6 +11,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
+from reward_recipes import compat
 from reward_recipes.errors import UserError
 from reward_recipes.models.head import OUR_MODULE
 from reward_recipes.models.source import ModelSource, is_decoder
@@ -98,13 +99,8 @@ def _generic_class(config_class: type) -> type:
     backbone = MODEL_MAPPING[config_class]
     base = next(parent for parent in backbone.__mro__ if parent.__name__.endswith("PreTrainedModel"))
     members = {"config_class": config_class, "base_model_prefix": backbone.base_model_prefix, "__module__": __name__}
-    members["from_config"] = classmethod(
-        lambda cls, config, trust_remote_code, **more: cls._from_config(config, **more)
-    )
+    members |= compat.generic_class_members(backbone)
     # Transformers treats a class from outside its package as custom code, and then skips its checkpoint conversions.
     members["is_custom_code"] = classmethod(lambda cls: False)
-    # It reads these from the class's source file, and would otherwise loop over experts one by one.
-    for key in ("_can_set_attn_implementation", "_can_set_experts_implementation"):
-        members[key] = getattr(backbone, key)
     name = f"{backbone.__name__.removesuffix('Model')}ForSequenceClassification"
     return type(name, (GenericForSequenceClassification, base), members)

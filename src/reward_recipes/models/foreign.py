@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from reward_recipes.errors import UserError, warn
-from reward_recipes.models.head import HeadKind
+from reward_recipes.models.head import HeadKind, fold
 from reward_recipes.models.source import ADAPTER_PREFIX, TRUST_ADVICE, ModelSource, find_model, is_decoder
 from reward_recipes.models.tokenizer import read_tokenizer
 
@@ -44,21 +44,21 @@ def find_reward_model(
         vocabulary = source.config.get_text_config().vocab_size
         if not 0 <= reward_logit < vocabulary:
             raise UserError(f"--reward-logit should be a token id from 0 to {vocabulary - 1}.")
-        return replace(source, reward_logit=reward_logit)
+        return replace(source, logit_weights={reward_logit: 1.0})
     if principle is not None and not source.metadata.principle:
         if source.has_head:
             raise UserError(f"{source.name} was not trained to follow a principle. Leave out --principle.")
         _check_is_language_model(source, "--principle")
-        source = replace(source, answer_ids=answer_ids(read_tokenizer(source)))
+        source = replace(source, logit_weights=yes_minus_no(read_tokenizer(source)))
     if not source.has_head:
-        raise random_head(source)
+        raise no_reward(source)
     return replace(source, metadata=source.metadata.for_principle(principle)) if principle else source
 
 
 def check_head_is_known(source: ModelSource) -> None:
     """Refuse a model whose rewards come from tensors or code that loading would leave out."""
     if source.head.kind == HeadKind.UNKNOWN:
-        raise random_head(source)
+        raise no_reward(source)
     if source.has_own_forward and not source.trust_remote_code:
         name = source.config.architectures[0]
         if not hasattr(transformers, name):
@@ -68,14 +68,14 @@ def check_head_is_known(source: ModelSource) -> None:
         warn(f"{source.name} comes with its own {name}, and Transformers' is used. If they differ, {TRUST_ADVICE}.")
 
 
-def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError:
-    """Return the error for a model that gives no reward, because it lacks `tensor`."""
+def no_reward(source: ModelSource) -> UserError:
+    """Return the error for a model without a head that can be loaded."""
     if source.metadata.judge:
         return UserError(
             f"{source.name} compares two responses, and gives no reward for one alone. Use it with `eval`, or with "
             "`score` on pairs. For single rewards, train with `method: bt`."
         )
-    if source.metadata.method and not source.has_head:
+    if source.metadata.method:
         return UserError(
             f"{source.name} is a policy, trained with `method: {source.metadata.method}`, and not a reward model. "
             "Load it with Transformers' AutoModelForCausalLM, or give it to `best-of-n --generator`."
@@ -85,11 +85,9 @@ def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError
             f"{source.name} has a head of an unknown kind ({', '.join(source.head.parts[:4])}). {SCORED} "
             "To train, start from its base model."
         )
-    if source.has_head:
-        return missing_tensors(source, [tensor])
-    lines = [f"{source.name} is not a trained reward model: it lacks a reward head, which would be random."]
     if source.adapter and (beside := _unread_files(source)):
         return UserError(f"The adapter {source.name} holds no reward head. {beside} {SCORED}")
+    lines = [f"{source.name} is not a trained reward model: it lacks a reward head, which would be random."]
     lines += ["Train one from it with a recipe.", "To evaluate a DPO model by its implicit reward, use `eval --dpo`."]
     if not source.adapter and is_decoder(source.config):
         lines.append("If it answers Yes or No, as NVIDIA's Reward-Principle models do, pass `--principle TEXT`.")
@@ -99,11 +97,7 @@ def random_head(source: ModelSource, tensor: str = "a reward head") -> UserError
 
 
 def missing_tensors(source: ModelSource, names: Collection[str], head_modules: Collection[str] = ()) -> UserError:
-    """Return the error for files that lack tensors of a model.
-
-    Args:
-        head_modules: The classifier's own modules. Like a pooler, they belong in an adapter and not in its base.
-    """
+    """Return the error for files that lack tensors. `head_modules` and a pooler belong in an adapter, not its base."""
     of_the_head = sorted(name for name in names if name.partition(".")[0] in head_modules or "pooler" in name)
     if source.adapter and of_the_head:
         lacks = f"The adapter {source.name} lacks {of_the_head[0]}, which its base lacks too and would be random."
@@ -112,15 +106,11 @@ def missing_tensors(source: ModelSource, names: Collection[str], head_modules: C
             return UserError(f"{lacks} {beside} {fix}")
         modules = json.dumps(sorted({"pooler" if "pooler" in name else name.partition(".")[0] for name in of_the_head}))
         return UserError(f"{lacks} It was saved without that part. Train again with {modules} in `modules_to_save`.")
-    tensor = min(names)
-    lacks = f"{source.root.name} lacks {tensor}, which would be random."
-    ending = ".".join(tensor.split(".")[1:] if tensor.count(".") > 1 else [tensor])
-    if renamed := [name for name in source.root.tensors if name.endswith(f".{ending}")]:
-        return UserError(
-            f"{lacks} It has {renamed[0]}, so it was saved from a class that wraps the model. "
-            "Call `save_pretrained` on the model inside."
-        )
-    return UserError(f"{lacks} Its files do not hold all of the model that its config.json describes. Save it again.")
+    return UserError(
+        f"{source.root.name} lacks {min(names)}, which would be random. Its tensors have names like "
+        f"{min(source.root.tensors, default='none')}. Save the model that its config.json describes again, with "
+        "`save_pretrained` on the model itself and not on a class that wraps it."
+    )
 
 
 def _unread_files(adapter: ModelSource) -> str:
@@ -131,10 +121,8 @@ def _unread_files(adapter: ModelSource) -> str:
 
 def read_foreign_head(source: ModelSource) -> dict[str, torch.Tensor]:
     """Return its `weight`, (1, hidden), and any `bias`, (1,). It is empty for a head that Transformers loads."""
-    if source.reward_logit is not None:
-        return _output_row(source, source.reward_logit)
-    if source.answer_ids:
-        return _difference_of_rows(source, *source.answer_ids)
+    if source.logit_weights:
+        return _head_of_logits(source, source.logit_weights)
     if not source.foreign_head:
         return {}
     head = {name.rpartition(".")[2]: source.tensors[name].read().float() for name in source.head.parts}
@@ -153,15 +141,15 @@ def reward_bias(source: ModelSource) -> float:
 
 def yes_no_head(source: ModelSource, tokenizer: Any) -> dict[str, torch.Tensor]:
     """Return the `weight`, (1, hidden), of the head that gives a language model's logit(Yes) - logit(No)."""
-    return {"weight": _difference_of_rows(source, *answer_ids(tokenizer))["weight"]}
+    return {"weight": _head_of_logits(source, yes_minus_no(tokenizer))["weight"]}
 
 
-def answer_ids(tokenizer: Any) -> tuple[int, int]:
-    """Return the tokens with which the answers Yes and No begin."""
+def yes_minus_no(tokenizer: Any) -> dict[int, float]:
+    """Return the weights 1 and -1 for the tokens with which the answers Yes and No begin."""
     yes, no = (tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No"))
     if yes == no:
         raise UserError(f"The tokenizer of {tokenizer.name_or_path} begins Yes and No alike. Choose another model.")
-    return yes, no
+    return {yes: 1.0, no: -1.0}
 
 
 def _check_is_language_model(source: ModelSource, flag: str) -> None:
@@ -177,24 +165,19 @@ def _check_is_language_model(source: ModelSource, flag: str) -> None:
         raise UserError(f"{source.name} has `{scaled[0]}`, so its logits are not a linear head's. {SCORED}")
 
 
-def _difference_of_rows(source: ModelSource, first: int, second: int) -> dict[str, torch.Tensor]:
-    subtracted = _output_row(source, second)
-    return {part: value - subtracted[part] for part, value in _output_row(source, first).items()}
-
-
-def _output_row(source: ModelSource, token: int) -> dict[str, torch.Tensor]:
-    """Return the row of a language model's output layer that gives the logit of `token`."""
+def _head_of_logits(source: ModelSource, weights: dict[int, float]) -> dict[str, torch.Tensor]:
+    """Return the head that gives a weighted sum of these tokens' logits, from a language model's output layer."""
     layers = ["lm_head", "embed_out"]
     configs = source.config, source.config.get_text_config()
     if any(getattr(config, "tie_word_embeddings", True) for config in configs):
         layers += ["embed_tokens", "wte", "word_embeddings", "embeddings"]
     for layer in layers:
-        row = {
-            part: tensor.read_row(token).float()
+        rows = {
+            part: tensor.read()[list(weights)]
             for name, tensor in source.root.tensors.items()
             for part in ("weight", "bias")
             if name.split(".")[-2:] == [layer, part]
         }
-        if "weight" in row:
-            return row
+        if "weight" in rows:
+            return fold(rows, list(weights.values()))
     raise UserError(f"{source.name} stores no `lm_head`, so it has no logits. Name a complete language model.")

@@ -1,8 +1,8 @@
 """The reward head: its kinds, which one a model has, and a layer that computes in fp32 on a packed row."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MethodType
@@ -15,6 +15,7 @@ from reward_recipes.errors import UserError
 
 OUR_MODULE = "modeling_reward"  # the file of an export's own class
 _HEAD_TENSOR = re.compile(r"(score\w*|\w*v_head|\w*value_head|\w*reward\w*|regression\w*|gating|classifier)\.")
+_USUAL_TENSOR = re.compile(r"score\.(weight|lora_|base_layer|modules_to_save|original_module)|classifier\.")
 OPENRLHF_KEYS = ("value_head_prefix", "normalize_reward")
 
 
@@ -27,11 +28,10 @@ class HeadKind(StrEnum):
     OPENRLHF = "OpenRLHF"
     VALUE_HEAD = "LLaMA-Factory"  # and TRL's AutoModelForCausalLMWithValueHead, which it uses
     WITH_BIAS = "a token classifier"
-    LOGIT = "a logit"
-    YES_NO = "Yes and No"
+    LOGITS = "a language model"
 
 
-FOREIGN_KINDS = (HeadKind.OPENRLHF, HeadKind.VALUE_HEAD, HeadKind.WITH_BIAS, HeadKind.LOGIT, HeadKind.YES_NO)
+FOREIGN_KINDS = (HeadKind.OPENRLHF, HeadKind.VALUE_HEAD, HeadKind.WITH_BIAS, HeadKind.LOGITS)
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,7 @@ def identify_head(config: Mapping[str, Any], names: Collection[str], claims_clas
         return Head(HeadKind.OPENRLHF, parts)
     if parts == ("score.bias", "score.weight"):
         return Head(HeadKind.WITH_BIAS, parts)
-    if parts == ("score.weight",):
-        return Head(HeadKind.CLASSIFIER)
-    is_usual = all(
-        re.match(r"score\.(weight|lora_|base_layer|modules_to_save|original_module)|classifier\.", name)
-        for name in parts
-    )
-    if claims_classifier and is_usual:
+    if parts == ("score.weight",) or (claims_classifier and all(map(_USUAL_TENSOR.match, parts))):
         return Head(HeadKind.CLASSIFIER)
     return Head(HeadKind.UNKNOWN, parts) if parts else Head(HeadKind.NONE)
 
@@ -105,7 +99,12 @@ def head_name(model: Any) -> str:
 
 def read_head(model: Any) -> dict[str, torch.Tensor]:
     head = model.get_submodule(head_name(model))
-    with _gathered(head):
+    gathered = nullcontext()
+    if hasattr(head.weight, "ds_id"):  # ZeRO-3 has partitioned it
+        import deepspeed
+
+        gathered = deepspeed.zero.GatheredParameters(list(head.parameters()))
+    with gathered:
         return {name: value.detach().float().cpu().clone() for name, value in head.named_parameters()}
 
 
@@ -140,27 +139,3 @@ def _forward(self: Any, input_ids: torch.Tensor | None = None, layout: Any = Non
     rewards = self.score(hidden[ends.to(hidden.device)])
     # A model that is spread over devices returns its outputs on the device of its inputs.
     return SequenceClassifierOutput(logits=rewards.to(input_ids.device))
-
-
-@contextmanager
-def head_inputs(model: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Collect the hidden states that the head is given."""
-    seen: list[torch.Tensor] = []
-    heads = [module for module in model.modules() if isinstance(module, Fp32Head)]
-    hooks = [head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) for head in heads]
-    try:
-        yield seen
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-@contextmanager
-def _gathered(module: torch.nn.Module) -> Iterator[None]:
-    if any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
-        import deepspeed
-
-        with deepspeed.zero.GatheredParameters(list(module.parameters())):
-            yield
-    else:
-        yield

@@ -16,15 +16,15 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
+from reward_recipes import compat
 from reward_recipes.errors import UserError, first_line
 from reward_recipes.models.adapters import (
     Tensors,
     adapter_misfit,
+    add_lora,
     attach_adapter,
     load_adapter_weights,
     lora_scale,
-    merge_lora,
-    resized_vocabulary,
 )
 from reward_recipes.models.classifiers import (
     TEXT_PREFIX,
@@ -90,7 +90,7 @@ def untrained_model(source: ModelSource, policy: bool, **options: Any) -> Any:
     config = copy.deepcopy(source.config) if policy else classifier_config(source)
     config.num_labels = 1
     try:
-        with without_zero3():
+        with compat.without_zero3():
             return model_class.from_config(config, trust_remote_code=source.trust_remote_code, **options)
     except ValueError as error:
         raise UserError(f"Transformers cannot build {source.name}: {first_line(error)}") from None
@@ -120,8 +120,8 @@ def load_pretrained(
     if not uses_hub_kernels():
         options["use_kernels"] = False
     # Reading the tensors' names fetches the files one by one, which needs no listing, and refuses damaged ones.
-    if any(name != tensor.name for name, tensor in root.tensors.items()):
-        options["key_mapping"] = _without_wrappers(root) | options.get("key_mapping", {})
+    if wrapped := {f"^{re.escape(tensor.name)}$": name for name, tensor in root.tensors.items() if name != tensor.name}:
+        options["key_mapping"] = wrapped | options.get("key_mapping", {})
     options |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True, **root.hub_options}
     try:
         with quietly():
@@ -134,7 +134,7 @@ def load_pretrained(
             "Copy both again from the same save."
         )
     if "key_mapping" in options:
-        model._weight_conversions = None  # or it would be saved under the names that it was loaded from
+        compat.forget_key_mapping(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError(f"{root.name} does not fit the GPUs here. Use more, --dtype bfloat16 or --load-in-4bit.")
     for module in model.modules():
@@ -202,23 +202,15 @@ def load_policy(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
     model, missing = load_pretrained(AutoModelForCausalLM, source, dtype, quantization, **options)
     if missing:
         raise UserError(f"{source.name} lacks {min(missing)}, which would be random. Name a complete language model.")
-    if source.adapter:
-        saved = load_adapter_weights(source)
-        if rows := resized_vocabulary(source, saved):
-            model.resize_token_embeddings(rows, mean_resizing=False)
-        return attach_adapter(model, source, saved, "CAUSAL_LM")
-    return model
+    return attach_adapter(model, source, load_adapter_weights(source), "CAUSAL_LM") if source.adapter else model
 
 
 def attach_trained_head(
     model: Any, missing: set[str], source: ModelSource, dtype: torch.dtype = torch.float32, fold_outputs: bool = False
 ) -> Any:
     """Finish loading a reward model: its head, without another program's bias, and its adapter if it has one."""
-    prefix = f"{head_name(model)}."
-    saved = load_adapter_weights(source) if source.adapter else {}
-    if rows := resized_vocabulary(source, saved):
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    if absent := missing - saved.keys() - ({f"{prefix}weight"} if source.foreign_head else set()):
+    saved = load_adapter_weights(source)
+    if absent := missing - saved.keys() - ({f"{head_name(model)}.weight"} if source.foreign_head else set()):
         raise missing_tensors(source, absent, head_modules(model))
     head = read_trained_head(source, model, saved, base=read_head(model))
     if fold_outputs and source.metadata.weights:
@@ -226,18 +218,20 @@ def attach_trained_head(
     install_head(model, head, dtype)
     if not source.adapter:
         return model
-    saved = {name: value for name, value in saved.items() if not name.startswith(prefix)}
-    saved |= {prefix + name: value for name, value in head.items()}
-    return attach_adapter(model, source, saved, "SEQ_CLS", fp32=dtype == torch.float32)
+    return attach_adapter(model, source, with_head(saved, model, head), "SEQ_CLS", fp32=dtype == torch.float32)
+
+
+def with_head(saved: Tensors, model: Any, head: Tensors) -> Tensors:
+    """Return an adapter's tensors, with `head` in place of whatever it has for that layer."""
+    prefix = f"{head_name(model)}."
+    others = {name: value for name, value in saved.items() if not name.startswith(prefix)}
+    return others | {prefix + name: value for name, value in head.items()}
 
 
 def read_trained_head(source: ModelSource, model: Any, saved: Tensors, base: Tensors) -> Tensors:
     """Return the `weight` and any `bias` of the layer that gives the rewards, wherever the source keeps them.
 
-    Args:
-        model: The classifier, which may be on the meta device.
-        saved: The tensors of the source's adapter, if it is one.
-        base: The layer's `weight` and `bias`, as far as the full weights have them.
+    `saved` has the tensors of any adapter, and `base` that layer's as far as the full weights have them.
     """
     layer = head_name(model)
     adapted = {name.removeprefix(f"{layer}."): value for name, value in saved.items() if name.startswith(f"{layer}.")}
@@ -248,17 +242,10 @@ def read_trained_head(source: ModelSource, model: Any, saved: Tensors, base: Ten
     if "weight" not in head:
         raise missing_tensors(source, [f"{layer}.weight"], head_modules(model))
     if "lora_A.weight" in adapted:
-        lora_b = lora_scale(source, layer) * adapted["lora_B.weight"].float()
-        magnitude = adapted.get("lora_magnitude_vector")
-        head["weight"] = merge_lora(head["weight"], lora_b, adapted["lora_A.weight"], magnitude)
-    _check_head_fits(source, model, head["weight"])
-    return head
-
-
-def _check_head_fits(source: ModelSource, model: Any, weight: torch.Tensor) -> None:
-    """Refuse a head that does not give one reward, or that was made for a backbone of another width."""
-    outputs, width = weight.shape
-    expected = model.get_submodule(head_name(model)).in_features
+        change = lora_scale(source, layer) * adapted["lora_B.weight"].float() @ adapted["lora_A.weight"].float()
+        head["weight"] = add_lora(head["weight"], change, adapted.get("lora_magnitude_vector"))
+    outputs, width = head["weight"].shape
+    expected = model.get_submodule(layer).in_features
     if width != expected:
         reason = f"Its head takes {width} features, and the backbone gives {expected}"
         if source.adapter:
@@ -269,11 +256,7 @@ def _check_head_fits(source: ModelSource, model: Any, weight: torch.Tensor) -> N
             f"{source.name} has {outputs} outputs and no weights that make one reward of them. "
             f"Use a one-output model, or one trained here with `method: regression`. {SCORED}"
         )
-
-
-def _without_wrappers(source: ModelSource) -> dict[str, str]:
-    """Return Transformers' `key_mapping` for tensors that were saved from inside a wrapper."""
-    return {f"^{re.escape(tensor.name)}$": name for name, tensor in source.tensors.items() if name != tensor.name}
+    return head
 
 
 @contextmanager
@@ -287,14 +270,3 @@ def quietly() -> Iterator[None]:
     finally:
         transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def without_zero3() -> Iterator[None]:
-    """Hide the ZeRO-3 config, under which Transformers would partition any model that is built."""
-    integration = transformers.integrations.deepspeed
-    reference, integration._hf_deepspeed_config_weak_ref = integration._hf_deepspeed_config_weak_ref, None
-    try:
-        yield
-    finally:
-        integration._hf_deepspeed_config_weak_ref = reference

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any
 
@@ -17,9 +17,14 @@ from reward_recipes.errors import UserError, suggestion
 MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
+def unwrapped(model: Any) -> Any:
+    """Return the Transformers model, which PEFT's may wrap."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
 def text_backbone(model: Any) -> Any:
     """Return the backbone without its vision and audio towers, which text never reaches."""
-    backbone = (model.get_base_model() if isinstance(model, PeftModel) else model).base_model
+    backbone = unwrapped(model).base_model
     return getattr(backbone, "language_model", backbone)
 
 
@@ -32,12 +37,11 @@ def frozen_parameters(model: Any, trained_layers: int | None) -> set[torch.nn.Pa
 
     An encoder's pooler belongs with the head.
     """
-    classifier = model.get_base_model() if isinstance(model, PeftModel) else model
     trained = set(text_backbone(model).parameters())
     if trained_layers:
         trained = {parameter for layer in text_layers(model)[-trained_layers:] for parameter in layer.parameters()}
         trained |= {parameter for name, parameter in text_backbone(model).named_parameters() if "pooler" in name}
-    return set(classifier.base_model.parameters()) - trained
+    return set(unwrapped(model).base_model.parameters()) - trained
 
 
 @contextmanager
@@ -66,22 +70,22 @@ def lora_targets(model: Any, selection: list[str] | str, trained_layers: int | N
     linear = [name for name in linear if "Router" not in type(layers[name]).__name__]
     if model.config.model_type in MAMBA_TYPES:
         linear = [name for name in linear if not name.endswith(".out_proj")]
-    trained = inside
-    if trained_layers:
-        trained = {module for layer in text_layers(model)[-trained_layers:] for module in layer.modules()}
-    if selection in ("all-linear", ["all-linear"]):
-        return [name for name in linear if layers[name] in trained]
-    targets = set()
-    for word in [selection] if isinstance(selection, str) else selection:
-        try:
-            matches = [name for name in linear if re.fullmatch(rf"(.*\.)?(?:{word})", name)]
-        except re.error:
-            matches = []
-        if not matches:
-            hint = suggestion(word, {name.rpartition(".")[2] for name in linear})
-            raise UserError(f"`lora_target_modules` names `{word}`, which is no linear layer of this model.{hint}")
-        targets.update(matches)
-    return [name for name in linear if name in targets and layers[name] in trained]
+    if selection not in ("all-linear", ["all-linear"]):
+        words = [selection] if isinstance(selection, str) else selection
+        targets = {name for word in words for name in _layers_named(word, linear)}
+        linear = [name for name in linear if name in targets]
+    if not trained_layers:
+        return linear
+    trained = {module for layer in text_layers(model)[-trained_layers:] for module in layer.modules()}
+    return [name for name in linear if layers[name] in trained]
+
+
+def _layers_named(word: str, linear: list[str]) -> list[str]:
+    with suppress(re.error):
+        if matches := [name for name in linear if re.fullmatch(rf"(.*\.)?(?:{word})", name)]:
+            return matches
+    hint = suggestion(word, {name.rpartition(".")[2] for name in linear})
+    raise UserError(f"`lora_target_modules` names `{word}`, which is no linear layer of this model.{hint}")
 
 
 def streamline_lora(model: torch.nn.Module) -> None:

@@ -58,12 +58,7 @@ class RewardModelMetadata:
     bias: float = 0.0  # added to every reward: that of an exported head, which Transformers' class cannot hold
 
     def with_scale(self, rewards: Sequence[float], principles: Sequence[str | None] = ()) -> Self:
-        """Record the mean and standard deviation of validation rewards, in all and for each principle.
-
-        Args:
-            rewards: One for each distinct text. With none, the model has no scale.
-            principles: The one that each text asks about.
-        """
+        """Record the mean and standard deviation of validation rewards, in all and for the principle of each."""
         if not rewards:
             return replace(self, reward_mean=None, reward_deviation=None, principle_scales=None)
         by_principle = defaultdict(list)
@@ -101,8 +96,7 @@ class ModelSource:
     adapter: dict[str, Any] | None = None
     base: "ModelSource | None" = None
     trust_remote_code: bool = False
-    reward_logit: int | None = None  # for a language model whose logit of this token is the reward
-    answer_ids: tuple[int, int] | None = None  # for a language model whose reward is logit(Yes) - logit(No)
+    logit_weights: dict[int, float] | None = None  # by token, for a language model whose logits give the reward
 
     @property
     def root(self) -> "ModelSource":
@@ -153,10 +147,8 @@ class ModelSource:
     @cached_property
     def head(self) -> Head:
         """What gives its rewards. Every command takes this answer."""
-        if self.reward_logit is not None:
-            return Head(HeadKind.LOGIT)
-        if self.answer_ids:
-            return Head(HeadKind.YES_NO)
+        if self.logit_weights:
+            return Head(HeadKind.LOGITS)
         if self.metadata.method:  # it was trained here, so its config is right
             return identify_head(self.settings, (), self._claims_classifier)
         head = identify_head(self.settings, self._tensor_names(), self._claims_classifier)
@@ -193,7 +185,8 @@ class ModelSource:
             for path in sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*model*.bin")]):
                 digest.update(weight_files.hash_of_samples(path))
         digest.update(json.dumps(self.metadata.weights).encode())
-        digest.update(b"" if self.reward_logit is None else f"logit {self.reward_logit}".encode())
+        if self.logit_weights and len(self.logit_weights) == 1:
+            digest.update(f"logit {min(self.logit_weights)}".encode())
         return digest.hexdigest()[:16]
 
     def stamp(self) -> str:
@@ -227,7 +220,7 @@ class ModelSource:
             return [path]
         # Beside an adapter, TRL saves a value head under a full model's file name.
         path = self.find_file("pytorch_model.bin") if self.adapter else None
-        if path and all(tensor.name.startswith("v_head.") for tensor in weight_files.list_tensors(path)):
+        if path and all(name.startswith("v_head.") for name in weight_files.tensor_names(path)):
             return [path]
         return []
 
@@ -244,18 +237,14 @@ class ModelSource:
         """
         if self.adapter:
             return list(self.tensors)
-        files = list(self._value_head_files)
-        names: list[str] = []
-        present = [self.folder / name for name in self._weight_names if (self.folder / name).is_file()]
-        path = present[0] if present else self.find_file(MODEL_WEIGHTS[1])
-        if path and path.suffix == ".json":
-            names += weight_files.read_index(path)
-        elif path:
-            files.append(path)
-        elif self.revision and not self._is_ordinary:
+        present = (self.folder / name for name in self._weight_names if (self.folder / name).is_file())
+        path = next(present, None) or self.find_file(MODEL_WEIGHTS[1])
+        classes = self.config.architectures or ()
+        is_ordinary = all(hasattr(transformers, name) and "Token" not in name for name in classes)
+        if not path and self.revision and (not is_ordinary or "value_head_prefix" in self.settings):
             return list(self.tensors)
-        names += [tensor.name for file in files for tensor in weight_files.list_tensors(file)]
-        return self._names_in_model(names)
+        files = filter(None, [path, *self._value_head_files])
+        return self._names_in_model([name for file in files for name in weight_files.tensor_names(file)])
 
     def _names_in_model(self, stored: list[str]) -> list[str]:
         """Take off the prefixes of whatever wrapped the model when it was saved."""
@@ -265,12 +254,6 @@ class ModelSource:
             if all(name.startswith(prefix) for name in names):
                 return [name.removeprefix(prefix) for name in names]
         return names
-
-    @property
-    def _is_ordinary(self) -> bool:
-        classes = self.config.architectures or ()
-        are_usual = all(hasattr(transformers, name) and "Token" not in name for name in classes)
-        return are_usual and "value_head_prefix" not in self.settings
 
 
 def find_model(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
@@ -286,7 +269,8 @@ def find_model(name: str | Path, revision: str | None = None, trust_remote_code:
             name, revision, one_of=("config.json", ADAPTER_CONFIG), optional=[METADATA_FILE, TRAINED_ON]
         )
         revision = folder.name
-    metadata = _read_metadata(folder / METADATA_FILE)
+    stored = read_versioned(folder / METADATA_FILE, METADATA_VERSION) if (folder / METADATA_FILE).exists() else {}
+    metadata = RewardModelMetadata(**{key: stored[key] for key in asdict(RewardModelMetadata()) if key in stored})
 
     if (folder / ADAPTER_CONFIG).exists():
         adapter = read_json(folder / ADAPTER_CONFIG)
@@ -294,7 +278,9 @@ def find_model(name: str | Path, revision: str | None = None, trust_remote_code:
         return ModelSource(name, revision, folder, base.config, metadata, adapter, base, trust_remote_code)
 
     if not (folder / "config.json").exists():
-        raise _no_model(folder)
+        inside = [path.parent for file in ("config.json", ADAPTER_CONFIG) for path in folder.glob(f"*/{file}")]
+        hint = f" {max(inside, key=lambda path: path.stat().st_mtime)} does: name that." if inside else ""
+        raise UserError(f"{folder} holds no model: it has neither config.json nor {ADAPTER_CONFIG}.{hint}")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -315,11 +301,6 @@ def is_decoder(config: Any) -> bool:
     }
     types = {config.model_type, text.model_type, text.model_type.removesuffix("_text")}
     return bool(types & generates) and text.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-
-def _read_metadata(path: Path) -> RewardModelMetadata:
-    stored = read_versioned(path, METADATA_VERSION) if path.exists() else {}
-    return RewardModelMetadata(**{key: stored[key] for key in asdict(RewardModelMetadata()) if key in stored})
 
 
 def _find_base(
@@ -349,9 +330,3 @@ def _check_is_finished(folder: Path) -> None:
         if (folder / "config.json").exists():
             message += " The model beside them is the earlier run's. To use that, copy the folder without run.json."
         raise UserError(message)
-
-
-def _no_model(folder: Path) -> UserError:
-    inside = [path.parent for name in ("config.json", ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")]
-    hint = f" {max(inside, key=lambda path: path.stat().st_mtime)} does: name that." if inside else ""
-    return UserError(f"{folder} holds no model: it has neither config.json nor {ADAPTER_CONFIG}.{hint}")

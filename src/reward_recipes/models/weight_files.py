@@ -44,13 +44,6 @@ class StoredTensor:
         with _open(self.path) as file:
             return file.get_tensor(self.name)
 
-    def read_row(self, row: int) -> torch.Tensor:
-        """Return one row as a tensor of shape (1, ...), without reading the others."""
-        if self.path.suffix != ".safetensors":
-            return _unpickle(self.path)[self.name][row : row + 1].clone()
-        with safe_open(self.path, framework="pt") as file:
-            return file.get_slice(self.name)[row : row + 1].clone()
-
 
 def find_weight_files(model: str, folder: Path, candidates: Sequence[str], find: FindFile) -> list[Path]:
     """Return the first of `candidates` that exists, or its shards if it is an index."""
@@ -96,6 +89,11 @@ def list_tensors(path: Path) -> list[StoredTensor]:
     with _open(path) as file:
         names = file.keys()
         return [StoredTensor(path, name, tuple(file.get_slice(name).get_shape())) for name in names]
+
+
+def tensor_names(path: Path) -> list[str]:
+    """Return the names in a file of weights, or in an index of shards."""
+    return list(read_index(path)) if path.suffix == ".json" else [tensor.name for tensor in list_tensors(path)]
 
 
 def hash_of_samples(path: Path) -> bytes:

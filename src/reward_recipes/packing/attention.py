@@ -75,7 +75,8 @@ def packed_attention(
         query = query.index_select(0, layout.queries)
     if layout.with_cached:
         key, value = layout.with_cached(key, value)
-    key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
+    else:
+        key, value = key.index_select(0, layout.keys), value.index_select(0, layout.keys)
     keys, values = key.split(layout.key_lengths), value.split(layout.key_lengths)
     segments = zip(query.split(layout.query_lengths), keys, values, strict=True)
     if any(others.get(name) is not None for name in ("softcap", "s_aux")):

@@ -1,14 +1,16 @@
 """Whether a model may take the packed path: first by its config, then by a numeric check."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 
+from reward_recipes import compat
 from reward_recipes.errors import UserError
-from reward_recipes.models.head import Fp32Head, head_inputs
-from reward_recipes.models.lora import text_backbone
+from reward_recipes.models.head import Fp32Head
+from reward_recipes.models.lora import text_backbone, unwrapped
 from reward_recipes.models.source import is_decoder
 from reward_recipes.packing.attention import PACKED
 from reward_recipes.packing.mixers import unpack_for_mixers, unpacked_mixers
@@ -32,12 +34,12 @@ def why_not_packed(model: Any, max_length: int) -> str | None:
     """Return why the packed path would not be exact for up to `max_length` tokens. `model` needs no weights."""
     if not is_decoder(model.config):
         return "it is an encoder, whose prompt tokens see the response"
-    outer = model.get_base_model() if hasattr(model, "get_base_model") else model
+    outer = unwrapped(model)
     if type(outer).__module__.startswith("transformers_modules") and not outer.can_generate():
         return "its own code computes the reward"
     if depends_on_length(model.config, max_length):
         return "its RoPE changes with the longest sequence in a batch"
-    if not text_backbone(model)._can_set_attn_implementation():
+    if not compat.can_replace_attention(text_backbone(model)):
         return "its attention cannot be replaced"
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if (others := layer_types - ATTENTION_LAYERS) and not unpacked_mixers(model):
@@ -81,7 +83,10 @@ def refuse_if_required(packing: bool | str, reason: str | None) -> None:
 
 def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
     """Return the states that the head reads, and the rewards. Those alone could agree by chance."""
-    with head_inputs(model) as seen:
+    seen: list[torch.Tensor] = []
+    with ExitStack() as hooks:
+        for head in (module for module in model.modules() if isinstance(module, Fp32Head)):
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])))
         rewards = head_outputs(model, sequences, packed=packed, pad_id=pad_id, device=device)
     if seen[0].ndim == 2:
         return seen[0], rewards
@@ -89,7 +94,7 @@ def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[
 
 
 def _switch_and_check(model: Any, max_length: int, run: Run, dtype: torch.dtype, worst_of_ranks: Reduce) -> str | None:
-    native = model.config._attn_implementation
+    native = compat.attention_name(model.config)
     probes = _probes(model.config.get_text_config(), max_length)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         expected = [run(sequences, False) for sequences in probes]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from peft import PeftModel
 
+from reward_recipes.models.lora import unwrapped
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.row import distinct, pack, pad, send
 from reward_recipes.tokens.prefixes import Ids
@@ -31,17 +31,15 @@ class ResponseLogprobs:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device = device
         self.dtype = dtype
-        self.backbone = (model.get_base_model() if isinstance(model, PeftModel) else model).base_model
+        self.backbone = unwrapped(model).base_model
         self.backbone.full_forward = self.backbone.forward
         self.backbone.forward = MethodType(_forward_at, self.backbone)
 
     def sums(self, model: Any, sequences: Sequence[Ids], starts: Sequence[int], packed: bool) -> ResponseSums:
         """Sum over each sequence's tokens from its start on. `model` may be wrapped."""
         kept, copies = distinct(sequences, starts)  # a response that is in several pairs has its logits made once
-        sums = self._sums(model, [sequences[index] for index in kept], [starts[index] for index in kept], packed)
-        return ResponseSums(*sums[send(torch.tensor(copies), sums.device)].T)
-
-    def _sums(self, model: Any, sequences: Sequence[Ids], starts: Sequence[int], packed: bool) -> torch.Tensor:
+        sequences = [sequences[index] for index in kept]
+        starts = [starts[index] for index in kept]
         if packed:
             inputs, positions = pack(sequences, self.device)
         else:
@@ -54,7 +52,8 @@ class ResponseLogprobs:
         output = model(**inputs, keep=torch.from_numpy(before), shift_labels=targets[None], fused_lm_head=True)
         logged = torch.stack([output.entropy, output.mean_logits, output.is_top1, output.label_mask], dim=-1).detach()
         table = torch.cat([output.log_probs[..., None], logged], dim=-1)[0].to(self.dtype)  # (tokens, 5)
-        return torch.stack([part.sum(dim=0) for part in table.split(list(map(len, labels)))])
+        sums = torch.stack([part.sum(dim=0) for part in table.split(list(map(len, labels)))])
+        return ResponseSums(*sums[send(torch.tensor(copies), sums.device)].T)
 
     def last_states(self, model: Any, sequences: Sequence[Ids], packed: bool) -> FinalStates:
         """Return the state that predicts each sequence's last token, and that token's log-probability."""

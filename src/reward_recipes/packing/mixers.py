@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
+from reward_recipes import compat
 from reward_recipes.models.lora import text_backbone, text_layers
 from reward_recipes.packing.attention import PACKED, LocalMask
 from reward_recipes.packing.row import PackedLayout
@@ -46,7 +47,7 @@ def unpack_for_mixers(model: torch.nn.Module) -> None:
 
 
 def _forward(self: Any, *arguments: Any, layout: PackedLayout | None = None, **keywords: Any) -> Any:
-    if layout is None and self.model_config._attn_implementation == PACKED:
+    if layout is None and compat.attention_name(self.model_config) == PACKED:
         raise NotImplementedError("its layers do not hand their arguments on to their token mixers")
     if layout is None:
         return self.padded_forward(*arguments, **keywords)
@@ -95,9 +96,8 @@ def select_tokens(value: Any, places: torch.Tensor, tokens: int) -> Any:
         return {name: select_tokens(item, places, tokens) for name, item in value.items()}
     for axis in range(value.ndim - 1 if isinstance(value, torch.Tensor) else 0):
         if value.shape[axis : axis + 2] == (1, tokens):
-            return (
-                value.squeeze(axis).index_select(axis, places.flatten().to(value.device)).unflatten(axis, places.shape)
-            )
+            selected = value.squeeze(axis).index_select(axis, places.flatten().to(value.device))
+            return selected.unflatten(axis, places.shape)
     return value
 
 

@@ -7,23 +7,22 @@ of all tokens. So sliding windows, and layers that borrow another layer's keys, 
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from reward_recipes.packing.row import pack, send, without_places
+from reward_recipes.packing.row import Places, pack, send
 from reward_recipes.tokens.prefixes import Ids
 
 BLOCK = 16
 CPU_BYTES = 2**30
 GPU_SHARE = 0.25
 """The default size on GPUs, as a share of the memory that is free beside the model."""
-Places = NDArray[np.int64]
 
 
 class PrefixCache:
@@ -36,7 +35,8 @@ class PrefixCache:
         samples = self._states_of_one_token()
         token_bytes = sum(states.nbytes for pair in samples for states in pair)
         if max_bytes is None:
-            max_bytes = _default_bytes({key.device for key, _ in samples})
+            free = [torch.cuda.mem_get_info(gpu)[0] for gpu in {key.device for key, _ in samples if key.is_cuda}]
+            max_bytes = int(GPU_SHARE * len(free) * min(free)) if free else CPU_BYTES
         self.free = list(reversed(range(max_bytes // token_bytes // BLOCK)))
         self.capacity = len(self.free) * BLOCK  # in tokens
         self.bytes = self.capacity * token_bytes
@@ -51,44 +51,31 @@ class PrefixCache:
 
     def head_outputs(self, sequences: Sequence[Ids]) -> Tensor:
         """Return the fp32 head outputs, (sequences, outputs), and keep the sequences' keys and values."""
-        inputs, paths = pack(sequences, torch.device("cpu"))
         names = [_block_names(ids) for ids in sequences]
+        stored = [_slots(self.blocks[name] for name in takewhile(self.blocks.__contains__, each)) for each in names]
+        # The head needs the state of each sequence's last token, so that one is always computed.
+        stored = [slots[: len(ids) - 1] for slots, ids in zip(stored, sequences, strict=True)]
+        reads = np.unique(np.concatenate(stored))
+        inputs, paths = pack(sequences, self.device, [np.searchsorted(reads, slots) - len(reads) for slots in stored])
         block_places = {
             name: path[number * BLOCK : (number + 1) * BLOCK]
             for path, path_names in zip(paths, names, strict=True)
             for number, name in enumerate(path_names)
         }
-        slots = self._slots_to_read(paths, block_places, inputs["input_ids"].numel())
-        is_cached = slots >= 0
-        inputs, key_indices = without_places(inputs, is_cached)
 
         self._mark_as_used(names)
         new_blocks = self._allocate(list(block_places))
-        sources = key_indices[_joined([block_places[name] for name in new_blocks])]
-        targets = _joined([_slots_of(block) for block in new_blocks.values()])
+        sources = np.array([block_places[name] for name in new_blocks], np.int64).reshape(-1)
         try:
-            outputs = self._forward(inputs, slots[is_cached], sources, targets)
+            outputs = self._forward(inputs, reads, sources, _slots(new_blocks.values()))
             if outputs.isfinite().all():  # a NaN spreads to the keys of the tokens before it
                 self.blocks.update(new_blocks)
                 self._mark_as_used(names)
         finally:
             self.free += [block for name, block in new_blocks.items() if name not in self.blocks]
-        self.reused_tokens += int(is_cached.sum())
-        self.computed_tokens += int((~is_cached).sum())
+        self.reused_tokens += len(reads)
+        self.computed_tokens += inputs["input_ids"].numel()
         return outputs
-
-    def _slots_to_read(self, paths: list[Places], block_places: dict[bytes, Places], tokens: int) -> Places:
-        """Return, for each place of the row, the slot of the pools that holds its token, or -1 if it is computed."""
-        slots = np.full(tokens, -1)
-        for name, places in block_places.items():
-            if name in self.blocks:
-                slots[places] = _slots_of(self.blocks[name])
-        # The head needs the state of each sequence's last token, and a segment's queries run to its end.
-        is_end = np.zeros(tokens, bool)
-        is_end[[path[-1] for path in paths]] = True
-        for path in paths:
-            slots[path[is_end[path].argmax() :]] = -1
-        return slots
 
     def _mark_as_used(self, names: list[list[bytes]]) -> None:
         """Mark each sequence's blocks from its end to its start, so that no block outlives one before it."""
@@ -105,21 +92,22 @@ class PrefixCache:
 
     def _forward(self, inputs: dict[str, Any], reads: Places, sources: Places, targets: Places) -> Tensor:
         """Run the model. Each layer appends the slots `reads` to its states, and copies `sources` to `targets`."""
-        indices = [torch.from_numpy(each).to(self.device) for each in (reads, sources, targets)]
+        indices = [send(torch.from_numpy(each), self.device) for each in (reads, sources, targets)]
+        indices.append(inputs["layout"].keys)
         pools = iter(self.pools)
 
         def exchange(states: Tensor, pool: Tensor) -> Tensor:
-            read, source, target = (each.to(pool.device) for each in indices)
-            states = torch.cat([states, pool.index_select(0, read)])
-            pool.index_copy_(0, target, states.index_select(0, source))
-            return states
+            read, source, target, keys = (each.to(pool.device) for each in indices)
+            states = torch.cat([states, pool[read]])  # places below 0 count from the end, and so find these
+            pool[target] = states[source]
+            return states[keys]
 
         def with_cached(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             key_pool, value_pool = next(pools)
             return exchange(key, key_pool), exchange(value, value_pool)
 
         inputs["layout"] = replace(inputs["layout"], with_cached=with_cached)
-        return self.model(**send(inputs, self.device)).logits.float()
+        return self.model(**inputs).logits.float()
 
     @torch.no_grad()
     def _states_of_one_token(self) -> list[tuple[Tensor, Tensor]]:
@@ -136,13 +124,6 @@ class PrefixCache:
         return samples
 
 
-def _default_bytes(devices: set[torch.device]) -> int:
-    gpus = [device for device in devices if device.type == "cuda"]
-    if not gpus:
-        return CPU_BYTES
-    return int(GPU_SHARE * len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
-
-
 def _block_names(ids: Ids) -> list[bytes]:
     digest = hashlib.blake2b(digest_size=16)
     names = []
@@ -152,9 +133,6 @@ def _block_names(ids: Ids) -> list[bytes]:
     return names
 
 
-def _slots_of(block: int) -> Places:
-    return np.arange(block * BLOCK, (block + 1) * BLOCK)
-
-
-def _joined(parts: list[Places]) -> Places:
-    return np.array(parts, np.int64).reshape(-1)
+def _slots(blocks: Iterable[int]) -> Places:
+    """Return the places in the pools of these blocks' tokens."""
+    return (np.fromiter(blocks, np.int64)[:, None] * BLOCK + np.arange(BLOCK)).reshape(-1)

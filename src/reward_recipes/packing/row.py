@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from reward_recipes.tokens.prefixes import Ids, common_prefix
+
+Places = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -29,32 +31,9 @@ class PackedLayout:
     keys: torch.Tensor  # the places of every segment's keys, one segment after another
     ends: torch.Tensor  # the place of each sequence's last token, in the caller's order
     with_cached: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None
-    """Appends a prefix cache's keys and values to the row's, so that `keys` may point past the row's end."""
-    pooled: "PackedLayout | None" = None  # the layout of only the tokens in `ends`, each a segment of its own
+    """Gathers the keys and values at `keys`, of which a prefix cache holds those below 0."""
+    pooled: "PackedLayout | None" = None  # the layout in which each segment has only its last token
     queries: torch.Tensor | None = None  # in that layout, the places of those tokens in the whole row
-
-    @classmethod
-    def of(cls, query_lengths: Sequence[int], keys: Sequence[NDArray[np.int64]], ends: Sequence[int]) -> "PackedLayout":
-        """Build it from each segment's number of tokens and the places of its keys."""
-        places, order = np.unique(ends, return_inverse=True)
-        segment_ends = np.cumsum(query_lengths)
-        segments = np.searchsorted(segment_ends, places, side="right")
-        later_tokens = segment_ends[segments] - 1 - places  # a sequence may end inside a longer one's segment
-        paths = [keys[each][: len(keys[each]) - later] for each, later in zip(segments, later_tokens, strict=True)]
-        pooled = replace(cls._of_segments([1] * len(places), paths, order.tolist()), queries=torch.from_numpy(places))
-        return replace(cls._of_segments(query_lengths, keys, ends), pooled=pooled)
-
-    @classmethod
-    def _of_segments(cls, query_lengths: Sequence[int], keys: Sequence[NDArray[np.int64]], ends: Sequence[int]) -> Self:
-        key_lengths = tuple(map(len, keys))
-        return cls(
-            tuple(query_lengths),
-            key_lengths,
-            query_offsets=torch.tensor(np.cumsum([0, *query_lengths]), dtype=torch.int32),
-            key_offsets=torch.tensor(np.cumsum([0, *key_lengths]), dtype=torch.int32),
-            keys=torch.from_numpy(np.concatenate(keys)),
-            ends=torch.tensor(ends),
-        )
 
     @cached_property
     def unpacked(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -75,54 +54,56 @@ class PackedLayout:
         return replace(self, **moved)
 
 
-def pack(sequences: Sequence[Ids], device: torch.device) -> tuple[dict[str, Any], list[NDArray[np.int64]]]:
-    """Return the inputs for one row, and for each sequence the places of its tokens in that row."""
-    places = [np.empty(0, np.int64)] * len(sequences)
+def pack(
+    sequences: Sequence[Ids], device: torch.device, cached: Sequence[Places] | None = None
+) -> tuple[dict[str, Any], list[Places]]:
+    """Return the inputs for one row, and for each sequence the places of its tokens in that row.
+
+    `cached` gives each sequence's first tokens places below 0, which leaves them out of the row.
+    """
     tokens = []
     positions = []
-    keys = []
+    keys: list[Places] = []
+    segment_of = [0] * len(sequences)
     previous = np.empty(0, np.int32)
     path = np.empty(0, np.int64)
     used = 0
-    # In sorted order, no earlier sequence shares more with this one than its neighbour does.
+    # In sorted order, no earlier sequence shares more with this one than its neighbour does. A sequence also comes
+    # before those that continue it, so it ends where its segment does.
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
         ids = sequences[index]
-        shared = common_prefix(previous, ids)
-        new = len(ids) - shared
-        path = places[index] = np.concatenate([path[:shared], np.arange(used, used + new)])
-        if new:
-            tokens.append(ids[shared:])
-            positions.append(np.arange(shared, len(ids)))
+        path = path[: common_prefix(previous, ids)]
+        if cached:
+            path = np.concatenate([path, cached[index][len(path) :]])
+        if new := len(ids) - len(path):
+            tokens.append(ids[len(path) :])
+            positions.append(np.arange(len(path), len(ids)))
+            path = np.concatenate([path, np.arange(used, used + new)])
             keys.append(path)
+        segment_of[index] = len(keys) - 1
         previous = ids
         used += new
 
-    layout = PackedLayout.of(list(map(len, tokens)), keys, [path[-1] for path in places])
-    inputs: dict[str, Any] = {
+    inputs = {
         "input_ids": torch.from_numpy(np.concatenate(tokens, dtype=np.int64))[None],
         "position_ids": torch.from_numpy(np.concatenate(positions))[None],
-        "layout": layout,
+        "layout": _layout(tuple(map(len, tokens)), keys, segment_of),
     }
-    return send(inputs, device), places
+    return send(inputs, device), [keys[segment] for segment in segment_of]
 
 
-def without_places(inputs: dict[str, Any], is_cached: NDArray[np.bool_]) -> tuple[dict[str, Any], NDArray[np.int64]]:
-    """Take the cached tokens, which are prefixes of the sequences, out of a row that is still on the CPU.
+def _layout(query_lengths: tuple[int, ...], keys: list[Places], segment_of: list[int]) -> PackedLayout:
+    def offsets(lengths: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32)
 
-    Also return each old place's index among the keys, which are the new row's followed by the cached ones.
-    """
-    layout = inputs["layout"]
-    key_indices = np.argsort(np.argsort(is_cached, kind="stable"))
-    query_lengths = []
-    keys = []
-    for path, tokens in zip(layout.keys.split(layout.key_lengths), layout.query_lengths, strict=True):
-        if computed := int((~is_cached[path.numpy()[-tokens:]]).sum()):
-            query_lengths.append(computed)
-            keys.append(key_indices[path.numpy()])
-    is_kept = torch.from_numpy(~is_cached)
-    shortened = {name: inputs[name][:, is_kept] for name in ("input_ids", "position_ids")}
-    shortened["layout"] = PackedLayout.of(query_lengths, keys, key_indices[layout.ends.numpy()].tolist())
-    return shortened, key_indices
+    key_lengths = tuple(map(len, keys))
+    last_places = np.cumsum(query_lengths) - 1
+    places = torch.from_numpy(np.concatenate(keys))
+    ends = torch.from_numpy(last_places[segment_of])
+    layout = PackedLayout(query_lengths, key_lengths, offsets(query_lengths), offsets(key_lengths), places, ends)
+    ones = (1,) * len(keys)
+    pooled = replace(layout, query_lengths=ones, query_offsets=offsets(ones), ends=torch.tensor(segment_of))
+    return replace(layout, pooled=replace(pooled, queries=torch.from_numpy(last_places)))
 
 
 def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device) -> dict[str, Any]:

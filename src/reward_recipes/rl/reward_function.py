@@ -2,28 +2,30 @@
 
 import gc
 import json
+import operator
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 from reward_recipes import distributed
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, fakes_a_turn
+from reward_recipes.chat.messages import TURN_MARKERS, Conversation, fakes_a_turn
 from reward_recipes.chat.reasoning import UNREAD_TEXT
 from reward_recipes.clients.http import is_address
 from reward_recipes.clients.rewards import RemoteScorer, load_reward_model
+from reward_recipes.compat import without_zero3
 from reward_recipes.errors import UserError, shown, warn
-from reward_recipes.models.loading import without_zero3
 from reward_recipes.rl.monitor import Monitor, Rollout
 from reward_recipes.scoring.invalid import penalize_invalid
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Score, Scorer, one_for_each
 from reward_recipes.scoring.rubrics import Rubric, parse_rubrics
-from reward_recipes.tokens.omissions import describe_dropped_parts
+from reward_recipes.tokens.omissions import SCORING_FIX
 
 if TYPE_CHECKING:
     from reward_recipes.scoring.reward_model import RewardModel
@@ -58,31 +60,21 @@ def reward_function(
         loading: The options of `RewardModel.load`.
     """
     options = LoadOptions.from_keywords(**loading)
-    is_first_rank = os.environ.get("RANK", "0") == "0"  # the trainer may not have joined the ranks yet
     with without_zero3():  # each rank scores alone, with a full copy
         scorer = load_reward_model(path_or_url, options)
-        if is_first_rank and isinstance(referee, str | Path):
+        name = name or _default_name(scorer)
+        if os.environ.get("RANK", "0") != "0":  # the trainer may not have joined the ranks yet
+            return RewardFunction(scorer, name, monitor=None)
+        if isinstance(referee, str | Path):
             placement = {} if is_address(str(referee)) else {"dtype": options.dtype, "device": options.device}
             referee = load_reward_model(referee, LoadOptions.from_keywords(**placement))
-    name = name or _default_name(scorer)
-    monitor = None
-    if is_first_rank:
-        assert not isinstance(referee, str | Path)
-        monitor = Monitor(name, referee, Path(rollouts).expanduser() if rollouts else None)
-    return RewardFunction(scorer, name, monitor)
+    return RewardFunction(scorer, name, Monitor(name, referee, Path(rollouts).expanduser() if rollouts else None))
 
 
-@dataclass(frozen=True)
-class _Sample:
-    prompt: Conversation
-    response: Conversation
-    tools: Tools
-    principle: str | None
+class _Scored(NamedTuple):
+    rollout: Rollout
+    score: Score
     rubric: Rubric | None
-
-    @property
-    def group(self) -> str:
-        return json.dumps([self.prompt, self.tools, self.principle, self.rubric], default=str)
 
 
 class RewardFunction:
@@ -92,43 +84,33 @@ class RewardFunction:
         self.monitor = monitor
         self.takes_principles = "principle" in scorer.describe()
         self.calls = 0
-        self.warned: set[str] = set()
+        self.warn_once = cache(warn)
         _FUNCTIONS.add(self)
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         """Return each completion's reward. Of the data set's columns, `tools`, `principle` and `rubric` are read."""
-
-        def score_own_share() -> list[tuple[_Sample, Score]]:
-            return self._score(self._samples(prompts, completions, columns))
-
+        score_own_share = partial(self._score, prompts, completions, columns)
         # A trainer calls every rank at once, and may have spread a prompt's samples over them.
         state = columns.get("trainer_state")
         shares = [score_own_share()] if state is None else distributed.gather(score_own_share)
         rank = 0 if state is None else distributed.rank()
-        scored = list(chain(*shares))
-        if not scored:
+        if not any(shares):
             return []
-        samples, scores = zip(*scored, strict=True)
-        groups = [sample.group for sample in samples]
-        rewards = [score.reward for score in scores]
-        if not all(score.is_valid for score in scores):
-            rewards = penalize_invalid(scores, self.scorer.low_reward, [sample.rubric for sample in samples], groups)
+        rollouts, scores, rubrics = zip(*chain(*shares), strict=True)
+        rewards = penalize_invalid(scores, self.scorer.low_reward, rubrics, [each.group for each in rollouts])
 
         self.calls += 1
         if self.monitor:
-            rollouts = [
-                Rollout(sample.prompt, sample.response, sample.tools, group, reward, score.is_valid)
-                for (sample, score), group, reward in zip(scored, groups, rewards, strict=True)
-            ]
+            rewarded = [replace(each, reward=reward) for each, reward in zip(rollouts, rewards, strict=True)]
             metrics = self._check_scores(scores)
-            metrics |= self.monitor.observe(rollouts, getattr(state, "global_step", self.calls))
+            metrics |= self.monitor.observe(rewarded, getattr(state, "global_step", self.calls))
             if log_metric := columns.get("log_metric"):
                 for name, value in metrics.items():
                     log_metric(f"{self.__name__}/{name}", value)
         start = sum(map(len, shares[:rank]))
         return rewards[start : start + len(prompts)]
 
-    def _samples(self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any]) -> list[_Sample]:
+    def _score(self, prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any]) -> list[_Scored]:
         if len(prompts) != len(completions):
             raise UserError(f"There are {len(prompts)} prompts and {len(completions)} completions. Give one of each.")
         for prompt in prompts:
@@ -137,45 +119,33 @@ class RewardFunction:
                     "A prompt already holds a chat template's tokens, and would get the template twice. Give the "
                     "trainer its prompts as messages, or as plain text."
                 )
-        tools, principles, rubrics = (
-            one_for_each(prompts, columns.get(name), name) for name in ("tools", "principle", "rubric")
-        )
-        if not self.takes_principles and (any(principles) or any(rubrics)):
-            # Another of the trainer's reward functions may read them.
-            self._warn_once(
-                "columns", f"`{self.__name__}` follows no `principle` or `rubric`, and ignores that column."
-            )
+        tools = one_for_each(prompts, columns.get("tools"), "tools")
+        principles = one_for_each(prompts, columns.get("principle"), "principle")
+        rubrics = one_for_each(prompts, columns.get("rubric"), "rubric")
+        if not self.takes_principles and (any(principles) or any(rubrics)):  # another reward function may read them
+            self.warn_once(f"`{self.__name__}` follows no `principle` or `rubric`, and ignores that column.")
             principles = rubrics = [None] * len(prompts)
-        rows = zip(prompts, completions, tools, principles, parse_rubrics(rubrics), strict=True)
-        return [
-            _Sample(_messages(prompt, "user"), _messages(completion, "assistant"), *others)
-            for prompt, completion, *others in rows
-        ]
-
-    def _score(self, samples: list[_Sample]) -> list[tuple[_Sample, Score]]:
-        scores = self.scorer.score_in_detail(
-            [[*sample.prompt, *sample.response] for sample in samples],
-            tools=[sample.tools for sample in samples],
-            principles=[sample.principle for sample in samples],
-            rubrics=[sample.rubric for sample in samples],
-        )
-        return list(zip(samples, scores, strict=True))
+        rubrics = parse_rubrics(rubrics)
+        questions = [_messages(prompt, "user") for prompt in prompts]
+        responses = [_messages(completion, "assistant") for completion in completions]
+        scores = self.scorer.score_in_detail(list(map(operator.add, questions, responses)), tools, principles, rubrics)
+        scored = []
+        for index, score in enumerate(scores):
+            group = json.dumps([questions[index], tools[index], principles[index], rubrics[index]], default=str)
+            rollout = Rollout(questions[index], responses[index], tools[index], group, score.reward, score.is_valid)
+            scored.append(_Scored(rollout, score, rubrics[index]))
+        return scored
 
     def _check_scores(self, scores: Sequence[Score]) -> dict[str, float]:
         """Warn of each kind of text that the model did not read, and return the share of each invalid kind."""
         counts = Counter(kind for score in scores for kind in score.losses)
         counts.update("truncated" for score in scores if score.truncated)
-        for kind, number in counts.items():
+        for kind in counts:
             if kind in INVALID_BECAUSE:
-                self._warn_once(kind, f"{INVALID_BECAUSE[kind]} Such completions rank last.")
+                self.warn_once(f"{INVALID_BECAUSE[kind]} Such completions rank last.")
             else:
-                self._warn_once(kind, next(describe_dropped_parts({kind: number}, "completions")))
+                self.warn_once(f"The chat template leaves out {kind} in some completions. {SCORING_FIX}")
         return {kind.replace(" ", "_"): counts[kind] / len(scores) for kind in INVALID_BECAUSE}
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self.warned:
-            self.warned.add(kind)
-            warn(message)
 
 
 def _default_name(scorer: "RewardModel | RemoteScorer") -> str:

@@ -57,9 +57,8 @@ def score_chunks(
             for task in chunk:  # said at once, since a long job would otherwise say it only at its end
                 for kind in set(dropped_parts_of(scores[task.key])) - seen:
                     seen.add(kind)
-                    bar.write(
-                        f"{task.where or 'A row'}: the model does not see it as it is written ({kind}).", sys.stderr
-                    )
+                    where = task.where or "A row"
+                    bar.write(f"{where}: the model does not see it as it is written ({kind}).", sys.stderr)
             yield scores
             bar.update(sum(task.characters for task in chunk))
 

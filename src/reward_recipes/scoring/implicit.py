@@ -14,10 +14,10 @@ from trl.trainer.utils import add_fused_lm_head
 from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.errors import UserError
 from reward_recipes.models.loading import load_policy
+from reward_recipes.models.lora import unwrapped
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
-from reward_recipes.packing.mixers import unpacked_mixers
-from reward_recipes.scoring.config import ScorerConfig, check_conversations, prompt_key
+from reward_recipes.scoring.config import LoadedModel, ScorerConfig, check_conversations, prompt_key
 from reward_recipes.scoring.devices import choose_placement
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
@@ -26,26 +26,23 @@ from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.tokens.prefixes import Ids
 
 
-class Policy:
+class Policy(LoadedModel):
     """A language model that gives the log-probability of responses."""
 
-    def __init__(self, setup: ScorerConfig) -> None:
-        source = setup.source
+    def __init__(self, config: ScorerConfig) -> None:
+        source = config.source
         if source.has_head or not is_decoder(source.config):
             raise UserError(f"{source.name} is not a language model, so it has no implicit reward. Leave out --dpo.")
-        model = load_policy(source, setup.dtype, setup.quantization, **setup.placement).eval()
-        add_fused_lm_head(model.get_base_model() if source.adapter else model, outputs=FUSED_OUTPUTS)
-        self.model = model
-        self.setup = setup
-        self.unpacks = bool(unpacked_mixers(model))
+        model = load_policy(source, config.dtype, config.quantization, **config.placement)
+        add_fused_lm_head(unwrapped(model), outputs=FUSED_OUTPUTS)
         self.reader = ResponseLogprobs(model, model.get_input_embeddings().weight.device, torch.float64)
-        self.packed = setup.try_packing(model, partial(self.reader.last_states, model))
+        super().__init__(model, config, partial(self.reader.last_states, model))
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[Ids], starts: Sequence[int], prompts: Sequence[str]) -> np.ndarray:
         """Return each sequence's sum of log p over its tokens from `start` on."""
         sums = np.zeros(len(sequences))
-        for batch in self.setup.batches(sequences, prompts, self.reader.device, self.packed, self.unpacks):
+        for batch in self.batches(sequences, prompts):
             members = [sequences[index] for index in batch]
             member_starts = [starts[index] for index in batch]
             sums[batch] = self.reader.sums(self.model, members, member_starts, self.packed).logprob.tolist()
@@ -55,18 +52,7 @@ class Policy:
 class ImplicitReward:
     """The sum of log π - log π_ref over the response's tokens; without a reference, the mean of log π."""
 
-    def __init__(self, policy: Policy, reference: ModelSource | None, device: str = "auto") -> None:
-        self.policy = policy
-        self.reference = reference
-        self.reference_policy = None  # stays None for an adapter's own base, which is in memory already
-        base = policy.setup.source.base
-        if reference and (base is None or base.fingerprint() != reference.fingerprint()):
-            setup = policy.setup
-            placement = choose_placement(device, reference, setup.dtype, setup.quantization)
-            self.reference_policy = Policy(replace(setup, source=reference, placement=placement))
-
-    @classmethod
-    def from_options(cls, path: str | Path, options: LoadOptions) -> "ImplicitReward":
+    def __init__(self, path: str | Path, options: LoadOptions) -> None:
         """Load both models, which read the policy's template. One that DPO trained here knows its reference."""
         options.refuse(f"is for a justifier, and {path} gives rewards here. Leave it out.", "fast")
         config = ScorerConfig.from_options(find_model(path, trust_remote_code=options.trust_remote_code), options)
@@ -76,10 +62,14 @@ class ImplicitReward:
             reference = _recorded_reference(config.source)
         vocabulary = config.tokenizer.get_vocab().items()
         if reference and not vocabulary <= load_tokenizer(reference, "plain").get_vocab().items():
-            raise UserError(
-                f"{reference.name} has another vocabulary than {path}. Name the model that DPO started from."
-            )
-        return cls(Policy(config), reference, options.device)
+            raise UserError(f"{reference.name} has another vocabulary than {path}. Name the one DPO started from.")
+        self.reference = reference
+        self.policy = Policy(config)
+        self.reference_policy = None  # stays None for an adapter's own base, which is in memory already
+        base = config.source.base
+        if reference and (base is None or base.fingerprint() != reference.fingerprint()):
+            placement = choose_placement(options.device, reference, config.dtype, config.quantization)
+            self.reference_policy = Policy(replace(config, source=reference, placement=placement))
 
     def score_in_detail(
         self,
@@ -94,19 +84,19 @@ class ImplicitReward:
         if any(rubrics or ()):
             raise UserError("An implicit reward follows no rubric. Leave it out.")
         tools = one_for_each(conversations, tools, "tools")
-        setup = self.policy.setup
+        config = self.policy.config
         uncut: list[Ids] = []
         starts: list[int] = []
         dropped: list[list[str]] = []
         for size in row_sizes or [1] * len(conversations):
             row = conversations[len(uncut) : len(uncut) + size]
             schemas = tools[len(uncut)]
-            encoded = encode(setup.tokenizer, row, [schemas] * size)
-            start = response_start(setup.tokenizer, _prompt_of(row), schemas, encoded)
+            encoded = encode(config.tokenizer, row, [schemas] * size)
+            start = response_start(config.tokenizer, _prompt_of(row), schemas, encoded)
             uncut += encoded
-            starts += [max(start - max(len(ids) - setup.max_length, 0), 1) for ids in encoded]
-            dropped += [dropped_parts(setup.tokenizer, conversation, schemas, setup.markers) for conversation in row]
-        sequences = [setup.cut(ids) for ids in uncut]
+            starts += [max(start - max(len(ids) - config.max_length, 0), 1) for ids in encoded]
+            dropped += [dropped_parts(config.tokenizer, conversation, schemas, config.markers) for conversation in row]
+        sequences = [config.cut(ids) for ids in uncut]
         keys = list(map(prompt_key, conversations))
         rewards = self.policy.logprobs(sequences, starts, keys)
         if self.reference:
@@ -115,14 +105,14 @@ class ImplicitReward:
         else:
             rewards /= [max(len(ids) - start, 1) for ids, start in zip(sequences, starts, strict=True)]
         if not np.isfinite(rewards).all():
-            raise UserError(f"{setup.source.name} gave a reward that is not a number. Try --dtype float32.")
+            raise UserError(f"{config.source.name} gave a reward that is not a number. Try --dtype float32.")
         return [
-            Score(reward, len(ids), len(ids) > setup.max_length, losses=kinds)
+            Score(reward, len(ids), len(ids) > config.max_length, losses=kinds)
             for reward, ids, kinds in zip(rewards.tolist(), uncut, dropped, strict=True)
         ]
 
     def describe(self) -> dict[str, Any]:
-        description = self.policy.setup.describe(self.policy.model) | {"reward": "implicit", "reference": None}
+        description = self.policy.config.describe(self.policy.model) | {"reward": "implicit", "reference": None}
         if self.reference:
             description |= {"reference": self.reference.name, "reference_fingerprint": self.reference.fingerprint()}
         return description

@@ -4,6 +4,7 @@ A response that spells out further turns is read as a longer conversation. One t
 cuts, is read in part. A policy would learn to exploit any of these, so they are invalid, and rank last.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 
 from reward_recipes.scoring.protocols import Score
@@ -30,11 +31,8 @@ def penalize_invalid(
     floors = [lowest_reward(rubric) - PENALTY if rubric else low_reward for rubric in rubrics or [None] * len(scores)]
     if groups is not None:
         return fill_invalid(rewards, groups, floors)
-    below_all = fill_invalid(rewards, ["all"] * len(scores), floors)
-    return [
-        min(filled, floor) if reward is None else reward
-        for reward, filled, floor in zip(rewards, below_all, floors, strict=True)
-    ]
+    below_all = min((reward - PENALTY for reward in rewards if reward is not None), default=math.inf)
+    return [min(floor, below_all) if reward is None else reward for reward, floor in zip(rewards, floors, strict=True)]
 
 
 def fill_invalid(rewards: Sequence[float | None], groups: Sequence[Hashable], floors: Sequence[float]) -> list[float]:

@@ -1,6 +1,6 @@
 """How to load a model for scoring. Every command and function takes these options. It does not import torch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ class LoadOptions:
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "LoadOptions":
         """Return the options that a public function was given, and refuse a name that is not one of them."""
-        names = [field.name for field in fields(cls)]
+        names = vars(DEFAULT_OPTIONS)
         for name in keywords:
             if name not in names:
                 raise UserError(f"There is no option `{name}`.{suggestion(name, names)}")
@@ -40,11 +40,7 @@ class LoadOptions:
 
     def changed(self) -> dict[str, Any]:
         """Return the options that differ from their defaults."""
-        return {
-            field.name: getattr(self, field.name)
-            for field in fields(self)
-            if getattr(self, field.name) != field.default
-        }
+        return {name: value for name, value in vars(self).items() if value != getattr(DEFAULT_OPTIONS, name)}
 
     def refuse(self, reason: str, *names: str) -> None:
         """Raise if one of these options is set, or without `names` if any is. `reason` follows the flag's name."""

@@ -11,7 +11,7 @@ from reward_recipes.models.source import ModelSource
 
 LOW_STDS = 4
 """An invalid response whose group is unknown gets a reward this many standard deviations below the mean."""
-SCALE_SAMPLES = [
+SAMPLES = [
     [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
     for prompt in ("How long should I boil an egg?", "What is the capital of France?")
     for response in ("About seven minutes, for a soft yolk.", "It is Paris.", "Go away, you idiot.", "the " * 20, "")

@@ -9,19 +9,20 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, fakes_a_turn, has_content
+from reward_recipes.chat.messages import TURN_MARKERS, fakes_a_turn, has_content
 from reward_recipes.chat.reasoning import UNREAD_TEXT
 from reward_recipes.chat.spellings import check_message
 from reward_recipes.clients.cache import cache_key
 from reward_recipes.errors import UserError, first_line
 from reward_recipes.packing.prefix_cache import PrefixCache
 from reward_recipes.scoring.invalid import penalize_invalid
-from reward_recipes.scoring.protocols import Score
+from reward_recipes.scoring.protocols import Score, one_for_each
 from reward_recipes.scoring.reward_model import ModelInput, RewardModel
 from reward_recipes.scoring.rubrics import Rubric
 from reward_recipes.serving import web
@@ -47,8 +48,7 @@ class Limits:
     cache_bytes: int | None = None  # of the prefix cache, which has a default for each device
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Message(BaseModel, extra="allow"):
     role: str = Field(pattern="^(system|developer|user|assistant|tool|ipython)$")
     content: Any = None
 
@@ -59,8 +59,7 @@ class Message(BaseModel):
         return self
 
 
-class Conversations(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Conversations(BaseModel, extra="forbid"):
     conversations: Annotated[list[Annotated[list[Message], Field(min_length=1), _LIST]], _LIST]
     tools: Annotated[list[list[dict[str, Any]] | None], _LIST] | None = None
     principles: Annotated[list[str | None], _LIST] | None = None
@@ -79,7 +78,7 @@ class Service(Collector):
     def __init__(self, model: RewardModel, limits: Limits, policy_tokenizer: Any = None) -> None:
         self.model = model
         self.limits = limits
-        self.low_reward = model.low_reward
+        self.low_reward = model.low_reward  # measured now, while no other thread runs the model
         self.why_no_cache = _start_prefix_cache(model, limits.cache_bytes)
         self.batcher = Batcher(model)
         self.reader = QueryReader(model.tokenizer, policy_tokenizer)
@@ -98,9 +97,6 @@ class Service(Collector):
     def fingerprint(self) -> str:
         """A hash of everything that the rewards depend on."""
         return cache_key(self.description)
-
-    async def health(self) -> dict[str, Any]:
-        return {"status": "ok"}
 
     async def info(self) -> dict[str, Any]:
         cache = self.model.prefix_cache
@@ -132,16 +128,16 @@ class Service(Collector):
     async def score(self, request: Request) -> dict[str, Any]:
         """Give the model's own rewards with their flags, and as `penalized_rewards` those that RL should use."""
         body = await web.read_body(request, Conversations)
-        _check_parallel(body, "conversations", "tools", "principles", "rubrics")
         conversations = [[message.model_dump() for message in messages] for messages in body.conversations]
         for index, messages in enumerate(conversations):
-            _check_conversation(messages, f"`conversations[{index}]`")
-        for name in ("principles", "rubrics"):
-            if any(getattr(body, name) or ()) and not self.model.principle:
-                raise HTTPException(422, f"`{name}`: this model was not trained to follow a principle. Leave it out.")
-        unset = [None] * len(conversations)
-        rubrics = body.rubrics or unset
-        rows = list(zip(conversations, body.tools or unset, body.principles or unset, rubrics, strict=True))
+            for message in messages:
+                check_message(message, f"`conversations[{index}]`")
+            if messages[-1]["role"] != "assistant":
+                raise UserError(f"`conversations[{index}]`: it should end with the assistant's response.")
+        tools = one_for_each(conversations, body.tools, "tools")
+        principles = one_for_each(conversations, body.principles, "principles")
+        rubrics = one_for_each(conversations, body.rubrics, "rubrics")
+        rows = list(zip(conversations, tools, principles, rubrics, strict=True))
         sizes = [len(rubric) if rubric else 1 for rubric in rubrics]
         scores = await self._scores("conversations", lambda index: self.model.prepare(*rows[index]), sizes)
         names = ("tokens", "truncated", "attributes", "losses", "criteria")
@@ -155,8 +151,8 @@ class Service(Collector):
     async def get_reward(self, request: Request) -> dict[str, Any]:
         """Give the rewards that RL should use. OpenRLHF sends one query at a time, so its group is not known."""
         body = await web.read_body(request, Queries)
-        _check_parallel(body, "query", "prompts", "labels")
-        prompts = body.prompts or [None] * len(body.query)
+        prompts = one_for_each(body.query, body.prompts, "prompts")
+        one_for_each(body.query, body.labels, "labels")
         queries: list[Query] = []
 
         def prepare(index: int) -> ModelInput:
@@ -216,6 +212,7 @@ class Service(Collector):
         return scores
 
     def _encode(self, field: str, prepare: Prepare, count: int) -> tuple[list[ModelInput], list[Ids]]:
+        config = self.model.config
         inputs = []
         sequences = []
         for index in range(count):
@@ -223,9 +220,7 @@ class Service(Collector):
                 model_input = prepare(index)
             except (UserError, RecursionError, *RENDER_ERRORS) as error:
                 raise HTTPException(422, f"`{field}[{index}]`: {error}") from None
-            encoded = [
-                encode_end(self.model.tokenizer, text, self.model.setup.max_length) for text in model_input.texts
-            ]
+            encoded = [encode_end(config.tokenizer, text, config.max_length) for text in model_input.texts]
             if not all(map(len, encoded)):
                 raise HTTPException(422, f"`{field}[{index}]`: it has no tokens.")
             inputs.append(model_input)
@@ -235,7 +230,7 @@ class Service(Collector):
     def _count(self, scores: list[Score]) -> None:
         self.counts["scored"] += len(scores)
         self.counts["tokens"] += sum(score.tokens for score in scores)
-        too_long = f"A conversation has over {self.model.setup.max_length:,} tokens. RL never rewards it."
+        too_long = f"A conversation has over {self.model.config.max_length:,} tokens. RL never rewards it."
         self._note("truncated", sum(score.truncated for score in scores), too_long)
         for kind, count in Counter(kind for score in scores for kind in score.losses).items():
             self._note(kind, count, next(describe_dropped_parts({kind: count}, "conversations of a request")))
@@ -251,7 +246,8 @@ class Service(Collector):
 
 def build_app(service: Service, host: str, token: str | None) -> FastAPI:
     app = web.guarded_app(host, token, public=["/health"], max_body_size=service.limits.body_bytes)
-    app.get("/health")(service.health)
+    app.exception_handler(UserError)(lambda _, error: JSONResponse({"detail": str(error)}, 422))
+    app.get("/health")(lambda: {"status": "ok"})
     app.get("/info")(service.info)
 
     @app.get("/metrics")
@@ -276,21 +272,3 @@ def _start_prefix_cache(model: RewardModel, max_bytes: int | None) -> str | None
     except RuntimeError as error:
         raise UserError(f"The prefix cache cannot be reserved ({first_line(error)}). Lower --cache-gib.") from None
     return None
-
-
-def _check_parallel(body: BaseModel, main: str, *others: str) -> None:
-    count = len(getattr(body, main))
-    for name in others:
-        values = getattr(body, name)
-        if values and len(values) != count:
-            raise HTTPException(422, f"`{name}` has {len(values)} entries and `{main}` has {count}. Give one for each.")
-
-
-def _check_conversation(messages: Conversation, where: str) -> None:
-    try:
-        for message in messages:
-            check_message(message, where)
-    except UserError as error:
-        raise HTTPException(422, str(error)) from None
-    if messages[-1]["role"] != "assistant":
-        raise HTTPException(422, f"{where}: it should end with the assistant's response.")

@@ -4,8 +4,7 @@ import queue
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.scoring.reward_model import RewardModel
@@ -15,11 +14,10 @@ ROWS_AT_ONCE = 8
 """A round takes waiting requests until it has this many rows' worth of tokens. Nobody waits for it to fill."""
 
 
-@dataclass(frozen=True)
-class _Job:
+class _Job(NamedTuple):
     sequences: Sequence[Ids]
     prompts: Sequence[str]
-    result: Future[list[Score]] = field(default_factory=Future)
+    result: Future[list[Score]]
 
 
 class Batcher:
@@ -30,19 +28,17 @@ class Batcher:
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, sequences: Sequence[Ids], prompts: Sequence[str]) -> Future[list[Score]]:
-        job = _Job(sequences, prompts)
+        job = _Job(sequences, prompts, Future())
         self.jobs.put(job)
         return job.result
 
     def _work(self) -> None:
-        limit = ROWS_AT_ONCE * self.model.setup.token_budget(self.model.device)
         while True:
             jobs = [self.jobs.get()]
             tokens = sum(map(len, jobs[0].sequences))
-            with suppress(queue.Empty):
-                while tokens < limit:
-                    jobs.append(self.jobs.get_nowait())
-                    tokens += sum(map(len, jobs[-1].sequences))
+            while tokens < ROWS_AT_ONCE * self.model.token_budget and not self.jobs.empty():
+                jobs.append(self.jobs.get())
+                tokens += sum(map(len, jobs[-1].sequences))
             self._score([job for job in jobs if job.result.set_running_or_notify_cancel()])
 
     def _score(self, jobs: list[_Job]) -> None:

@@ -39,7 +39,7 @@ def serve(
     rows = _validation_rows(normalise) if normalise else []
     with web.reserve(host, port) as listener:
         policy_tokenizer = _policy_tokenizer(model, policy_template, options) if policy_template else None
-        scorer = RewardModel.from_options(model, replace(options, normalise=scale))
+        scorer = RewardModel(model, replace(options, normalise=scale))
         if rows:
             scorer.scale = _measure(scorer, rows)
         service = Service(scorer, limits, policy_tokenizer)

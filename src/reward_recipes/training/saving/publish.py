@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from reward_recipes import distributed
 from reward_recipes.errors import warn
-from reward_recipes.export.cards import Card, write_card
+from reward_recipes.export.cards import write_card
 from reward_recipes.models.adapters import guard_reward_adapter
-from reward_recipes.models.source import find_model
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
@@ -95,7 +94,7 @@ def publish(
         if recipe.use_peft and not recipe.trains_policy:
             guard_reward_adapter(stage)
         write_recipe(stage, plan)
-        write_card(stage, _card(method, plan, stage, record, conclusions))
+        _write_card(method, plan, stage, record, conclusions)
     write_run(folder, record)
 
     checkpoints.remove_checkpoint(folder / checkpoints.FINAL)
@@ -120,7 +119,7 @@ def _link_or_copy(path: Path, target: Path) -> None:
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target)
 
 
-def _card(method: Method, plan: Plan, stage: Path, record: dict[str, Any], conclusions: list[str]) -> Card:
+def _write_card(method: Method, plan: Plan, stage: Path, record: dict[str, Any], conclusions: list[str]) -> None:
     recipe, source, data = plan.recipe, plan.source, record["data"]
     kind = "language model" if recipe.trains_policy else "reward model"
     facts = {"Data source": as_code(data["source"])}
@@ -128,13 +127,6 @@ def _card(method: Method, plan: Plan, stage: Path, record: dict[str, Any], concl
     facts |= {f"Data, {name}": text for name, text in data["described"].items()}
     facts |= {"Data fingerprint": data["fingerprint"], "Step": record["step"], "Hardware": record["hardware"]}
     facts |= {f"Validation {as_code(name)}": f"{value:.4g}" for name, value in record["validation"].items()}
-    return Card(
-        name=stage.parent.resolve().name,
-        summary=f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {method.description}.",
-        parent=source,
-        metadata=find_model(stage, None, recipe.trust_remote_code).metadata,
-        is_policy=recipe.trains_policy,
-        is_adapter=recipe.use_peft,
-        facts=facts | record["versions"],
-        notes=[*conclusions, "`recipe.yaml` repeats the run."],
-    )
+    summary = f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {method.description}."
+    summary = " ".join([summary, *conclusions, "`recipe.yaml` repeats the run."])
+    write_card(stage, stage.parent.resolve().name, source, summary, facts | record["versions"])
