@@ -97,7 +97,7 @@ def main() -> None:
         report_to="none",
     )
     trainer = GRPOTrainer(
-        AutoModelForCausalLM.from_pretrained(POLICY, dtype=torch.bfloat16),
+        AutoModelForCausalLM.from_pretrained(POLICY, dtype=torch.bfloat16, use_kernels=False),
         reward_and_keep,
         settings,
         Dataset.from_list(questions(options.pairs, "train")),
