@@ -32,7 +32,7 @@ from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import tokens_needed
 from reward_recipes.training.arguments import start_backend
 from reward_recipes.training.run import build_trainer, plan_run
-from reward_recipes.training.saving.run_folder import RunFolder
+from reward_recipes.training.saving.run_folder import Run, RunFolder
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
@@ -98,14 +98,14 @@ def plan_of(recipe: Recipe, memory: float | None = None) -> Plan:
         # A rank that stands in for a node's eight must be planned for that node's host, and not for this one.
         limit: dict[str, Any] = {"gpu_memory": memory, "host_memory": math.inf} if ON_GPU else {"host_memory": memory}
         hardware = replace(hardware, **limit)
-    return plan_run(method_for(recipe), RunFolder(recipe), hardware)[0]
+    return plan_run(method_for(recipe), RunFolder(recipe), hardware).plan
 
 
 def trainer_of(plan: Plan) -> Any:
     method = method_for(plan.recipe)
     args, _ = start_backend(method, plan)
     assert plan.inputs is not None
-    return build_trainer(method, plan, plan.inputs, args)
+    return build_trainer(Run(method, plan, plan.inputs), args)
 
 
 def ours(job: Job, memory: float | None = None, **keys: Any) -> Result:

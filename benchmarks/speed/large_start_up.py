@@ -23,7 +23,7 @@ from benchmarks.speed.large_prep import write_source
 from reward_recipes.methods import method_for
 from reward_recipes.prep import prepare
 from reward_recipes.tokens import cache as token_cache
-from reward_recipes.training.saving.record import describe_run
+from reward_recipes.training.saving.run_folder import Run
 
 RANKS = 2
 
@@ -42,7 +42,7 @@ def rank(model: str, pairs: Path) -> Start:
     recipe = recipe_for(Job(model, pairs, 64), str(pairs.parent / "run"))
     plan = plan_of(recipe)
     assert plan.inputs is not None
-    describe_run(method_for(plan.recipe), plan, plan.inputs)
+    assert Run(method_for(plan.recipe), plan, plan.inputs).record
     memory = psutil.Process().memory_info()
     return Start(
         time.perf_counter() - start, time.process_time() - cpu_start, memory.rss - memory.shared, peak_memory()

@@ -19,8 +19,6 @@ SHARED_WITHIN_SECONDS = 30
 """A network file system may take a while to show one node's new file to another."""
 SCORING_TIMEOUT = timedelta(hours=24)
 """A rank that has finished waits for the others to load a 70B model or score their share."""
-
-
 _is_scoring = False
 _own_gpus: list[int] = []
 _replicas: Any = None  # the group of the ranks that remain after `take_gpus`, or None for all of them
@@ -109,6 +107,10 @@ def gather(work: Callable[[], Result]) -> list[Result]:
         if isinstance(result, UserError):
             raise result
     return outcomes
+
+
+def on_any_rank(condition: bool) -> bool:
+    return any(gather(lambda: condition))
 
 
 def on_each_rank(work: Callable[[], Result]) -> Result:

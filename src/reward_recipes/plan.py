@@ -17,9 +17,8 @@ from reward_recipes.planning.memory import OPTIMISER_BYTES, gib
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.settings import read_yaml
-from reward_recipes.training.base_model import find_base_model
 from reward_recipes.training.method import tokenize, training_tokenizer
-from reward_recipes.training.preflight import notices, plan_problems
+from reward_recipes.training.preflight import find_base_model, notices, plan_problems
 from reward_recipes.training.saving.run_folder import RunFolder
 
 

@@ -16,8 +16,8 @@ from transformers import TrainerCallback
 
 import reward_recipes
 from reward_recipes.storage import outputs
-from reward_recipes.training.saving import checkpoints, schedule, stopping, timing
-from reward_recipes.training.saving.background import BackgroundWriter
+from reward_recipes.training.saving import checkpoints, schedule, stopping
+from reward_recipes.training.saving.schedule import BackgroundWriter
 
 STEP_SECONDS = 60
 ONLY_BY_THE_CLOCK = {"eval_steps": 7, "save_state_steps": 0, "load_best_model_at_end": True}
@@ -32,7 +32,7 @@ class Machine(TrainerCallback):
         self.now, self.disk_rate, self.limit = 0.0, disk_rate, limit
         self.synced, self.saving_seconds = set(), 0.0
         clock = SimpleNamespace(time=lambda: self.now)
-        for module in (schedule, stopping, timing):
+        for module in (schedule, stopping):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(stopping, "started", stopping.started)  # restored afterwards
         monkeypatch.setattr(outputs, "_fsync", self.sync)
@@ -59,7 +59,7 @@ class Machine(TrainerCallback):
 def long_run(tmp_path, recipe, monkeypatch):
     """Return a recipe of 200 steps, and the disk rate at which a save of its state takes so many minutes."""
     base = tiny_model(tmp_path / "base", hidden_size=64, intermediate_size=256)
-    monkeypatch.setattr(timing, "TEST_BYTES", 4096)
+    monkeypatch.setattr(schedule, "TEST_BYTES", 4096)
 
     def make(save_minutes, **keys):
         path = recipe(**ADAM | {"model_name_or_path": base, "max_steps": 200, "global_batch_size": 1} | keys)
@@ -77,7 +77,7 @@ def test_a_time_limit_leaves_a_complete_checkpoint_of_the_last_step(
     path, disk_rate = long_run(save_minutes, **keys)
     machine = Machine(monkeypatch, disk_rate, limit=60 * limit_minutes)
     assert not reward_recipes.train(path, [machine], time_limit=limit_minutes).finished
-    step = checkpoints.step_of(checkpoints.find_resume_point(tmp_path / "run", print))
+    step = checkpoints.step_of(checkpoints.find_resume_point(tmp_path / "run"))
     assert f"Saved and stopped at step {step} of" in capsys.readouterr().out
     assert machine.now > 60 * (limit_minutes - 4 * save_minutes - 8)  # nor does it stop needlessly early
 
@@ -92,7 +92,7 @@ def test_state_is_saved_every_half_hour_or_as_seldom_as_a_slow_disk_requires(
     machine = Machine(monkeypatch, disk_rate, limit=60 * (saved_step + 5 + 2 * save_minutes))
     with pytest.raises(Killed):
         reward_recipes.train(path, [machine])
-    resume_point = checkpoints.find_resume_point(tmp_path / "run", print)
+    resume_point = checkpoints.find_resume_point(tmp_path / "run")
     assert checkpoints.step_of(resume_point) == pytest.approx(saved_step, abs=1)
     assert machine.saving_seconds < machine.now / 4
 
@@ -117,7 +117,7 @@ def test_the_slurm_script_gives_the_run_the_time_that_the_job_has_left(tmp_path,
     assert shlex.split(overrides) == ["--output_dir", "out", "--time_limit", "58", "--seed", "1"]
 
     reward_recipes.train(path, [Machine(monkeypatch, disk_rate, limit=3630)], time_limit=58)
-    assert checkpoints.find_resume_point(tmp_path / "run", print)
+    assert checkpoints.find_resume_point(tmp_path / "run")
 
 
 STALL_WRITING = """

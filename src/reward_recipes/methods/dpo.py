@@ -18,12 +18,10 @@ from reward_recipes.methods.recipes import DpoRecipe
 from reward_recipes.packing.check import FinalStates
 from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
 from reward_recipes.packing.row import send
-from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.outputs import read_versioned, write_versioned
-from reward_recipes.tokens.examples import Inputs, TokenizedExample
+from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.training.method import Method
-from reward_recipes.training.saving.run_folder import REFERENCE, VERSION
+from reward_recipes.training.saving.run_folder import REFERENCE, VERSION, Run
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer
 from reward_recipes.training.validation import Outcomes
@@ -34,17 +32,14 @@ class DpoTrainer(PackedTrainer, DPOTrainer):
 
     recipe: DpoRecipe
 
-    def __init__(self, model: Any, args: DPOConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: DPOConfig, run: Run) -> None:
         self.reference: dict[TokenizedExample, list[float]] = {}
         self.logprobs = ResponseLogprobs(model, args.device)
-        args.precompute_ref_log_probs = not plan.recipe.use_peft  # or TRL would load a second model
-        super().__init__(model, args, method, plan, inputs)
-        self.metadata = replace(
-            self.metadata,
-            reference=plan.source.lasting_name,
-            reference_revision=plan.source.revision,
-            reference_fingerprint=plan.source.fingerprint(),
-        )
+        args.precompute_ref_log_probs = not run.plan.recipe.use_peft  # or TRL would load a second model
+        super().__init__(model, args, run)
+        source = run.plan.source
+        self.metadata = replace(self.metadata, reference=source.lasting_name, reference_revision=source.revision)
+        self.metadata = replace(self.metadata, reference_fingerprint=source.fingerprint())
 
     def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
         """Return the fields of `ResponseSums` as columns: (responses, 5)."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from trl import RewardConfig
 
 from reward_recipes.data.prepared import open_split
 from reward_recipes.errors import UserError, suggestion
@@ -30,12 +29,12 @@ from reward_recipes.training.validation import Outcomes
 class RegressionTrainer(ClassifierTrainer):
     recipe: RegressionRecipe
 
-    def __init__(self, model: Any, args: RewardConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
-        super().__init__(model, args, method, plan, inputs)
-        attributes = method.head_labels
-        offsets = plan.source.metadata.offsets
-        if plan.source.metadata.attributes != attributes:
-            offsets = np.nanmean([example.target for example in inputs.splits["train"].examples], axis=0).tolist()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        attributes = self.method.head_labels
+        offsets = self.plan.source.metadata.offsets
+        if self.plan.source.metadata.attributes != attributes:
+            offsets = np.nanmean([example.target for example in self.examples_of("train")], axis=0).tolist()
         table = self.recipe.attribute_weights
         weights = [table.get(name, 0.0) if isinstance(table, dict) else 1.0 for name in attributes]
         self.metadata = replace(self.metadata, attributes=attributes, offsets=offsets, weights=weights)

@@ -35,7 +35,7 @@ from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample
 from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.resumable import CheckpointingMixin
-from reward_recipes.training.saving.run_folder import COMPLETIONS, EVERYTHING
+from reward_recipes.training.saving.run_folder import COMPLETIONS, EVERYTHING, Run
 
 MISSING_EOS_PENALTY = 1.0
 MAX_IDLE_STEPS = 5
@@ -65,15 +65,15 @@ def _prompt_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
 class RlooTrainer(CheckpointingMixin, RLOOTrainer):
     recipe: RlooRecipe
 
-    def __init__(self, model: Any, args: RLOOConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: RLOOConfig, run: Run) -> None:
         if len(set(gather_object([args.per_device_train_batch_size]))) > 1:
             raise UserError("The ranks' cards differ, and so would their batches. Set `micro_batch_tokens`.")
         self.idle_steps = 0
         with without_zero3():  # each rank scores alone, with a full copy
-            options = LoadOptions(device=str(args.device), trust_remote_code=plan.recipe.trust_remote_code)
-            self.scorer = Rewards(plan.recipe.reward_model, options).load()
-        data = {"train_dataset": _dataset(inputs, "train"), "eval_dataset": _dataset(inputs, "validation")}
-        super().__init__(model, args, method, plan, inputs, reward_funcs=self.reward, **data)
+            options = LoadOptions(device=str(args.device), trust_remote_code=run.plan.recipe.trust_remote_code)
+            self.scorer = Rewards(run.plan.recipe.reward_model, options).load()
+        data = {"train_dataset": _dataset(run.inputs, "train"), "eval_dataset": _dataset(run.inputs, "validation")}
+        super().__init__(model, args, run, reward_funcs=self.reward, **data)
         for setting, value in PLAIN_SAMPLING.items():
             if not self.use_vllm and getattr(self.generation_config, setting) is None:
                 setattr(self.generation_config, setting, value)

@@ -1,5 +1,6 @@
 """A recipe is data: the keys that every method shares, and the figures that follow from them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
@@ -189,10 +190,10 @@ class Recipe:
         return {"load_in_8bit": True} if self.load_in_8bit else None
 
     @property
-    def time_limit_seconds(self) -> int | None:
+    def time_limit_seconds(self) -> float:
         """`time_limit` is written as Slurm writes it: minutes, hours:minutes:seconds, or days-hours:minutes:seconds."""
         if self.time_limit is None:
-            return None
+            return math.inf
         days, _, clock = self.time_limit.rpartition("-")
         hours, minutes, seconds = clock.split(":") if ":" in clock else (0, clock, 0)
         return round(((int(days or 0) * 24 + int(hours)) * 60 + float(minutes)) * 60 + int(seconds))

@@ -31,7 +31,7 @@ class Method:
     recipe: Recipe
 
     trainer_class: ClassVar[Any]
-    """It is built as `trainer_class(model, args, method, plan, inputs)`."""
+    """It is built as `trainer_class(model, args, run)`."""
     data_kind: ClassVar[str]
     """The kind of prepared folder that it trains on: `pairs`, `ratings` or `binary`."""
 

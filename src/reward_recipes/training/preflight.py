@@ -11,6 +11,12 @@ from reward_recipes.backends.zero import Zero
 from reward_recipes.data.prepared import read_manifest
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.hardware import gpu_problems, supposed_hardware, wants_cpu
+from reward_recipes.models.adapters import load_adapter_weights, resized_vocabulary
+from reward_recipes.models.foreign import check_head_is_known
+from reward_recipes.models.loading import meta_model
+from reward_recipes.models.lora import frozen_parameters, lora_targets, text_layers
+from reward_recipes.models.source import ModelSource, find_model
+from reward_recipes.packing.check import refuse_if_required, why_not_packed
 from reward_recipes.planning.advice import LORA_RATE, LOWEST_LORA_RATE, does_not_fit
 from reward_recipes.planning.disk import disk_problems
 from reward_recipes.planning.duration import DISK_BYTES_A_SECOND, compiles
@@ -21,16 +27,74 @@ from reward_recipes.scoring.config import pad_id, skips_last_token
 from reward_recipes.tokens.encoding import load_tokenizer
 from reward_recipes.tokens.examples import Inputs
 from reward_recipes.tokens.omissions import TRAINING_FIX, describe_dropped_parts
-from reward_recipes.training.base_model import export_first, find_base_model
 from reward_recipes.training.method import Method
-from reward_recipes.training.saving.run_folder import RunFolder
+from reward_recipes.training.saving.run_folder import EVERYTHING, Run, RunFolder
 
 SKIP_PLAN = "To start regardless, pass --skip_plan."
+EXPORT_FIRST = "Run `reward-recipes export {} --out DIR` and start from that"
+_LORA_KEYS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
 
-def preflight(method: Method, plan: Plan, folder: RunFolder, identity: dict[str, Any], subject: str) -> None:
+def find_base_model(recipe: Recipe) -> ModelSource:
+    """Return the model that the recipe starts from. No full weights are read."""
+    source = find_model(recipe.model_name_or_path, recipe.model_revision, recipe.trust_remote_code)
+    EVERYTHING.check_inputs(Path(recipe.output_dir), [source.folder, source.root.folder, Path(recipe.dataset)])
+    check_head_is_known(source)
+    model = meta_model(source, policy=recipe.trains_policy)
+    refuse_if_required(recipe.packing, why_not_packed(model, recipe.max_length))
+    _check_trained_parts(recipe, source, model)
+    if source.adapter:
+        _check_adapter(recipe, source, model)
+    return source
+
+
+def _check_trained_parts(recipe: Recipe, source: ModelSource, model: Any) -> None:
+    layers = len(text_layers(model))
+    if (recipe.trained_layers or 0) > layers:
+        raise UserError(f"`trained_layers` is {recipe.trained_layers}, and the model has {layers} layers. Lower it.")
+    for ending in recipe.lora_target_parameters or ():
+        if not any(name.endswith(ending) for name, _ in model.named_parameters()):
+            raise UserError(f"`lora_target_parameters` names `{ending}`, which {source.root.name} lacks. Correct it.")
+    frozen = frozen_parameters(model, recipe.trained_layers)
+    for ending in recipe.lora_modules_to_save or ():
+        modules = [module for name, module in model.named_modules() if name.endswith(ending)]
+        if recipe.trains_policy and "lm_head" in ending:
+            raise UserError("`lm_head` would not train beside an adapter. Take it out of `lora_modules_to_save`.")
+        if not modules:
+            raise UserError(f"`lora_modules_to_save` names `{ending}`, which {source.root.name} lacks. Correct it.")
+        is_frozen = all(frozen.issuperset(module.parameters()) for module in modules)
+        if is_frozen and recipe.trained_layers and not source.adapter:
+            raise UserError(f"`lora_modules_to_save` names `{ending}`, which `trained_layers` freezes. Remove one.")
+
+
+def _check_adapter(recipe: Recipe, source: ModelSource, model: Any) -> None:
+    """With `use_peft` the adapter goes on training, so the recipe must describe it. Otherwise it is merged."""
+    adapter = source.adapter or {}
+    export = EXPORT_FIRST.format(source.name)
+    if not source.has_head:
+        raise UserError(f"{source.name} is a language model's adapter. {export}.")
+    if source.foreign_head:
+        raise UserError(f"{source.name} keeps its head outside its adapter. {export}.")
+    if resized_vocabulary(source, load_adapter_weights(source)):
+        raise UserError(f"{source.name} has added tokens, which its base lacks. {export}.")
+    if source.metadata.quantization != recipe.quantization:
+        raise UserError(f"{source.name} was trained with other quantisation settings. {export}, or match them.")
+    if not recipe.use_peft:
+        return
+    for key, saved in _LORA_KEYS.items():
+        if getattr(recipe, key) != adapter.get(saved, False):
+            raise UserError(f"The adapter {source.name} has `{key}: {adapter.get(saved)}`. {export}, or match it.")
+    saved_targets = lora_targets(model, adapter.get("target_modules") or "all-linear")
+    wanted = [lora_targets(model, recipe.lora_target_modules, layers) for layers in (None, recipe.trained_layers)]
+    same_extras = set(recipe.lora_modules_to_save or ()) <= set(adapter.get("modules_to_save") or ())
+    if saved_targets not in wanted or not same_extras:
+        raise UserError(f"The adapter {source.name} trains other layers than the recipe names. {export}, or match it.")
+
+
+def preflight(run: Run, folder: RunFolder, subject: str) -> None:
     """Refuse a run that cannot work here, with all of its problems in one message."""
-    problems = [*folder.problems(identity), *plan_problems(method, plan)]
+    plan = run.plan
+    problems = [*folder.problems(run.record["identity"]), *plan_problems(run.method, plan)]
     if isinstance(plan.backend, Zero) and not find_spec("deepspeed"):
         problems.append(f'{plan.backend} needs DeepSpeed: run `pip install ".[deepspeed]"`.')
     if not wants_cpu(plan.recipe.use_cpu):
@@ -60,8 +124,8 @@ def plan_problems(method: Method, plan: Plan) -> Iterator[str]:
     yield from plan.backend.problems(recipe, hardware)
     yield from _missing_packages(plan)
     if plan.source.adapter and plan.backend.shards_weights and not recipe.use_peft:
-        source = plan.source
-        yield f"{source.name} is an adapter, which cannot be merged while it is sharded. {export_first(source)}."
+        name = plan.source.name
+        yield f"{name} is an adapter, which cannot be merged while it is sharded. {EXPORT_FIRST.format(name)}."
     if plan.inputs:
         yield from method.launch_problems(plan, plan.inputs)
     if plan.precision.bf16 and hardware.has_gpus and not hardware.bf16:

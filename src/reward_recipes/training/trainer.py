@@ -19,11 +19,10 @@ from reward_recipes import distributed
 from reward_recipes.packing.check import FinalStates, try_enable_packing
 from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.packing.row import send
-from reward_recipes.planning.plan import Plan
-from reward_recipes.tokens.examples import Inputs, TokenizedExample, tokens_needed
+from reward_recipes.tokens.examples import TokenizedExample, tokens_needed
 from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.training.method import Method
 from reward_recipes.training.saving.resumable import CheckpointingMixin
+from reward_recipes.training.saving.run_folder import Run
 from reward_recipes.training.steps import MicroBatch, Steps, cut_step
 from reward_recipes.training.validation import Outcomes, write_outcomes
 
@@ -39,21 +38,20 @@ class PackedTrainer(CheckpointingMixin):
     To the Trainer, a whole step is one batch. Every rank sees all of its examples, and takes its own micro-batches.
     """
 
-    def __init__(self, model: Any, args: TrainingArguments, method: Method, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: TrainingArguments, run: Run) -> None:
         self.packed = False  # until the start-up check has passed
         self.unlogged: Computed = []
         self.unlogged_examples: list[TokenizedExample] = []  # of all ranks, without ties
         self.validated_step = -1
         self.validated: Outcomes | None = None
         self.validated_sets: dict[str, Outcomes] = {}
-        self.needs_rehearsal = plan.is_tight
+        self.needs_rehearsal = run.plan.is_tight
         # Layers such as linear attention see a padded batch, so a micro-batch is budgeted as if it were padded.
         self.pads_inside = bool(unpacked_mixers(model))
         # The examples are tokenised already. TRL and the loggers want only to know how many there are.
-        sizes = {name: Dataset.from_dict({"row": range(len(split.examples))}) for name, split in inputs.splits.items()}
-        super().__init__(
-            model, args, method, plan, inputs, train_dataset=sizes["train"], eval_dataset=sizes["validation"]
-        )
+        splits = run.inputs.splits
+        sizes = {name: Dataset.from_dict({"row": range(len(split.examples))}) for name, split in splits.items()}
+        super().__init__(model, args, run, train_dataset=sizes["train"], eval_dataset=sizes["validation"])
 
     # What a method implements.
     def outputs(self, model: Any, examples: MicroBatch) -> torch.Tensor:
@@ -94,14 +92,12 @@ class PackedTrainer(CheckpointingMixin):
     # The steps.
     @override
     def get_train_dataloader(self) -> Steps:
-        args = self.args
+        args, size = self.args, self.recipe.global_batch_size
         seed = None
         if args.train_sampling_strategy == "random":
             seed = args.seed if args.data_seed is None else args.data_seed
         cuts_groups = self.inputs.rules.groups_responses
-        return Steps(
-            self.shuffled_together(), self.recipe.global_batch_size, seed, args.dataloader_drop_last, cuts_groups
-        )
+        return Steps(self.shuffled_together(), size, seed, args.dataloader_drop_last, cuts_groups)
 
     @override
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:

@@ -82,10 +82,3 @@ def conclusion(metrics: Mapping[str, float]) -> str | None:
         return None
     longer_wins, shorter_wins, low, high = (metrics[name] for name in _LENGTH_METRICS)
     return AgainstLength(metrics["accuracy"], longer_wins, shorter_wins, low, high).sentence("On validation, the model")
-
-
-def validations_since_best(history: Sequence[Mapping[str, Any]], metric: str, greater_is_better: bool) -> int:
-    """Count them from the Trainer's logs, which a checkpoint keeps. The one before the first step does not count."""
-    by_step = {logs["step"]: logs[metric] for logs in history if metric in logs and logs["step"]}
-    values = list(by_step.values())
-    return len(values) - 1 - values.index((max if greater_is_better else min)(values)) if values else 0

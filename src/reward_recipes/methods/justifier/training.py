@@ -30,6 +30,7 @@ from reward_recipes.tokens.encoding import encode, response_start
 from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample, describe_row, with_tuples
 from reward_recipes.tokens.prefixes import Ids, common_prefix
 from reward_recipes.training.method import Method, prepared_splits
+from reward_recipes.training.saving.run_folder import Run
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer
 from reward_recipes.training.validation import Outcomes
@@ -55,10 +56,10 @@ def _judged(examples: Sequence[TokenizedExample]) -> list[JudgedPair]:
 class JustifierTrainer(PackedTrainer, SFTTrainer):
     """A step's loss is the mean over its target tokens, as in TRL."""
 
-    def __init__(self, model: Any, args: SFTConfig, method: Method, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, model: Any, args: SFTConfig, run: Run) -> None:
         self.logprobs = ResponseLogprobs(model, args.device)
-        super().__init__(model, args, method, plan, inputs)
-        add_fused_lm_head(model.get_base_model() if plan.recipe.use_peft else model, outputs=FUSED_OUTPUTS)
+        super().__init__(model, args, run)
+        add_fused_lm_head(model.get_base_model() if self.recipe.use_peft else model, outputs=FUSED_OUTPUTS)
         explains = any(pair.explained for pair in _judged(self.inputs.splits["train"].examples))
         self.metadata = replace(self.metadata, judge="explains" if explains else "verdicts")
 

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import zipfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -40,8 +39,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def is_resumable(checkpoint: Path) -> bool:
-    record = read_record(checkpoint)
-    return bool(record and record.get("resumable", True))
+    return read_record(checkpoint).get("resumable", True)  # the first release saved no other kind
 
 
 def mark_complete(checkpoint: Path, resumable: bool, best_step: int | None, notes: dict[str, Any]) -> None:
@@ -94,23 +92,23 @@ def _has_changed(checkpoint: Path, record: dict[str, Any], name: str) -> bool:
     return has_changed_by_sample(path, record.get("hashes", {}).get(name))
 
 
-def find_resume_point(folder: Path, say: Callable[[str], None]) -> Path | None:
+def find_resume_point(folder: Path) -> Path | None:
     """Return the newest sound checkpoint with optimiser state, and clear the way for the steps after it."""
     for path in all_checkpoints(folder):
         if not (path / COMPLETE).exists():
             remove(path)
-            say(f"Removed {path}, which was incomplete.")
+            print(f"Removed {path}, which was incomplete.")
     for path in reversed(all_checkpoints(folder)):
         if cause := damage(path):
             free_names = (path.with_name(f"{path.name}.damaged{number}") for number in count(1))
             aside = next(name for name in free_names if not name.exists())
             path.rename(aside)
-            say(f"{path} is damaged: {cause}. It is kept as {aside}, and the run goes on from an earlier step.")
+            print(f"{path} is damaged: {cause}. It is kept as {aside}, and the run goes on from an earlier step.")
         elif is_resumable(path):
             return path
         else:
             remove_checkpoint(path)
-            say(f"Removed {path}: it has no optimiser state, so its steps are taken again.")
+            print(f"Removed {path}: it has no optimiser state, so its steps are taken again.")
     return None
 
 

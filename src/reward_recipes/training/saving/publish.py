@@ -11,19 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_recipes import distributed
 from reward_recipes.errors import warn
 from reward_recipes.export.cards import write_card
 from reward_recipes.models.adapters import guard_reward_adapter
 from reward_recipes.models.weight_files import apply_umask
-from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.storage.outputs import as_code
-from reward_recipes.tokens.examples import Inputs
-from reward_recipes.training.method import Method
 from reward_recipes.training.saving import checkpoints
-from reward_recipes.training.saving.record import write_recipe
-from reward_recipes.training.saving.run_folder import PUBLISHED, REFERENCE, write_run
+from reward_recipes.training.saving.run_folder import PUBLISHED, REFERENCE, Run, write_run
 
 LOGS = "trainer_state.json"
 _NOT_PUBLISHED = (*checkpoints.OPTIMIZER_STATE, checkpoints.COMPLETE, "training_args", LOGS, REFERENCE)
@@ -39,11 +34,7 @@ class FinalCheckpoint(NamedTuple):
 
 
 def find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | None:
-    """Return what to publish, on every rank, or None if training has not reached its end."""
-    return distributed.on_first_rank(lambda: _find_final_checkpoint(folder, recipe))
-
-
-def _find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | None:
+    """Return what to publish, or None if training has not reached its end."""
     complete = checkpoints.complete_checkpoints(folder)
     last = folder / checkpoints.FINAL if folder / checkpoints.FINAL in complete else next(reversed(complete), None)
     try:
@@ -74,15 +65,12 @@ def _figures(logs: dict[str, Any]) -> dict[str, float]:
     return {name.removeprefix("eval_"): logs[name] for name in names}
 
 
-def publish(
-    final: FinalCheckpoint, conclusions: list[str], method: Method, plan: Plan, inputs: Inputs, record: dict[str, Any]
-) -> None:
+def publish(run: Run, final: FinalCheckpoint, conclusions: list[str]) -> None:
     """Put the model in the place of any older one, mark the run finished, and say how it did."""
-    recipe = plan.recipe
+    recipe = run.plan.recipe
     folder = Path(recipe.output_dir)
-    notes = final.notes
-    record = record | notes | {"finished": True, "step": final.step, "validation": final.validation}
-    if not inputs.is_held_out:
+    record = run.record | final.notes | {"finished": True, "step": final.step, "validation": final.validation}
+    if not run.inputs.is_held_out:
         conclusions = ["The model was trained on its validation rows, so they prove nothing. Use `eval` on other rows."]
     with PUBLISHED.staged(folder) as stage:
         for path in final.weights.iterdir():
@@ -90,11 +78,11 @@ def publish(
                 _link_or_copy(path, stage / path.name)
         apply_umask(stage)  # an earlier release may have written the checkpoint
         shutil.copyfile(final.last / LOGS, stage / LOGS)
-        inputs.trained_on.save(stage)
+        run.inputs.trained_on.save(stage)
         if recipe.use_peft and not recipe.trains_policy:
             guard_reward_adapter(stage)
-        write_recipe(stage, plan)
-        _write_card(method, plan, stage, record, conclusions)
+        run.write_recipe(stage)
+        _write_card(run, stage, record, conclusions)
     write_run(folder, record)
 
     checkpoints.remove_checkpoint(folder / checkpoints.FINAL)
@@ -102,10 +90,10 @@ def publish(
         checkpoints.remove_optimizer_state(folder, keep_newest=False)
         checkpoints.remove_old_checkpoints(folder, recipe.save_total_limit, final.step)
     if final.validation and not final.is_last_validation:
-        print(f"The output is the best checkpoint, of step {final.step}: {method.headline(final.validation)}")
+        print(f"The output is the best checkpoint, of step {final.step}: {run.method.headline(final.validation)}")
     for line in conclusions:
         print(line)
-    if final.validation and "probe" in notes and not notes["probe"]:
+    if final.validation and "probe" in final.notes and not final.notes["probe"]:
         command = ["reward-recipes", "probe", str(folder), "--data", recipe.dataset, "--out", f"{folder}_probes"]
         print(f"The run was too short for the automatic hack test. To run it: {shlex.join(command)}")
     print(f"The model is in {folder}.")
@@ -119,14 +107,14 @@ def _link_or_copy(path: Path, target: Path) -> None:
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target)
 
 
-def _write_card(method: Method, plan: Plan, stage: Path, record: dict[str, Any], conclusions: list[str]) -> None:
-    recipe, source, data = plan.recipe, plan.source, record["data"]
+def _write_card(run: Run, stage: Path, record: dict[str, Any], conclusions: list[str]) -> None:
+    recipe, source, data = run.plan.recipe, run.plan.source, record["data"]
     kind = "language model" if recipe.trains_policy else "reward model"
     facts = {"Data source": as_code(data["source"])}
     facts |= {f"Rows marked {as_code(mark)}": f"{count:,}" for mark, count in data["provenance"].items()}
     facts |= {f"Data, {name}": text for name, text in data["described"].items()}
     facts |= {"Data fingerprint": data["fingerprint"], "Step": record["step"], "Hardware": record["hardware"]}
     facts |= {f"Validation {as_code(name)}": f"{value:.4g}" for name, value in record["validation"].items()}
-    summary = f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {method.description}."
+    summary = f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {run.method.description}."
     summary = " ".join([summary, *conclusions, "`recipe.yaml` repeats the run."])
     write_card(stage, stage.parent.resolve().name, source, summary, facts | record["versions"])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
+from transformers import AutoModelForCausalLM, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 from typing_extensions import override
 
 from reward_recipes import distributed
@@ -21,26 +21,23 @@ from reward_recipes.models.lora import whole_adapter_as_trainable
 from reward_recipes.models.source import RewardModelMetadata, find_model
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.planning.advice import out_of_memory
-from reward_recipes.planning.plan import Plan
 from reward_recipes.storage.outputs import explaining_a_full_disk, sync
-from reward_recipes.tokens.examples import Inputs
 from reward_recipes.training.arguments import optimiser_for
-from reward_recipes.training.method import Method
-from reward_recipes.training.progress import show_progress
+from reward_recipes.training.progress import Progress
 from reward_recipes.training.saving import checkpoints, stopping
-from reward_recipes.training.saving.background import BackgroundWriter
 from reward_recipes.training.saving.publish import LOGS
-from reward_recipes.training.saving.schedule import Schedule
+from reward_recipes.training.saving.run_folder import Run
+from reward_recipes.training.saving.schedule import BackgroundWriter, Schedule
 
 
 class CheckpointingMixin(Trainer):
     """A mixin: `class X(CheckpointingMixin, RLOOTrainer)`. TRL's trainer gets `trl_arguments`."""
 
-    def __init__(self, model: Any, args: Any, method: Method, plan: Plan, inputs: Inputs, **trl_arguments: Any) -> None:
-        self.method = method
-        self.recipe = recipe = method.recipe
-        self.plan = plan
-        self.inputs = inputs
+    def __init__(self, model: Any, args: Any, run: Run, **trl_arguments: Any) -> None:
+        self.method = run.method
+        self.plan = plan = run.plan
+        self.recipe = recipe = plan.recipe
+        self.inputs = run.inputs
         self.writer = BackgroundWriter()
         self.schedule = Schedule(plan, self.writer)
         self.metadata = RewardModelMetadata(recipe.method, recipe.max_length, quantization=recipe.quantization)
@@ -49,7 +46,7 @@ class CheckpointingMixin(Trainer):
             self.metadata = replace(self.metadata, base_dtype=plan.precision.weights, base_fingerprint=fingerprint)
 
         trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
-        super().__init__(model, args=args, processing_class=inputs.tokenizer, **trl_arguments)
+        super().__init__(model, args=args, processing_class=run.inputs.tokenizer, **trl_arguments)
         if recipe.quantized and not plan.backend.keeps_master_weights:
             for parameter, data in trained:  # TRL has made them bf16, which loses small updates
                 parameter.data = data
@@ -60,7 +57,8 @@ class CheckpointingMixin(Trainer):
             if "ref" in getattr(model, "peft_config", ()):
                 model.delete_adapter("ref")  # TRL's copy of an adapter that is still zero
         self.add_callback(_TrainerEvents(self))
-        show_progress(self, method.headline)
+        if self.pop_callback(ProgressCallback) or self.pop_callback(PrinterCallback):  # a notebook keeps its own table
+            self.add_callback(Progress(run.method.headline))
 
     def before_first_step(self) -> None:
         """Called once the model is wrapped and sharded, and any checkpoint is loaded."""
@@ -140,11 +138,11 @@ class CheckpointingMixin(Trainer):
             distributed.barrier()
             distributed.on_first_rank(finish)
         elif self.args.should_save:  # the first rank alone has written anything
-            self.writer.submit(partial(sync, checkpoint))
+            self.writer.submit(sync, checkpoint)
             self.writer.submit(finish)
         is_published_at_once = self.state.global_step >= self.state.max_steps and not resumable
         if self.args.should_save and not is_published_at_once:
-            self.writer.submit(partial(checkpoints.record_hashes, checkpoint))
+            self.writer.submit(checkpoints.record_hashes, checkpoint)
 
     def _finish_checkpoint(self, checkpoint: Path, resumable: bool, best: int | None, notes: dict[str, Any]) -> None:
         checkpoints.mark_complete(checkpoint, resumable, best, notes)
@@ -153,7 +151,7 @@ class CheckpointingMixin(Trainer):
             checkpoints.remove_optimizer_state(checkpoint.parent, keep_newest=True)
 
     def check_finite(self, finite: bool, what: str) -> None:
-        if not all(distributed.gather(lambda: bool(finite))):
+        if distributed.on_any_rank(not finite):
             self.writer.wait()
             saved = checkpoints.complete_checkpoints(Path(self.args.output_dir))
             kept = f"{saved[-1]} is the last good checkpoint" if saved else "No checkpoint had been saved"
@@ -186,8 +184,7 @@ class CheckpointingMixin(Trainer):
         if not (self.is_deepspeed_enabled and self.args.save_only_model and self.args.should_save):
             return save(state_dict)
         Path(output_dir).mkdir(exist_ok=True)
-        weights = deepcopy(state_dict) if self.args.use_cpu else state_dict  # on a CPU, gathering makes no copy
-        self.writer.submit(partial(save, weights))
+        self.writer.submit(save, deepcopy(state_dict) if self.args.use_cpu else state_dict)  # a CPU gathers no copy
 
     def save_records(self, folder: Path) -> None:
         """Write our own files beside the weights."""

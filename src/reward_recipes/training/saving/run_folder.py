@@ -1,29 +1,28 @@
-"""A run's `output_dir`: what it holds already, and whether this run may go on in it."""
+"""What a run records about itself, what its `output_dir` holds already, and whether the run may go on there."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from reward_recipes import distributed
+from reward_recipes.data.prepared import read_manifest
 from reward_recipes.errors import UserError
 from reward_recipes.models.source import find_model
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
+from reward_recipes.storage import outputs
 from reward_recipes.storage.earlier_runs import DataRules
-from reward_recipes.storage.outputs import (
-    MODEL_CONFIGS,
-    MODEL_FILES,
-    OutputFolder,
-    explaining_a_full_disk,
-    lock,
-    read_versioned,
-    remove,
-    visible_names,
-    write_versioned,
-)
+from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, read_versioned, remove, write_versioned
+from reward_recipes.storage.settings import write_yaml
+from reward_recipes.tokens.encoding import template_hash
+from reward_recipes.tokens.examples import Inputs
+from reward_recipes.training.method import Method
 from reward_recipes.training.saving import checkpoints, stopping
-from reward_recipes.training.saving.record import write_recipe
 
 RUN, REFERENCE, COMPLETIONS, VERSION = "run.json", "reference.json", "completions", 1
 NEXT_STAGE = "hardening"
@@ -31,6 +30,59 @@ NEXT_STAGE = "hardening"
 PUBLISHED = OutputFolder("config.json", MODEL_FILES)
 """The finished model, with its recipe, logs and card. `run.json` and the checkpoints lie beside it."""
 EVERYTHING = OutputFolder(RUN, f"{MODEL_FILES}|{checkpoints.NAME}|{COMPLETIONS}|{NEXT_STAGE}")
+LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed", "bitsandbytes")
+
+
+@dataclass
+class Run:
+    """A method, with its tokenised data and its plan."""
+
+    method: Method
+    plan: Plan
+    inputs: Inputs
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The content of `run.json`, as the run starts."""
+        fingerprints = self.method.fingerprints()
+        dataset = Path(self.plan.recipe.dataset)
+        manifest = {"source": dataset.name} if dataset.is_file() else read_manifest(dataset)
+        data = {
+            "fingerprint": fingerprints["dataset"],
+            "source": manifest.get("source"),
+            "provenance": manifest.get("provenance", {}),
+            **self.inputs.rules.as_recorded(),
+            "splits": {name: split.summary() for name, split in self.inputs.splits.items()},
+            "described": {name: str(split) for name, split in self.inputs.splits.items()},
+        }
+        versions = {}
+        for library in ("reward-recipes", *LIBRARIES):
+            with suppress(PackageNotFoundError):
+                versions[library] = version(library)
+        identity = self._identity(fingerprints)
+        hardware = f"{self.plan.hardware}, {self.plan.set_up}"
+        return {"finished": False, "identity": identity, "data": data, "hardware": hardware, "versions": versions}
+
+    def _identity(self, fingerprints: dict[str, str]) -> dict[str, Any]:
+        """Return everything that must be the same for a checkpoint to belong to this run."""
+        plan = self.plan
+        folders = plan.recipe.validation_sets or {}
+        settings = plan.recipe.identity() | {
+            **{f"the content of {key}": value for key, value in fingerprints.items()},
+            "validation_sets": {name: read_manifest(Path(folders[name]))["fingerprint"] for name in folders} or None,
+            "the base model's weights": plan.source.fingerprint(),
+            "the chat template": template_hash(self.inputs.tokenizer),
+            "sharding": plan.backend.identity(plan.hardware.ranks),
+            "bf16": plan.precision.bf16,
+            "dtype": plan.precision.weights,
+        }
+        return json.loads(json.dumps(settings))  # as it will be when it is read back
+
+    def write_recipe(self, folder: Path) -> None:
+        """Write every setting that took effect, so that `recipe.yaml` repeats the run."""
+        revision = self.plan.source.revision or self.plan.recipe.model_revision
+        resolved = self.plan.recipe.with_keys({"overwrite": None, "model_revision": revision})
+        write_yaml(folder / "recipe.yaml", resolved.flat())
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
@@ -43,13 +95,12 @@ def write_run(folder: Path, run: dict[str, Any]) -> None:
 
 class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.path = recipe, Path(recipe.output_dir)
+        self.recipe = recipe
+        self.path = Path(recipe.output_dir)
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"`output_dir` {self.path} is a file. Name a folder.")
-        if not (self.path / RUN).exists() and visible_names(self.path) - {stopping.STOP}:
-            raise UserError(
-                f"`output_dir` {self.path} holds other files (it has no {RUN}). Name a new or empty folder."
-            )
+        if not (self.path / RUN).exists() and outputs.visible_names(self.path) - {stopping.STOP}:
+            raise UserError(f"`output_dir` {self.path} holds other files and no {RUN}. Name a new or empty folder.")
         self.earlier = self._run_to_continue()
 
     def _run_to_continue(self) -> dict[str, Any] | None:
@@ -101,23 +152,19 @@ class RunFolder:
     def held(self) -> Iterator[None]:
         """Hold the folder's lock on the first rank, once every rank has looked at the folder and can see it."""
         distributed.barrier()
-        with lock(self.path) if distributed.rank() == 0 else nullcontext(), explaining_a_full_disk(self.path):
+        lock = outputs.lock(self.path) if distributed.rank() == 0 else nullcontext()
+        with lock, outputs.explaining_a_full_disk(self.path):
             distributed.check_folder_is_shared(self.path)
             self.earlier = distributed.on_first_rank(self._run_to_continue)  # another run may have ended meanwhile
             with stopping.watching(self.path):
                 yield
-            distributed.leave()
-            stopping.forget(self.path)
-
-    def stop_is_requested(self) -> bool:
-        return any(distributed.gather(stopping.is_requested))
+                distributed.leave()  # only now has every rank seen any request to stop
 
     def finished_validation(self) -> dict[str, float]:
         """Return the figures of the finished run, whose model must still be there."""
+        trusts_code = self.recipe.trust_remote_code
         try:
-            distributed.on_first_rank(
-                lambda: find_model(self.path, None, self.recipe.trust_remote_code).fetch_weights()
-            )
+            distributed.on_first_rank(lambda: find_model(self.path, None, trusts_code).fetch_weights())
         except UserError:
             raise UserError(
                 f"{self.path} holds this run, finished, but files of its model are gone. Restore them, use one "
@@ -125,22 +172,18 @@ class RunFolder:
             ) from None
         return (self.earlier or {}).get("validation", {})
 
-    def begin(self, plan: Plan, record: dict[str, Any]) -> Path | None:
-        """Record the run, and return the checkpoint to resume from. Any old model stays until publishing."""
-
-        def prepare() -> Path | None:
-            if self.recipe.overwrite:
-                for checkpoint in checkpoints.all_checkpoints(self.path):
-                    checkpoints.remove_checkpoint(checkpoint)
-                remove(self.path / COMPLETIONS)
-                remove(self.path / NEXT_STAGE)
-            write_run(self.path, record)
-            has_old_model = any((self.path / name).exists() for name in MODEL_CONFIGS)
-            if has_old_model and not self.earlier:
-                distributed.say(f"The old model stays in {self.path} until this run replaces it.")
-            elif not self.earlier:
-                with PUBLISHED.staged(self.path) as stage:
-                    write_recipe(stage, plan)
-            return checkpoints.find_resume_point(self.path, distributed.say)
-
-        return distributed.on_first_rank(prepare)
+    def begin(self, run: Run) -> Path | None:
+        """On one rank, record the run and return the checkpoint to resume from. An old model stays until publishing."""
+        if self.recipe.overwrite:
+            for checkpoint in checkpoints.all_checkpoints(self.path):
+                checkpoints.remove_checkpoint(checkpoint)
+            remove(self.path / COMPLETIONS)
+            remove(self.path / NEXT_STAGE)
+        write_run(self.path, run.record)
+        has_old_model = any((self.path / name).exists() for name in outputs.MODEL_CONFIGS)
+        if has_old_model and not self.earlier:
+            print(f"The old model stays in {self.path} until this run replaces it.")
+        elif not self.earlier:
+            with PUBLISHED.staged(self.path) as stage:
+                run.write_recipe(stage)
+        return checkpoints.find_resume_point(self.path)

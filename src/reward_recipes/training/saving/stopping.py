@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from reward_recipes import distributed
+
 STOP = "STOP"
 _signalled = threading.Event()
 _folders: set[Path] = set()  # that this process is training in
@@ -43,21 +45,18 @@ def saving_on_sigterm() -> Iterator[None]:
 
 @contextmanager
 def watching(folder: Path) -> Iterator[None]:
-    """Take a STOP file in `folder` as a request, also during a later stage in another folder."""
+    """Take a STOP file in `folder` as a request, also during a later stage elsewhere. Then withdraw any request."""
     _folders.add(folder)
     try:
         yield
     finally:
         _folders.discard(folder)
+    _signalled.clear()
+    (folder / STOP).unlink(missing_ok=True)
 
 
 def is_requested() -> bool:
-    """A STOP file that is older than this run was meant for an earlier one."""
+    """Whether any rank has been asked to stop. A STOP file that is older than this run was meant for an earlier one."""
     files = [folder / STOP for folder in _folders]
-    return _signalled.is_set() or any(file.exists() and file.stat().st_mtime >= started - 1 for file in files)
-
-
-def forget(folder: Path) -> None:
-    """Withdraw the request, once every rank has seen it."""
-    _signalled.clear()
-    (folder / STOP).unlink(missing_ok=True)
+    has_file = any(file.exists() and file.stat().st_mtime >= started - 1 for file in files)
+    return distributed.on_any_rank(has_file or _signalled.is_set())
