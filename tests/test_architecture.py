@@ -110,7 +110,7 @@ def test_imports_point_one_way():
 def test_only_its_home_knows_a_method_or_a_benchmark_by_name(home, names):
     own_modules = {(value if inspect.isclass(value) else type(value)).__module__ for value in names.values()}
     for module, tree in MODULES.items():
-        if not is_within(module, home) and module not in ("stages", "hardening", "cli", "__init__"):
+        if not is_within(module, home) and module.partition(".")[0] not in ("stages", "hardening", "cli", "__init__"):
             strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
             strings -= {"regression"} if module == "export.writing" else set()  # Transformers' `problem_type`
             strings -= {"binary", "harden"}  # also a kind of data, and a command

@@ -1,6 +1,6 @@
 """`gradient_checkpointing: auto` recomputes only the layers that the memory calls for, and changes no gradient."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -37,15 +37,15 @@ def leave_room_for(monkeypatch):
 @pytest.fixture
 def recomputed(monkeypatch):
     """The tokens of each backward pass that ran layers again, with the number of those layers."""
-    passes, real = Counter(), LlamaMLP.forward
+    passes, real = defaultdict(list), LlamaMLP.forward
 
     def forward(self, states):
         if (backward := torch._C._current_graph_task_id()) >= 0:
-            passes[backward, states.shape[:2].numel()] += 1
+            passes[backward].append(states.shape[:2].numel())  # the last layer runs on only a few of the tokens
         return real(self, states)
 
     monkeypatch.setattr(LlamaMLP, "forward", forward)
-    return lambda: sorted((tokens, layers) for (_, tokens), layers in passes.items())
+    return lambda: sorted((max(tokens), len(tokens)) for tokens in passes.values())
 
 
 @pytest.mark.parametrize("packing", [True, False])
