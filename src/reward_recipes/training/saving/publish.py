@@ -115,6 +115,6 @@ def _write_card(run: Run, stage: Path, record: dict[str, Any], conclusions: list
     facts |= {f"Data, {name}": text for name, text in data["described"].items()}
     facts |= {"Data fingerprint": data["fingerprint"], "Step": record["step"], "Hardware": record["hardware"]}
     facts |= {f"Validation {as_code(name)}": f"{value:.4g}" for name, value in record["validation"].items()}
-    summary = f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {run.method.description}."
-    summary = " ".join([summary, *conclusions, "`recipe.yaml` repeats the run."])
+    origin = f"A {kind} trained from {as_code(source.name)} on {as_code(recipe.dataset)} with {run.method.description}."
+    summary = " ".join([origin, *conclusions, "`recipe.yaml` repeats the run."])
     write_card(stage, stage.parent.resolve().name, source, summary, facts | record["versions"])
