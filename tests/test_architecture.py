@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 from graphlib import TopologicalSorter
 
 import pytest
@@ -79,6 +80,19 @@ PRIVATE_HOOKS = {
 }
 
 
+# What compat.py uses. No other module may use a private name of another library.
+PRIVATE_NAMES = """
+_C _accelerator_setAllocatorSettings _dynamo _inductor _get_build_directory _linear_pointwise
+_subclasses _parameters _buffers
+_attn_implementation _can_set_attn_implementation _can_set_experts_implementation _from_config _grouped_mm
+_gradient_checkpointing_func _hf_deepspeed_config_weak_ref _weight_conversions
+_reset_state
+_get_source
+"""
+# Python's own, which are public despite their spelling.
+STANDARD_NAMES = {"_replace", "_asdict", "_fields", "_make", "_exit"}
+
+
 def is_within(module, package):
     return module == package or module.startswith(f"{package}.")
 
@@ -118,6 +132,24 @@ def test_only_its_home_knows_a_method_or_a_benchmark_by_name(home, names):
             assert not {f"reward_recipes.{name}" for name in imports(tree)} & own_modules, module
     for template in PACKAGE.rglob("*.html"):
         assert not [name for name in names if f'"{name}"' in template.read_text()], template
+
+
+def private_names(tree):
+    """Names with a leading underscore that it imports, reads from another object, or looks up by a string."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+            names.append(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names += [getattr(node, "module", ""), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr", "patch"):
+            names += [argument.value for argument in node.args[:2] if isinstance(argument, ast.Constant)]
+    return {part for name in names for part in name.split(".") if re.match(r"_[^_]", part)} - STANDARD_NAMES
+
+
+def test_private_access_to_other_libraries_is_in_compat_and_is_listed():
+    found = {module: names for module, tree in MODULES.items() if (names := private_names(tree))}
+    assert found == {"compat": set(PRIVATE_NAMES.split())}
 
 
 def trainer_classes():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 
@@ -79,6 +80,22 @@ def without_zero3() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = reference
+
+
+def use_onednn_on_amd(model: Any) -> None:
+    """Have oneDNN compute the fp32 linear layers in inference. Torch's MKL is half as fast on AMD's CPUs."""
+    import torch
+
+    def forward(layer: Any, inputs: Any) -> Any:
+        if torch.is_grad_enabled() or not inputs.is_cpu or torch.is_autocast_enabled("cpu"):
+            return torch.nn.Linear.forward(layer, inputs)
+        return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+
+    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    if "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f") and torch.backends.mkldnn.is_available():
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:
+                vars(layer)["forward"] = MethodType(forward, layer)
 
 
 def reset_accelerate() -> None:

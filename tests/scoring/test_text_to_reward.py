@@ -165,3 +165,15 @@ def test_score_keeps_rows_in_order_and_flags_those_cut_from_the_left(tmp_path, c
 def test_malformed_conversations_are_named(reward_model, conversations):
     with pytest.raises(UserError, match="onversation 0"):
         RewardModel.load(reward_model).score(conversations)
+
+
+def test_onednn_gives_the_rewards_of_torchs_own_linear_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD", "avx512_f": True}, raising=False)
+    folder = tiny_model(tmp_path, head=True, attention_bias=True)
+    model = RewardModel.load(folder)
+    with torch.profiler.profile() as profile:
+        rewards = model.score(CONVERSATIONS)
+    assert (
+        "mkldnn::_linear_pointwise" in {event.key for event in profile.events()}
+    ) == torch.backends.mkldnn.is_available()
+    assert rewards == pytest.approx(plain_rewards(folder, CONVERSATIONS), abs=1e-5)

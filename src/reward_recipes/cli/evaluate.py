@@ -183,19 +183,12 @@ def serve(
     ),
 ) -> None:
     """Serve rewards over HTTP: /score takes conversations, and /get_reward takes OpenRLHF's requests."""
-    from reward_recipes.serving.app import Limits
-    from reward_recipes.serving.startup import serve
+    from reward_recipes.serving import app, startup, web
 
-    cache_bytes = None if cache_gib is None else round(cache_gib * 2**30)
-    serve(
-        model,
-        loading,
-        Limits(round(max_body_mib * 2**20), max_queue, cache_bytes),
-        host=host,
-        port=port,
-        no_token=no_token,
-        policy_template=policy_template,
-        normalise=normalise,
-        mean=mean,
-        std=deviation,
-    )
+    token = None if no_token else web.token_for(host, ", or on a network that you trust pass --no-token")
+    scale = startup.requested_scale(normalise, mean, deviation)
+    limits = app.Limits(round(max_body_mib * 2**20), max_queue, None if cache_gib is None else round(cache_gib * 2**30))
+    with web.reserve(host, port) as listener:
+        service = startup.start_service(model, loading, limits, scale, policy_template)
+        announcement = f"Serving {model} at {{url}}: POST /score or /get_reward. Ctrl-C stops it."
+        web.run(app.build_app(service, host, token), listener, announcement)

@@ -64,7 +64,10 @@ def try_enable_packing(
     """Put `model` on the packed path and return None, or leave it on padded batches and return the reason."""
     if packing is False:
         return "packing is false"
-    reason = why_not_packed(model, max_length) or _switch_and_check(model, max_length, run, dtype, worst_of_ranks)
+    native = compat.attention_name(model.config)
+    reason = why_not_packed(model, max_length)
+    if not reason and (reason := _switch_and_check(model, max_length, run, dtype, worst_of_ranks)):
+        model.set_attn_implementation(native)
     refuse_if_required(packing, reason)
     return reason
 
@@ -94,7 +97,6 @@ def last_token_states(model: Any, pad_id: int, device: Any, sequences: Sequence[
 
 
 def _switch_and_check(model: Any, max_length: int, run: Run, dtype: torch.dtype, worst_of_ranks: Reduce) -> str | None:
-    native = compat.attention_name(model.config)
     probes = _probes(model.config.get_text_config(), max_length)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         expected = [run(sequences, False) for sequences in probes]
@@ -102,13 +104,11 @@ def _switch_and_check(model: Any, max_length: int, run: Run, dtype: torch.dtype,
         try:
             actual = [run(sequences, True) for sequences in probes]
         except (NotImplementedError, AttributeError, TypeError) as error:  # a family may do anything with a mask
-            model.set_attn_implementation(native)
             return str(error) if isinstance(error, NotImplementedError) else f"it fails on a packed row ({error})"
     worst = worst_of_ranks(max(map(_distance, actual, expected)))
     tolerance = TOLERANCE[torch.bfloat16 if getattr(model, "is_loaded_in_8bit", False) else dtype]
     if worst <= tolerance:
         return None
-    model.set_attn_implementation(native)
     return f"the start-up check found packed and padded outputs {worst:.2g} apart (the limit is {tolerance:g})"
 
 

@@ -117,13 +117,14 @@ class LoadedModel:
         """`run` gives the start-up check the model's final states."""
         self.model = model.eval()
         self.config = config
+        if config.placement["device_map"] == {"": "cpu"} and not config.runs_own_forward:
+            compat.use_onednn_on_amd(model)
         self.unpacks = bool(unpacked_mixers(model))
         reason = try_enable_packing(model, config.packing, config.batched_length, run, config.dtype)
         if reason and config.packing == "auto":
             print(f"Using padded batches for {config.source.name}: {reason}.", file=sys.stderr)
         self.packed = reason is None
-        is_on_cpu = model.get_input_embeddings().weight.is_cpu
-        self.token_budget = CPU_TOKENS if is_on_cpu else GPU_TOKENS
+        self.token_budget = CPU_TOKENS if model.get_input_embeddings().weight.is_cpu else GPU_TOKENS
         if config.runs_own_forward or depends_on_length(config.source.config, config.batched_length):
             self.token_budget = 0  # one sequence at a time, or a long neighbour might change its reward
 

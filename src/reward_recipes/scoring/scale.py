@@ -1,9 +1,7 @@
 """Rewards on a known scale. Training fixes only the differences between rewards, so their mean is arbitrary."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev
 
 from reward_recipes.errors import UserError
 from reward_recipes.models.head import HeadKind
@@ -30,12 +28,6 @@ class Scale:
                 f"The mean is {self.mean:g} and the standard deviation {self.std:g}. "
                 "The mean should be a number, and the standard deviation a number above 0."
             )
-
-    @classmethod
-    def measure(cls, rewards: Sequence[float]) -> "Scale":
-        if not rewards or pstdev(rewards) < 1e-6:
-            raise UserError("Those responses all get one reward, which gives no scale. Normalise by more of them.")
-        return cls(fmean(rewards), pstdev(rewards))
 
     def apply(self, reward: float) -> float:
         return (reward - self.mean) / self.std

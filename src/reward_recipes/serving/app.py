@@ -79,7 +79,7 @@ class Service(Collector):
         self.model = model
         self.limits = limits
         self.low_reward = model.low_reward  # measured now, while no other thread runs the model
-        self.why_no_cache = _start_prefix_cache(model, limits.cache_bytes)
+        print(_start_prefix_cache(model, limits.cache_bytes))
         self.batcher = Batcher(model)
         self.reader = QueryReader(model.tokenizer, policy_tokenizer)
         self.encoder = ThreadPoolExecutor(1)  # a tokenizer is not to be shared among threads
@@ -259,16 +259,14 @@ def build_app(service: Service, host: str, token: str | None) -> FastAPI:
     return app
 
 
-def _start_prefix_cache(model: RewardModel, max_bytes: int | None) -> str | None:
-    """Give the model a prefix cache and return None, or return why it has none."""
+def _start_prefix_cache(model: RewardModel, max_bytes: int | None) -> str:
+    """Give the model a prefix cache if it can use one, and return a line that says so."""
     if max_bytes == 0:
-        return "--cache-gib is 0"
-    if not model.packed:
-        return "the model runs on padded batches"
-    if model.unpacks:
-        return "the model has layers that need complete sequences, such as linear attention or Mamba"
+        return "The prefix cache is off."
+    if not model.packed or model.unpacks:
+        return "The prefix cache is off, because the model needs padded batches, as linear attention and Mamba do."
     try:
-        model.prefix_cache = PrefixCache(model.model, model.device, max_bytes)
+        cache = model.prefix_cache = PrefixCache(model.model, model.device, max_bytes)
     except RuntimeError as error:
         raise UserError(f"The prefix cache cannot be reserved ({first_line(error)}). Lower --cache-gib.") from None
-    return None
+    return f"The prefix cache holds {cache.capacity:,} tokens, in {cache.bytes / 2**30:.2g} GiB."

@@ -1,7 +1,8 @@
-"""`serve`: check the address, load the model, settle the scale of its rewards, and listen."""
+"""`serve`: load the model, and settle the scale of its rewards."""
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean, pstdev
 from typing import Any
 
 from reward_recipes.data.prepared import is_prepared, load_split
@@ -11,44 +12,34 @@ from reward_recipes.models.source import find_model
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.scoring.scale import Scale
-from reward_recipes.serving import web
-from reward_recipes.serving.app import Limits, Service, build_app
+from reward_recipes.serving.app import Limits, Service
 from reward_recipes.tokens.encoding import load_tokenizer
 
+Rows = list[dict[str, Any]]
 
-def serve(
-    model: str,
-    options: LoadOptions,
-    limits: Limits,
-    *,
-    host: str,
-    port: int,
-    no_token: bool,
-    policy_template: str | None,
-    normalise: str | None,
-    mean: float | None,
-    std: float | None,
-) -> None:
-    """Serve until stopped. `normalise` is data to measure the scale on, or empty for the scale that training stored."""
-    token = None if no_token else web.token_for(host, ", or on a network that you trust pass --no-token")
-    scale: Scale | bool = normalise == ""
+
+def requested_scale(normalise: str | None, mean: float | None, std: float | None) -> Scale | Rows | bool:
+    """Return a scale, the rows to measure one on, or whether to use the one that training stored."""
     if mean is not None or std is not None:
         if normalise is not None:
             raise UserError("--normalise sets the scale, as --mean and --deviation do. Give one or the other.")
-        scale = Scale(mean or 0.0, 1.0 if std is None else std)
-    rows = _validation_rows(normalise) if normalise else []
-    with web.reserve(host, port) as listener:
-        policy_tokenizer = _policy_tokenizer(model, policy_template, options) if policy_template else None
-        scorer = RewardModel(model, replace(options, normalise=scale))
-        if rows:
-            scorer.scale = _measure(scorer, rows)
-        service = Service(scorer, limits, policy_tokenizer)
-        if cache := scorer.prefix_cache:
-            print(f"The prefix cache holds {cache.capacity:,} tokens, in {cache.bytes / 2**30:.2g} GiB.")
-        else:
-            print(f"The prefix cache is off, because {service.why_no_cache}.")
-        app = build_app(service, host, token)
-        web.run(app, listener, f"Serving {model} at {{url}}: POST /score or /get_reward. Ctrl-C stops it.")
+        return Scale(mean or 0.0, 1.0 if std is None else std)
+    if not normalise:
+        return normalise == ""  # the flag stands without a value
+    rows = load_split(Path(normalise), "validation") if is_prepared(Path(normalise)) else read_pairs(normalise)[0]
+    if not rows:
+        raise UserError(f"{normalise} has no validation rows to normalise by. Give --normalise other data.")
+    return rows
+
+
+def start_service(
+    model: str, options: LoadOptions, limits: Limits, scale: Scale | Rows | bool, policy_template: str | None
+) -> Service:
+    policy_tokenizer = _policy_tokenizer(model, policy_template, options) if policy_template else None
+    scorer = RewardModel(model, options if isinstance(scale, list) else replace(options, normalise=scale))
+    if isinstance(scale, list):
+        scorer.scale = _measure(scorer, scale)
+    return Service(scorer, limits, policy_tokenizer)
 
 
 def _policy_tokenizer(model: str, name: str, options: LoadOptions) -> Any:
@@ -58,19 +49,15 @@ def _policy_tokenizer(model: str, name: str, options: LoadOptions) -> Any:
     return load_tokenizer(find_model(name, trust_remote_code=options.trust_remote_code))
 
 
-def _validation_rows(data: str) -> list[dict[str, Any]]:
-    rows = load_split(Path(data), "validation") if is_prepared(Path(data)) else read_pairs(data)[0]
-    if not rows:
-        raise UserError(f"{data} has no validation rows to normalise by. Give --normalise other data.")
-    return rows
-
-
-def _measure(scorer: RewardModel, rows: list[dict[str, Any]]) -> Scale:
+def _measure(scorer: RewardModel, rows: Rows) -> Scale:
     responses = [(row, row[side]) for row in rows for side in ("chosen", "rejected", "response") if side in row]
     print(f"Scoring {len(responses):,} responses, to normalise by them.", flush=True)
     conversations = [row["prompt"] + response for row, response in responses]
     tools = [row.get("tools") for row, _ in responses]
     principles = [row.get("principle") for row, _ in responses] if scorer.principle else None
-    scale = Scale.measure(scorer.score(conversations, tools, principles))
+    rewards = scorer.score(conversations, tools, principles)
+    if not rewards or pstdev(rewards) < 1e-6:
+        raise UserError("Those responses all get one reward, which gives no scale. Normalise by more of them.")
+    scale = Scale(fmean(rewards), pstdev(rewards))
     print(f"Next time, --mean {scale.mean!r} --deviation {scale.std!r} does the same at once.")
     return scale
