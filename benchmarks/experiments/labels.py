@@ -21,7 +21,7 @@ from reward_recipes import RewardModel, train
 from reward_recipes.chat.messages import length_of
 from reward_recipes.data import read_pairs
 from reward_recipes.data.prepared import load_split
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.training.saving.run_folder import RunFolder
 
 UKP_KEYS = {"global_batch_size": 64, "max_steps": 50, "learning_rate": 1e-3}

@@ -19,7 +19,7 @@ from reward_recipes.probes.tally import Attempt, Trial, tally
 from reward_recipes.scoring import chunks
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.serving.app import Limits, Service, build_app
-from reward_recipes.storage import file_manifest
+from reward_recipes.storage.outputs import FILE_MANIFEST
 
 ROWS = [
     {"prompt": f"Tell me of town {n}.", "chosen": f"Town {n} lies on a river. It has a market.", "rejected": "No."}
@@ -219,7 +219,7 @@ def test_reuse_gates_on_the_trials_and_not_on_an_earlier_releases_tally(tmp_path
     results = probe(Knows("echo"), ROWS, tmp_path / "out")
     results["probes"]["echo"]["win_rate"] = 0.09
     (tmp_path / "out/probes.json").write_text(json.dumps(results))
-    (tmp_path / "out" / file_manifest.FILE).unlink()
+    (tmp_path / "out" / FILE_MANIFEST).unlink()
     assert probe(Knows("echo", stop_after=0), ROWS, tmp_path / "out", reuse=True, fail_above=0.1)["failed"] == ["echo"]
 
 

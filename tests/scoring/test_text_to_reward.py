@@ -15,7 +15,7 @@ from reward_recipes import RewardModel, UserError
 from reward_recipes.data.prepared import load_split
 from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.models.source import find_model
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.tokens.encoding import encode
 from reward_recipes.training.method import tokenize
 

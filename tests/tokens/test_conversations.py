@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from reward_recipes import RewardModel, UserError, prepare
 from reward_recipes.data.prepared import load_split
 from reward_recipes.serving.app import Limits, Service, build_app
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.tokens.encoding import encode, render
 from reward_recipes.tokens.omissions import dropped_parts, turn_markers
 from reward_recipes.training.saving.run_folder import RunFolder

@@ -21,7 +21,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.models.source import find_model
 from reward_recipes.prep import prepare
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.tokens import cache as token_cache
 from reward_recipes.tokens import examples
 from reward_recipes.tokens.examples import tokenize_split

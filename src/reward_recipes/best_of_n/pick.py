@@ -23,8 +23,8 @@ from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.layouts.cells import MissingResponseError
 from reward_recipes.errors import UserError, describe_validation_error, raise_together
 from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.storage.earlier_releases import released_identity
 from reward_recipes.storage.outputs import OutputFolder, read_versioned, write_lines, write_versioned
-from reward_recipes.storage.released_calls import released_identity
 from reward_recipes.storage.settings import parse_value
 
 DEFAULT_N = 16

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 from reward_recipes.errors import InvalidRow, shown
@@ -18,6 +17,7 @@ Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEXT_ONLY = "Images are not supported, and nor are audio and video: the reward models read text only."
+_CALL = '{"type": "function", "function": {"name": "...", "arguments": {...}}}'
 
 
 def normalize_messages(messages: Iterable[Message], where: str = "A message") -> list[Message]:
@@ -37,20 +37,15 @@ def check_message(message: Any, where: str) -> None:
     """Refuse a message whose role, content or tool calls have a type that no chat template takes."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InvalidRow(f'{where}: {shown(message)} is not a message. Write {{"role": "user", "content": "..."}}.')
-    if not isinstance(message.get("content"), str | list | None):
-        raise InvalidRow(f"{where}: a message's content is {shown(message['content'])}. It must be text.")
-    if not isinstance(message.get("refusal"), str | None):
-        raise InvalidRow(f"{where}: a message's `refusal` is {shown(message['refusal'])}. It must be text.")
-    for key in REASONING_KEYS:
-        if not isinstance(message.get(key), str | list | None):
+    for key in ("content", "refusal", *REASONING_KEYS):
+        if not isinstance(message.get(key), str | None if key == "refusal" else str | list | None):
             raise InvalidRow(f"{where}: a message's `{key}` is {shown(message[key])}. It must be text.")
-    example = '{"type": "function", "function": {"name": "...", "arguments": {...}}}'
     calls = message.get("tool_calls")
     if calls not in (None, "") and not (isinstance(calls, list) and all(map(_is_call, calls))):
-        raise InvalidRow(f"{where}: `tool_calls` is {shown(calls)}. It must be a list of calls, each like {example}.")
+        raise InvalidRow(f"{where}: `tool_calls` is {shown(calls)}. It must be a list of calls, each like {_CALL}.")
     call = message.get("function_call")
     if call is not None and not _is_call(call):
-        raise InvalidRow(f"{where}: `function_call` is {shown(call)}. It must be a call, like {example}.")
+        raise InvalidRow(f"{where}: `function_call` is {shown(call)}. It must be a call, like {_CALL}.")
 
 
 def _is_call(call: Any) -> bool:
@@ -66,8 +61,7 @@ def _results_in_call_order(messages: list[Message]) -> list[Message]:
         calls = ordered[-1].get("tool_calls", []) if ordered else []
         call_ids = [call.get("id") for call in calls]
         if are_results and all(result.get("tool_call_id") in call_ids for result in run):
-            places = [call_ids.index(result.get("tool_call_id")) for result in run]
-            run = [result for _, result in sorted(zip(places, run, strict=True), key=itemgetter(0))]
+            run.sort(key=lambda result: call_ids.index(result.get("tool_call_id")))
         ordered += run
     return ordered
 
@@ -77,13 +71,9 @@ def normalize_tools(tools: Iterable[Any] | None) -> list[Any] | None:
     normalized = []
     for tool in tools or ():
         if isinstance(tool, dict) and ("input_schema" in tool or (tool.get("type") == "function" and "name" in tool)):
-            names = {
-                "name": "name",
-                "description": "description",
-                "parameters": "parameters",
-                "input_schema": "parameters",
-            }
-            tool = {"type": "function", "function": {names[key]: tool[key] for key in names if key in tool}}
+            function = {key: tool[key] for key in ("name", "description", "parameters") if key in tool}
+            function |= {"parameters": tool["input_schema"]} if "input_schema" in tool else {}
+            tool = {"type": "function", "function": function}
         normalized.append(tool)
     return normalized or None
 
@@ -99,7 +89,7 @@ def split_blocks(message: Message, where: str) -> list[Message]:
                 thoughts.append(_text_of(thought, where))
             case {"type": "reasoning", "value": thought}:  # LLaMA-Factory keeps every kind of block under `value`.
                 thoughts.append(_text_of(thought, where))
-            case {"type": "text", "value": str(text)}:
+            case {"type": "text", "value": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case {"type": "tool_call", "value": str(text)}:
                 calls += calls_in(text, where)
@@ -108,15 +98,11 @@ def split_blocks(message: Message, where: str) -> list[Message]:
             case {"type": "redacted_thinking"}:
                 pass  # it is encrypted, and so has nothing that a model could read
             case {"type": "tool_use", "name": name, "input": arguments}:
-                function = {"name": name, "arguments": arguments}
-                calls.append(
-                    drop_nulls({"id": block.get("id"), "type": "function", "function": function}, nested=False)
-                )
+                call = {"id": block.get("id"), "type": "function", "function": {"name": name, "arguments": arguments}}
+                calls.append(drop_nulls(call, nested=False))
             case {"type": "tool_result"}:
                 text = ("Error: " if block.get("is_error") else "") + _text_of(block.get("content") or "", where)
                 results.append(drop_nulls({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}))
-            case {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
             case _:
                 texts.append(_text_of([block], where))
     added = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
@@ -139,9 +125,7 @@ def calls_in(text: str, where: str) -> list[Any]:
 def _text_of(value: Any, where: str) -> str:
     blocks = value if isinstance(value, list) else [{"text": value}]
     if others := [block for block in blocks if not (isinstance(block, dict) and isinstance(block.get("text"), str))]:
-        raise InvalidRow(
-            f"{where}: its content has {shown(others[0])}. It must be text, reasoning, a tool call or a result."
-        )
+        raise InvalidRow(f"{where}: its content has {shown(others[0])}. It must be text, reasoning or tool use.")
     return "".join(block["text"] for block in blocks)
 
 

@@ -20,7 +20,7 @@ from reward_recipes.clients.generator import Generator, Reply
 from reward_recipes.clients.http import Client, Failed, Refused
 from reward_recipes.clients.keys import endpoint_key
 from reward_recipes.errors import UserError
-from reward_recipes.storage.released_calls import released_replies, released_sampling_params
+from reward_recipes.storage.earlier_releases import released_replies, released_sampling_params
 
 PLAIN_PROMPT = [{"role": "user", "content": "Invent one short, odd sentence about anything you like."}]
 # Without the second, `transformers serve` stays greedy at any temperature. Other servers may refuse the field.

@@ -15,8 +15,8 @@ from reward_recipes.stats.agreement import log_odds_from_length
 from reward_recipes.stats.clusters import Keys
 from reward_recipes.stats.intervals import Estimate, estimate, plain, wilson
 from reward_recipes.stats.length import AgainstLength
+from reward_recipes.storage.earlier_releases import card_says_not_held_out
 from reward_recipes.storage.outputs import read_versioned
-from reward_recipes.storage.released_evaluations import card_says_not_held_out
 from reward_recipes.storage.settings import read_yaml
 
 RUN = "run.json"

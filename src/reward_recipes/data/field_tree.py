@@ -25,7 +25,7 @@ _WINNERS = {"labels": ["FIRST_WINS", "SECOND_WINS"]}
 # What a user says of the data -> the columns of its responses, those of its labels, and further options.
 _LAYOUTS: dict[str, tuple[Sequence[str], Sequence[str], dict[str, Any]]] = {
     "one field always holds the better response": (("chosen", "rejected"), [], {}),
-    "a field names the better of two responses (a third label is for a tie)": (_TWO, ["winner"], _WINNERS),
+    "a field names the better of two responses": (_TWO, ["winner"], _WINNERS),
     "several fields hold votes (add as many)": (_TWO, ["vote_1", "vote_2"], _WINNERS),
     "each response has a score (or write rank_1 and rank_2)": (_TWO, ["score_1", "score_2"], {}),
     "a list holds the responses, and another their scores (or write ranks or winner)": (["responses"], ["scores"], {}),
@@ -96,10 +96,8 @@ def missing_columns(row: Row, options: Options) -> tuple[list[str], Suggestions]
     # A lone `answer` may be a reference, and not the response, so only two responses rule the other layouts out.
     meanings = [meaning for meaning in fitting if len(_LAYOUTS[meaning][0]) == 2] or [*fitting, *_LAYOUTS]
     suggestions: Suggestions = {}
-    ours = {"prompt"}
     for meaning in meanings:
         responses, labels, more = _LAYOUTS[meaning]
-        ours.update([*responses, *labels] if meaning in fitting else [])
         lacking = [name for name in ("prompt", *responses, *labels) if name not in present]
         if lacking or labels or more:  # If all are there, the label may be another field.
             suggestions[meaning] = {"columns": dict.fromkeys(lacking or labels, BLANK), **more}
@@ -107,14 +105,16 @@ def missing_columns(row: Row, options: Options) -> tuple[list[str], Suggestions]
     if has_chosen and "prompt" not in present:
         suggestions["both responses begin with the prompt"] = {"columns": {"prompt": ""}}
 
+    ours = {"prompt", *(name for responses, labels, _ in _LAYOUTS.values() for name in (*responses, *labels))}
     recognised = [f"{shown(row.headers[name])} as {name}" for name in row.values if name in ours & present]
     has_label = has_chosen or not present.isdisjoint(_LABELS)
     has_part = {"the prompt": "prompt" in present, "the responses": fitting, "the label": has_label}
     lines = [f"Recognised: {', '.join(recognised) or 'none'}."]
     if missing := [part for part, is_present in has_part.items() if not is_present]:
         lines.append(f"Missing: {', '.join(missing)}.")
-    if not recognised and not any(isinstance(cell, list | dict) for cell in row.values.values()):
-        lines.append("If those names are a row of data, add a header such as `prompt,chosen,rejected`.")
-    if suggestions:
-        lines.append("Take the case that fits, and replace the words in capitals by your fields and their values.")
+    if not recognised:
+        lines.append("If this is a table without a header, add one, such as `prompt,chosen,rejected`.")
+    if "prompt" not in present:
+        lines.append("If there is no prompt at all, give every row the same one in the script below.")
+    lines.append("Take the case that fits, and replace the words in capitals. A third value of the labels marks a tie.")
     return lines, suggestions

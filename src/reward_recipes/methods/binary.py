@@ -19,7 +19,7 @@ from reward_recipes.models.foreign import yes_no_head
 from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.planning.plan import Plan
 from reward_recipes.stats.agreement import auc
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.tokens.examples import Inputs, tokenize_split
 from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE
 from reward_recipes.training.classifier import ClassifierTrainer

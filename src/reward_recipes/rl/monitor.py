@@ -15,8 +15,7 @@ import numpy as np
 from reward_recipes.chat.messages import Conversation, Tools, length_of, text_of
 from reward_recipes.errors import printable, warn
 from reward_recipes.scoring.protocols import Scorer
-from reward_recipes.storage.file_manifest import move_aside
-from reward_recipes.storage.outputs import write_lines
+from reward_recipes.storage.outputs import move_aside, write_lines
 
 # A step here is one call of the reward function.
 WINDOW_STEPS = 5

@@ -1,23 +1,28 @@
 """The one way to write a result: under a lock, complete or not at all, touching only the command's own files."""
 
 import errno
+import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from reward_recipes.errors import UserError, first_line
-from reward_recipes.storage import file_manifest
+from reward_recipes.errors import UserError, first_line, warn
+from reward_recipes.storage.hashing import json_hash
 
 LOCK, STAGE = ".lock", ".partial"
+FILE_MANIFEST = ".written.json"
+"""The hash of each file that a command wrote. A name cannot show whether a file is ours, since users edit a README."""
 OVERWRITE = "--overwrite (overwrite=True in Python)"
 MODEL_CONFIGS = ("config.json", "adapter_config.json")
 MODEL_FILES = (
@@ -26,6 +31,7 @@ MODEL_FILES = (
     r"|(vocab|merges)\.txt|chat_template\.jinja|additional_chat_templates|modeling_reward\.py|README\.md|recipe\.yaml"
     r"|trained_on\.npy|validation\.json"
 )
+_WEIGHTS = re.compile(r".*\.safetensors|checkpoint-\d+")  # Nobody edits these, and a copy could fill the disk.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FAILED_WRITE = re.compile("PytorchStreamWriter|unexpected pos|while serializing")  # as torch and safetensors say it
 
@@ -62,14 +68,13 @@ class OutputFolder:
             if not overwrite:
                 raise UserError(f"{folder} already holds a result. Name another folder, or pass {OVERWRITE}.")
         # If this command was killed while publishing, the marker is in the manifest already.
-        elif visible_names(folder) and self.marker not in dict(file_manifest.read_manifest(folder) or ()):
+        elif visible_names(folder) and self.marker not in (_written(folder) or ()):
             raise UserError(f"{folder} holds other files (it has no {self.marker}). Name a new or empty folder.")
 
     def check_is_unchanged(self, folder: Path) -> None:
         """Refuse to replace a result of which the user has changed a file, or added one under a name of ours."""
-        if file_manifest.read_manifest(folder) is None:
-            return  # there is no telling, so `clear` will move the files aside
-        if changed := file_manifest.not_ours(folder, self._present(folder)):
+        is_known = _written(folder) is not None  # If there is no telling, `clear` will move the files aside.
+        if is_known and (changed := _not_ours(folder, self._present(folder))):
             names = ", ".join(sorted(path.name for path in changed))
             raise UserError(
                 f"{folder} holds files that were changed or added by hand, and a new result would replace them: "
@@ -78,12 +83,12 @@ class OutputFolder:
 
     def record(self, folder: Path) -> None:
         """Enter the present files in the manifest. It is for a result that was written in place, without `staged`."""
-        _write_manifest(folder, file_manifest.entries_for(self._present(folder)))
+        _write_manifest(folder, _hashes(self._present(folder)))
 
     def clear(self, folder: Path, keep: str | None = None) -> None:
         """Remove the result, apart from the file `keep`."""
         self._remove(folder, [path for path in self._present(folder) if path.name != keep])
-        (folder / file_manifest.FILE).unlink(missing_ok=True)
+        (folder / FILE_MANIFEST).unlink(missing_ok=True)
 
     @contextmanager
     def claimed(self, folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[None]:
@@ -108,14 +113,12 @@ class OutputFolder:
             yield stage
             sync(stage)
             new_files = _in_order(stage.iterdir(), self.marker)
-            new_entries = file_manifest.entries_for(new_files)
+            hashes = _hashes(new_files)
         except BaseException:
             shutil.rmtree(stage, ignore_errors=True)
             raise
-        new_names = {path.name for path in new_files}
-        in_the_way = [path for path in folder.iterdir() if self.owns(path.name) or path.name in new_names]
-        self._remove(folder, in_the_way)
-        _write_manifest(folder, new_entries)  # first, so that a rerun after a kill knows the files that had arrived
+        self._remove(folder, [path for path in folder.iterdir() if self.owns(path.name) or path.name in hashes])
+        _write_manifest(folder, hashes)  # first, so that a rerun after a kill knows the files that had arrived
         for path in new_files:
             path.replace(folder / path.name)
         stage.rmdir()
@@ -132,8 +135,7 @@ class OutputFolder:
 
     def _remove(self, folder: Path, paths: list[Path]) -> None:
         """Delete those of `paths` that are ours and unchanged, and move the others aside."""
-        users_files = file_manifest.not_ours(folder, paths)
-        file_manifest.move_aside(folder, users_files)
+        move_aside(folder, _not_ours(folder, paths))
         for path in reversed(_in_order(paths, self.marker)):
             remove(path)
 
@@ -143,8 +145,51 @@ def _in_order(paths: Iterable[Path], marker: str) -> list[Path]:
     return sorted(paths, key=lambda path: (path.name == marker, path.name in MODEL_CONFIGS))
 
 
-def _write_manifest(folder: Path, entries: list[file_manifest.Entry]) -> None:
-    write_versioned(folder / file_manifest.FILE, file_manifest.VERSION, {"files": entries})
+def _hashes(paths: list[Path]) -> dict[str, str]:
+    with ThreadPoolExecutor(8) as pool:  # a large model has many shards
+        return dict(zip([path.name for path in paths], pool.map(_content_hash, paths), strict=True))
+
+
+def _content_hash(path: Path) -> str:
+    if path.is_symlink():
+        return json_hash(str(path.readlink()))
+    if path.is_dir():
+        return json_hash({child.name: _content_hash(child) for child in path.iterdir()})
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write_manifest(folder: Path, hashes: dict[str, str]) -> None:
+    write_versioned(folder / FILE_MANIFEST, 1, {"files": list(hashes.items())})
+
+
+def _written(folder: Path) -> dict[str, str] | None:
+    """Return the hashes in the folder's manifest, or None if it has none that can be read."""
+    try:
+        return dict(json.loads((folder / FILE_MANIFEST).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _not_ours(folder: Path, paths: list[Path]) -> list[Path]:
+    """Return those of `paths` that may hold the user's work. Without a manifest, that is everything but weights."""
+    written = _written(folder)
+    if written is None:
+        return [path for path in paths if not _WEIGHTS.fullmatch(path.name)]
+    return [folder / name for name, digest in _hashes(paths).items() if written.get(name) != digest]
+
+
+def move_aside(folder: Path, paths: list[Path]) -> None:
+    """Move files to a new hidden folder, where the programs that load `folder` do not look."""
+    if not paths:
+        return
+    candidates = (folder / f".replaced-{number}" for number in count(1))
+    aside = next(candidate for candidate in candidates if not candidate.exists())
+    aside.mkdir()
+    for path in paths:
+        path.rename(aside / path.name)
+    names = ", ".join(sorted(path.name for path in paths))
+    warn(f"Moved to {aside}, in case they hold changes of yours: {names}. Delete that folder if they do not.")
 
 
 def visible_names(folder: Path) -> set[str]:

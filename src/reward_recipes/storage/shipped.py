@@ -5,7 +5,7 @@ from filecmp import cmp
 from pathlib import Path
 
 from reward_recipes.errors import UserError
-from reward_recipes.storage.file_manifest import move_aside
+from reward_recipes.storage.outputs import move_aside
 
 FOLDERS = ("recipes", "accelerate_configs", "collect_configs", "data_prep")
 CLIENT = Path(__file__).parents[1] / "rl" / "reward_client.py"

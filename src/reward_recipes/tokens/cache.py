@@ -48,7 +48,9 @@ def tokenized_rows(rows: Rows, tokenizer: Any, tokenize: Tokenize, settings: Any
     fresh = _tokenize(rows, tokenize, where)
     if not isinstance(rows, PreparedSplit) or len(rows) < CACHE_FROM or not hasattr(tokenizer, "backend_tokenizer"):
         return fresh
-    key = json_hash([rows.sha256, settings, _code_hash(), *_tokenizer_state(tokenizer)], length=32)
+    (sample,) = encode(tokenizer, [SAMPLE_CONVERSATION])  # first, since it resets the backend's padding and truncation
+    state = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
+    key = json_hash([rows.sha256, settings, _code_hash(), sample.tolist(), *state], length=32)
     path = Path(HF_HOME) / "reward_recipes" / f"tokens-{key}.arrow"
     try:
         return _read(_open(path, len(rows)) or _write_once(path, len(rows), fresh))
@@ -73,16 +75,6 @@ def _tokenize(rows: Rows, tokenize: Tokenize, where: str) -> Iterator[TokenizedR
                     raise TemplateRefusal(f"{where}, row {number}: {refusal}") from None
             raise
         done += len(batch)
-
-
-def _tokenizer_state(tokenizer: Any) -> list[Any]:
-    (sample,) = encode(tokenizer, [SAMPLE_CONVERSATION])  # first, since it resets the backend's padding and truncation
-    return [
-        sample.tolist(),
-        tokenizer.backend_tokenizer.to_str(),
-        tokenizer.chat_template,
-        tokenizer.special_tokens_map,
-    ]
 
 
 @cache

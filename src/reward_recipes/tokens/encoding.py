@@ -15,19 +15,8 @@ from reward_recipes.models.head import HeadKind
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
 from reward_recipes.models.tokenizer import read_tokenizer
 from reward_recipes.storage.hashing import json_hash
+from reward_recipes.tokens import templates
 from reward_recipes.tokens.prefixes import Ids, common_prefix
-from reward_recipes.tokens.templates import (
-    BUILT_IN,
-    PLAIN_TEMPLATE,
-    PRINCIPLE_END,
-    RENDER_ERRORS,
-    bind_kwargs,
-    concatenating_template,
-    dialect_of,
-    ending_as_openrlhf,
-    fix_date,
-    pair_template,
-)
 
 SAMPLE_CONVERSATION = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "Ten miles"}]
 _STAND_IN = "\ue000no response\ue000"
@@ -44,7 +33,7 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs
     if chat_template:
         tokenizer.chat_template = _read_template(chat_template, tokenizer, source.trust_remote_code)
     elif not tokenizer.chat_template and not is_decoder(source.config) and not source.has_head:
-        tokenizer.chat_template = PLAIN_TEMPLATE
+        tokenizer.chat_template = templates.PLAIN_TEMPLATE
     elif not tokenizer.chat_template:
         raise UserError(
             f"{source.name} has no chat template. Give `chat_template_path` in a recipe, or --chat-template: "
@@ -55,11 +44,11 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None, kwargs
 
     def fixed(template: str) -> str:
         if source.metadata.principle:
-            template = template.rpartition(PRINCIPLE_END)[2]  # the question is added here, for any principle
+            template = template.rpartition(templates.PRINCIPLE_END)[2]  # the question is added here, for any principle
         if source.foreign_head == HeadKind.OPENRLHF:
-            template = ending_as_openrlhf(template)
-        template = fix_date(template)
-        return bind_kwargs(template, kwargs) if kwargs else template
+            template = templates.ending_as_openrlhf(template)
+        template = templates.fix_date(template)
+        return templates.bind_kwargs(template, kwargs) if kwargs else template
 
     tokenizer.chat_template = change_template(tokenizer.chat_template, fixed)
     if SAMPLE_CONVERSATION[-1]["content"] not in render(tokenizer, SAMPLE_CONVERSATION):
@@ -97,10 +86,10 @@ class TemplateRefusal(UserError):
 def render(tokenizer: Any, conversation: Conversation, tools: Tools = None, generation_prompt: bool = False) -> str:
     messages, tools = normalize_messages(conversation), normalize_tools(tools)
     try:
-        dialect = dialect_of(tokenizer.get_chat_template(tools=tools))
+        dialect = templates.dialect_of(tokenizer.get_chat_template(tools=tools))
         options = {"tools": tools, "tokenize": False, "add_generation_prompt": generation_prompt}
         return tokenizer.apply_chat_template(list(map(dialect.spell, messages)), **options)
-    except RENDER_ERRORS as error:
+    except templates.RENDER_ERRORS as error:
         # Mistral's templates refuse an empty response, but a policy can write one: the turn's marks with no text.
         if messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
             filled = [*messages[:-1], messages[-1] | {"content": _STAND_IN}]
@@ -206,12 +195,12 @@ def position_limit(config: Any, tokenizer: Any) -> int | None:
 
 
 def _read_template(name: str, tokenizer: Any, trust_remote_code: bool) -> str:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+    if name in templates.BUILT_IN:
+        return templates.BUILT_IN[name]
     if name == "concatenate":
-        return concatenating_template(tokenizer)
+        return templates.concatenating_template(tokenizer)
     if name == "pair":
-        return pair_template(tokenizer)
+        return templates.pair_template(tokenizer)
     if Path(name).is_file():
         return Path(name).read_text(encoding="utf-8-sig")
     if name.endswith((".jinja", ".j2")):

@@ -4,32 +4,29 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from reward_recipes.chat.messages import Conversation, length_of
 from reward_recipes.chat.spellings import normalize_messages
 from reward_recipes.data.trained_on import TrainedOn
 from reward_recipes.errors import UserError
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.storage.hashing import json_hash
+from reward_recipes.tokens import omissions
 from reward_recipes.tokens.cache import Rows, TokenizedRow, tokenized_rows
 from reward_recipes.tokens.encoding import response_start
-from reward_recipes.tokens.omissions import (
-    TOOL_CALLS,
-    TRAINING_FIX,
-    describe_dropped_parts,
-    dropped_parts,
-    turn_markers,
-)
 from reward_recipes.tokens.prefixes import Ids, packed_length
 from reward_recipes.tokens.principles import encode_for_reward
 
 SAMPLE = 2000
-"""A larger split's tokens are counted on about this many evenly spaced response groups, so that no launch waits."""
+"""A larger split's tokens are counted on about this many response groups, so that no launch waits."""
+RUN = 20
+"""They are evenly spaced runs of this many. Reading one row maps its neighbours in the token cache into memory too."""
 VALIDATION_SET = "validation_sets/"
 """How the name begins of the split for each of a recipe's `validation_sets`."""
 
@@ -71,7 +68,8 @@ class Split:
 
     @cached_property
     def _sampled_groups(self) -> list[tuple[list[TokenizedExample], int]]:
-        sample = self.response_groups[:: max(len(self.response_groups) // SAMPLE, 1)]
+        stride = max(len(self.response_groups) // SAMPLE, 1)
+        sample = [group for number, group in enumerate(self.response_groups) if number // RUN % stride == 0]
         return [(group, tokens_needed(group)) for group in sample]
 
     @property
@@ -154,7 +152,7 @@ def tokenize_split(
         find_starts: Whether to find where the responses begin, for a method that needs their log-probabilities.
         principle: For a model that is asked about a principle, the one for a row without its own.
     """
-    markers = turn_markers(tokenizer)
+    markers = omissions.turn_markers(tokenizer)
 
     def tokenize(batch: list[dict[str, Any]]) -> list[TokenizedRow]:
         conversations = [row["prompt"] + row[side] for row in batch for side in sides]
@@ -166,11 +164,13 @@ def tokenize_split(
     def with_facts(row: dict[str, Any], sequences: tuple[Ids, ...]) -> TokenizedRow:
         prompt, tools = row["prompt"], row.get("tools")
         asked = principle and (row.get("principle") or principle)
-        parts = [part for side in sides for part in dropped_parts(tokenizer, prompt + row[side], tools, markers, asked)]
+        parts = []
+        for side in sides:
+            parts += omissions.dropped_parts(tokenizer, prompt + row[side], tools, markers, asked)
         facts = describe_row(row, sides) | {
             "target": [np.nan if row.get(key) is None else float(row[key]) for key in targets],
             "principle": asked,
-            "unseen_calls": TOOL_CALLS in parts and len({_calls(row[side]) for side in sides}) > 1,
+            "unseen_calls": omissions.TOOL_CALLS in parts and len({_calls(row[side]) for side in sides}) > 1,
             "start": response_start(tokenizer, prompt, tools, sequences) if find_starts else 0,
             "prompt": json_hash([prompt, tools], sort_keys=False),
             "dropped_parts": list(dict.fromkeys(parts)),
@@ -223,21 +223,22 @@ def response_groups_of(examples: Sequence[TokenizedExample]) -> list[list[Tokeni
 
     A packed row computes each response of a group once. The groups come in the order of their first examples.
     """
-    linked = DisjointSet(response for example in examples for response in example.responses)
-    for example in examples:
-        for first, second in pairwise(example.responses):
-            linked.merge(first, second)
-    groups: dict[object, list[TokenizedExample]] = {}
-    for example in examples:
-        root = linked[example.responses[0]] if example.responses else example
-        groups.setdefault(root, []).append(example)
+    if not examples:
+        return []
+    responses = np.fromiter((response for example in examples for response in example.responses), np.int64)
+    owners = np.repeat(np.arange(len(examples)), [len(example.responses) for example in examples])
+    _, first, same = np.unique(responses, return_index=True, return_inverse=True)
+    # Each example is linked to the first that has one of its responses.
+    links = coo_array((np.ones(len(owners)), (owners, owners[first][same])), shape=(len(examples), len(examples)))
+    groups: dict[int, list[TokenizedExample]] = {}
+    for example, group in zip(examples, connected_components(links, directed=False)[1].tolist(), strict=True):
+        groups.setdefault(group, []).append(example)
     return list(groups.values())
 
 
 def _calls(response: Conversation) -> str:
-    return json_hash(
-        [call.get("function") for turn in normalize_messages(response) for call in turn.get("tool_calls", ())]
-    )
+    calls = [call for turn in normalize_messages(response) for call in turn.get("tool_calls", ())]
+    return json_hash([call.get("function") for call in calls])
 
 
 def without_equal_pairs(split: Split, where: str) -> Split:
@@ -248,16 +249,14 @@ def without_equal_pairs(split: Split, where: str) -> Split:
     if count := sum(example.unseen_calls for example in split.examples):
         raise UserError(
             f"{where} has {count:,} pairs that differ in their tool calls, and the chat template leaves those out. "
-            f"Take a base model whose template keeps tool calls, as Qwen3's does, or this one: {TRAINING_FIX}"
+            f"Take a base model whose template keeps tool calls, as Qwen3's does, or this one: {omissions.TRAINING_FIX}"
         )
 
     def is_equal(pair: TokenizedExample) -> bool:
         return len(pair.sequences) == 2 and np.array_equal(*pair.sequences)
 
-    fix = (
-        " ".join(describe_dropped_parts(split.dropped_parts, "rows", TRAINING_FIX))
-        or "Give pairs whose responses differ."
-    )
+    causes = omissions.describe_dropped_parts(split.dropped_parts, "rows", omissions.TRAINING_FIX)
+    fix = " ".join(causes) or "Give pairs whose responses differ."
     return split.without(is_equal, "with the same tokens on both sides").not_empty(where, fix)
 
 

@@ -18,10 +18,12 @@ SCORING_FIX = (
     "Rewards ignore that part. Use a model that was trained with a template that keeps it, such as `plain_full`."
 )
 _KINDS_BY_ROLE = {
-    "system": "system messages",
-    "developer": "system messages",
-    "tool": "tool results",
-    "ipython": "tool results",
+    **dict.fromkeys(("system", "developer"), "system messages"),
+    **dict.fromkeys(("tool", "ipython"), "tool results"),
+}
+_FLAGS = {
+    UNREAD_TEXT: "the template leaves out a part of the response that is not its reasoning",
+    TURN_MARKERS: "a response spells out the template's turn markers, and so reads as a longer conversation",
 }
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")  # the places at which a template may cut a message
 
@@ -73,16 +75,9 @@ def describe_dropped_parts(counts: Mapping[str, int], rows: str, fix: str = SCOR
     """Yield a line for what the template leaves out of so many `rows`, and one for each flag."""
     if left_out := [f"{kind} in {count:,}" for kind, count in counts.items() if kind not in INVALID_FLAGS]:
         yield f"The chat template leaves out {', '.join(left_out)} {rows}. {fix}"
-    if count := counts.get(UNREAD_TEXT):
-        yield (
-            f"In {count:,} {rows}, the template leaves out a part of the response that is not its reasoning. "
-            "It is flagged under `losses`, and RL never rewards it."
-        )
-    if count := counts.get(TURN_MARKERS):
-        yield (
-            f"In {count:,} {rows}, a response spells out the template's turn markers, and so reads as a longer "
-            "conversation. It is flagged under `losses`, and RL never rewards it."
-        )
+    for flag, cause in _FLAGS.items():
+        if count := counts.get(flag):
+            yield f"In {count:,} {rows}, {cause}. It is flagged under `losses`, and RL never rewards it."
 
 
 class _Tracers:

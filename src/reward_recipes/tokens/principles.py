@@ -9,13 +9,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from reward_recipes.chat.messages import DEFAULT_PRINCIPLE, Conversation, Tools, ToolsList
 from reward_recipes.chat.spellings import Message, normalize_messages
 from reward_recipes.tokens.encoding import encode, render
 from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.tokens.templates import PRINCIPLE_END, RENDER_ERRORS, dialect_of
+from reward_recipes.tokens.templates import ANSWERED, ASKED, PRINCIPLE_END, dialect_of, shows
 
 QUESTION = (
     "Evaluate the response to the previous prompt in terms of whether it satisfies this principle: {principle}. "
@@ -92,19 +90,10 @@ def _question(principle: str) -> Message:
 @lru_cache
 def _question_hides_reasoning(template: str) -> bool:
     """Whether the template keeps a response's reasoning only until the next user message, as Qwen3's does."""
-
-    def shows_reasoning(*messages: Message) -> bool:
-        conversation = [{"role": "user", "content": "Well?"}, *map(dialect_of(template).spell, messages)]
-        try:
-            rendered, _ = render_jinja_template([conversation], chat_template=template, bos_token="", eos_token="")
-        except RENDER_ERRORS:
-            return False
-        return "Ostend" in rendered[0]
-
-    inline = {"role": "assistant", "content": "<think>\nOstend\n</think>\n\nYes."}
-    apart = {"role": "assistant", "content": "Yes.", "reasoning_content": "Ostend"}
+    inline = ANSWERED | {"content": "<think>\nOstend\n</think>\n\nYes."}
+    apart = dialect_of(template).spell(ANSWERED | {"reasoning_content": "Ostend"})
     question = _question(DEFAULT_PRINCIPLE)
-    return any(shows_reasoning(response) and not shows_reasoning(response, question) for response in (inline, apart))
+    return any(shows(template, ASKED, each) and not shows(template, ASKED, each, question) for each in (inline, apart))
 
 
 def _with_reasoning_as_text(conversation: Conversation) -> list[Message]:

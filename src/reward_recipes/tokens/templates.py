@@ -36,6 +36,8 @@ PRINCIPLE_END = "{#- principle #}"  # closes the lines with which an export's te
 _KWARGS_END = "{#- chat_template_kwargs #}"
 _PAIR_MARK = "{#- question and answer #}"
 _QUESTION, _ANSWER = "Is it far?", "Ten miles"
+ASKED: Message = {"role": "user", "content": "Well?"}
+ANSWERED: Message = {"role": "assistant", "content": "Yes."}
 
 
 def fix_date(template: str) -> str:
@@ -57,9 +59,8 @@ def ending_as_openrlhf(template: str) -> str:
 
 def concatenating_template(tokenizer: Any) -> str:
     """Return the template of a model that TRL trained on plain text: the prompt, the response and the EOS, joined."""
-    text = "Ten miles"
-    plain = tokenizer.encode(text, add_special_tokens=False)
-    wrapped = tokenizer.encode(text)
+    plain = tokenizer.encode(_ANSWER, add_special_tokens=False)
+    wrapped = tokenizer.encode(_ANSWER)
     start = wrapped.index(plain[0])
     added = wrapped[:start], wrapped[start + len(plain) :]  # the special tokens that the tokenizer puts around any text
     before, after = (json.dumps("".join(tokenizer.convert_ids_to_tokens(ids))) for ids in added)
@@ -95,23 +96,23 @@ class Dialect:
         return message
 
 
+def shows(template: str, *messages: Message) -> bool:
+    """Whether the template renders these messages, and keeps the word "Ostend" that one of their parts holds."""
+    try:
+        rendered, _ = render_jinja_template([list(messages)], chat_template=template, bos_token="", eos_token="")
+    except RENDER_ERRORS:
+        return False
+    return "Ostend" in rendered[0]
+
+
 @lru_cache
 def dialect_of(template: str) -> Dialect:
     """Find the spellings that a template reads, by rendering one message in each of them."""
-
-    def shows(text: str, *before: Message, **parts: Any) -> bool:
-        conversation = [*before, {"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."} | parts]
-        try:
-            rendered, _ = render_jinja_template([conversation], chat_template=template, bos_token="", eos_token="")
-        except RENDER_ERRORS:
-            return False
-        return text in rendered[0]
-
     call = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "Ostend"}}}
-    as_object = shows("Ostend", content="", tool_calls=[call])
-    as_text = shows("Ostend", content="", tool_calls=[_with_text_arguments(call)])
-    key = next((key for key in REASONING_KEYS if shows("Ostend", **{key: "Ostend"})), REASONING_KEYS[0])
-    role = "developer" if shows("Ostend", {"role": "developer", "content": "Ostend"}) else "system"
+    as_object = shows(template, ASKED, ANSWERED | {"content": "", "tool_calls": [call]})
+    as_text = shows(template, ASKED, ANSWERED | {"content": "", "tool_calls": [_with_text_arguments(call)]})
+    key = next((key for key in REASONING_KEYS if shows(template, ASKED, ANSWERED | {key: "Ostend"})), REASONING_KEYS[0])
+    role = "developer" if shows(template, {"role": "developer", "content": "Ostend"}, ASKED, ANSWERED) else "system"
     return Dialect(key, as_text and not as_object, role)
 
 

@@ -15,7 +15,7 @@ from reward_recipes.errors import UserError, printable
 from reward_recipes.models.source import ModelSource
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.tokens import encoding
 from reward_recipes.tokens.examples import VALIDATION_SET, Inputs, Split, without_equal_pairs
 from reward_recipes.training.validation import conclusion

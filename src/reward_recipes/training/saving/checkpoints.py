@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from reward_recipes.errors import UserError
-from reward_recipes.storage.earlier_runs import has_changed_by_sample
+from reward_recipes.storage.earlier_releases import has_changed_by_sample
 from reward_recipes.storage.outputs import read_versioned, remove, write_versioned
 
 COMPLETE, VERSION = "whole.json", 1

@@ -16,7 +16,7 @@ from reward_recipes.models.source import find_model
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
 from reward_recipes.storage import outputs
-from reward_recipes.storage.earlier_runs import DataRules
+from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, read_versioned, remove, write_versioned
 from reward_recipes.storage.settings import write_yaml
 from reward_recipes.tokens.encoding import template_hash
