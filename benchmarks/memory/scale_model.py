@@ -32,7 +32,7 @@ from reward_recipes.methods import read_recipe
 from reward_recipes.packing import attention
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.planning.published import published_model
-from reward_recipes.training import offload
+from reward_recipes.training import speedups
 
 SCALE, RANKS = 64, 8
 NODE = Hardware(RANKS, RANKS, CARDS["h100"][0] * GIB, 512 * GIB)
@@ -160,7 +160,7 @@ def _as_on_a_gpu() -> Iterator[None]:
     with (
         patch.object(compact_adamw, "CHUNK", 8 * compact_adamw.CHUNK // SCALE**2),
         patch.object(attention, "causal_lower_right", plain_mask),
-        patch.object(offload, "host_buffer", host_buffer),
+        patch.object(speedups, "host_buffer", host_buffer),
     ):
         yield
 

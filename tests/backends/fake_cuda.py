@@ -50,7 +50,7 @@ from reward_recipes import RewardModel
 from reward_recipes.backends.compact_adamw import CompactAdamW
 from reward_recipes.methods import read_recipe
 from reward_recipes.packing import attention
-from reward_recipes.training import offload
+from reward_recipes.training import speedups
 
 CUDA, H100, T4 = torch.device("cuda", 0), (9, 0), (7, 5)
 
@@ -124,7 +124,7 @@ def micro_batch(path, capability=H100, offloads=False, **keys):
     with on_fake_gpu(model.train(), capability) as counts:
         if offloads:
             model.activation_checkpointing_enable({"use_reentrant": False})
-            offload.offload_layer_inputs(model, 2**20, CUDA)
+            speedups.LayerInputOffload(model, 2**20, CUDA)
         trainer.compute_loss(model, {"examples": examples}).backward()
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         assert trained and all(weight.grad.is_cuda for weight in trained)

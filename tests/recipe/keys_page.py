@@ -50,18 +50,21 @@ def keys_page(methods: Mapping[str, type[Recipe]]) -> str:
     meanings = {name: _meanings(method) for name, method in methods.items()}
     first, *_ = methods.values()
     shared = [key for key in _meanings(first) if sum(key in keys for keys in meanings.values()) > len(methods) / 2 + 1]
+    common = _meanings(first)
     parts = [_INTRODUCTION]
     sections = {"Keys of ours": [key for key in shared if key not in TRL_KEYS]}
     sections["Common keys of TRL's"] = [key for key in shared if key in TRL_KEYS]
     for title, keys in sections.items():
         parts += [f"## {title}", _table(first, keys)]
     for name, method in methods.items():
-        parts += [f"## `method: {name}`", _table(method, [key for key in meanings[name] if key not in shared])]
+        redefined = [key for key in shared if key != "method" and meanings[name].get(key) not in (None, common[key])]
+        own = [key for key in meanings[name] if key not in shared or key in redefined]
+        parts += [f"## `method: {name}`", _table(method, own)]
     return "\n\n".join(parts) + "\n"
 
 
 def _meanings(method: type[Recipe]) -> dict[str, str]:
-    declared = {each.name: each.metadata for owner in (method, Recipe) for each in fields(owner) if each.metadata}
+    declared = {each.name: each.metadata for owner in (Recipe, method) for each in fields(owner) if each.metadata}
     ours = {each.name: declared[each.name]["meaning"] for each in fields(method) if each.name in declared}
     return {key: meaning for key, meaning in (ours | TRL_KEYS).items() if key in method.accepted_keys()}
 

@@ -16,7 +16,7 @@ from reward_recipes.hardware import Hardware
 from reward_recipes.methods.bradley_terry import BradleyTerryTrainer
 from reward_recipes.planning import plan as planning
 from reward_recipes.planning.plan import ROOM
-from reward_recipes.training import offload, run
+from reward_recipes.training import run, speedups
 
 LAYERS = 6
 
@@ -76,8 +76,8 @@ def test_a_recipes_own_choice_stands(tmp_path, cli, recipe, leave_room_for, reco
 def test_layer_inputs_that_wait_on_the_host_give_the_same_weights(tmp_path, train, monkeypatch, adapter):
     keys = adapter | {"model_name_or_path": tiny_model(tmp_path / "base", head=True, num_hidden_layers=LAYERS)}
     plain = train("plain", **keys)
-    buffers, real = [], offload.host_buffer
-    monkeypatch.setattr(offload, "host_buffer", lambda size, pinned: buffers.append(size) or real(size, pinned))
+    buffers, real = [], speedups.host_buffer
+    monkeypatch.setattr(speedups, "host_buffer", lambda size, pinned: buffers.append(size) or real(size, pinned))
     monkeypatch.setattr(planning, "_micro_batchings", lambda *_: [planning.MicroBatching(LAYERS, 1024, True)])
     assert_same_weights(train(**keys), plain, 1e-6)
     assert len(buffers) == LAYERS and len(set(buffers)) == 1

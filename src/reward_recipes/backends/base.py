@@ -62,10 +62,6 @@ class Backend:
                 "model computes in bf16 and keeps fp32 master weights."
             )
 
-    def stepped_tensors(self, model: Any, optimiser: torch.optim.Optimizer) -> list[torch.Tensor]:
-        """Return the tensors that the optimiser of the wrapped `model` updates, in the order of its step."""
-        return [tensor for group in optimiser.param_groups for tensor in group["params"]]
-
     def start(self, recipe: Recipe, hardware: Hardware, hidden_size: int, timeout: int) -> dict[str, Any]:
         """Prepare this rank, and return the `TrainingArguments` that select the back end."""
         if not hardware.has_gpus and hardware.ranks > 1:

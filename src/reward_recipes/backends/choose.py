@@ -1,6 +1,7 @@
 """Which back end a run is given: the launcher's own, that of the recipe's `accelerate_config`, or a choice of them."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,6 @@ from reward_recipes.hardware import Hardware
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
 from reward_recipes.storage.settings import read_yaml
 from reward_recipes.storage.shipped import starter_folder
-
-# Accelerate's launcher hands its DeepSpeed settings to the ranks in these variables.
-_LAUNCHER_VARIABLES = {
-    "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
-    "offload_optimizer_device": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
-    "offload_param_device": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE",
-    "deepspeed_config_file": "ACCELERATE_DEEPSPEED_CONFIG_FILE",
-    "gradient_accumulation_steps": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
-    "gradient_clipping": "ACCELERATE_GRADIENT_CLIPPING",
-}
 
 
 def candidates(recipe: Recipe, hardware: Hardware, resumed_backend: str | None = None) -> list[tuple[Backend, Recipe]]:
@@ -53,7 +44,9 @@ def given_backend(recipe: Recipe) -> Backend | None:
     if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
         return Fsdp()
     if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-        given = {key: os.environ[name] for key, name in _LAUNCHER_VARIABLES.items() if name in os.environ}
+        # The launcher hands over its `deepspeed_config` as variables, such as ACCELERATE_DEEPSPEED_ZERO_STAGE.
+        names = [name for name in os.environ if name.startswith("ACCELERATE_")]
+        given = {re.sub(r"^accelerate_(deepspeed_(?!config))?", "", name.lower()): os.environ[name] for name in names}
         return _zero(given, "The launcher", recipe)
     if recipe.accelerate_config == "auto":
         return None
@@ -86,8 +79,7 @@ def _zero(given: dict[str, Any], origin: str, recipe: Recipe) -> Zero:
     clipping = given.get("gradient_clipping", "auto")
     if clipping != "auto" and float(clipping) != recipe.max_grad_norm:
         raise UserError(f"{origin} sets gradient_clipping. Remove it, and use `max_grad_norm`.")
-    zero = config.setdefault("zero_optimization", {})
-    if str(zero.get("stage")) not in ("0", "1", "2", "3"):
-        raise UserError(f"{origin} gives the ZeRO stage {zero.get('stage')!r}. Use 1, 2 or 3.")
-    zero["stage"] = int(zero["stage"])
+    stage = config.get("zero_optimization", {}).get("stage")
+    if str(stage) not in ("0", "1", "2", "3"):
+        raise UserError(f"{origin} gives the ZeRO stage {stage!r}. Use 1, 2 or 3.")
     return Zero(config)

@@ -58,9 +58,6 @@ class Zero(Backend):
         if self.shards_weights and recipe.load_in_8bit:
             yield "ZeRO-3 cannot shard 8-bit weights. Use `load_in_4bit`."
 
-    def stepped_tensors(self, model: Any, optimiser: Any) -> list[Any]:
-        return model.optimizer.fp32_partitioned_groups_flat  # ZeRO-3's name, whatever their dtype
-
     def start(self, recipe: Recipe, hardware: Hardware, hidden_size: int, timeout: int) -> dict[str, Any]:
         """Building `TrainingArguments` from the result switches ZeRO-3 on, so that comes before the model is built."""
         arguments = super().start(recipe, hardware, hidden_size, timeout)
@@ -107,6 +104,7 @@ class Zero(Backend):
             sizes["stage3_max_reuse_distance"] = 0
         given = self.config["zero_optimization"]
         zero: dict[str, Any] = sizes | {key: given[key] for key in given if key not in sizes or given[key] != "auto"}
+        zero["stage"] = self.stage
         if self.shards_weights:
             zero["stage3_gather_16bit_weights_on_model_save"] = True  # or the output would hold no weights
         if self.resumes_in_turn(recipe, hardware):

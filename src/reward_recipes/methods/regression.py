@@ -166,12 +166,7 @@ class Regression(Method):
         return Inputs(tokenizer, splits)
 
     def launch_problems(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        yield from super().launch_problems(plan, inputs)
         source = plan.source
         rated = source.metadata.attributes
         if (rated or source.adapter) and rated != self.head_labels:
             yield f"{source.name} predicts {rated or 'no ratings'}. Give those `attributes`, or start from its base."
-
-    def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
-        if plan.source.has_head and not plan.source.metadata.attributes:
-            yield f"{plan.source.name} does not predict ratings, so regression starts with a new head."

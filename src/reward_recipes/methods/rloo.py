@@ -80,16 +80,14 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
 
     def reward(self, prompts: list[Any], completion_ids: list[list[int]], **trl: Any) -> list[float | None]:
         """Return the rewards to TRL. A completion with None has no gradient, and no part in the others' baseline."""
-        rows = self._score_completions(prompts, completion_ids)
-        for row in rows:
+        rewards: list[float | None] = []
+        for row in self._score_completions(prompts, completion_ids):
             trl["log_metric"]("score", row["score"])
             trl["log_metric"]("scored_truncated", float(row["truncated"]))
             trl["log_metric"]("turn_markers", float(row["turn_markers"]))
-        rewards = [row["reward"] if row["is_valid"] else -math.inf for row in rows]  # see `_calculate_rewards`
-        return [
-            None if row["cut_off"] and self.mask_truncated_completions else reward
-            for row, reward in zip(rows, rewards, strict=True)
-        ]
+            reward = row["reward"] if row["is_valid"] else -math.inf  # see `_calculate_rewards`
+            rewards.append(None if row["cut_off"] and self.mask_truncated_completions else reward)
+        return rewards
 
     def _score_completions(self, prompts: list[Any], completions: list[list[int]]) -> list[dict[str, Any]]:
         """Score them as messages, so that the reward model's own template closes even an unfinished answer."""
@@ -165,11 +163,8 @@ class RlooTrainer(CheckpointingMixin, RLOOTrainer):
                 completions = self._generate_single_turn(*self._tokenize_prompts(prompts), 1)
                 answered += zip(numbers, self._score_completions(prompts, completions), strict=False)
         rows = [row for _, row in sorted(gather_object(answered), key=lambda item: item[0])]
-        rewards = fill_invalid(
-            [row["reward"] if row["is_valid"] else None for row in rows],
-            ["all"] * len(rows),
-            [self.scorer.low_reward] * len(rows),
-        )
+        valid = [row["reward"] if row["is_valid"] else None for row in rows]
+        rewards = fill_invalid(valid, groups=["all"] * len(rows), floors=[self.scorer.low_reward] * len(rows))
         rows = [row | {"reward": reward} for row, reward in zip(rows, rewards, strict=True)]
         if args.should_save:
             write_lines(Path(args.output_dir) / COMPLETIONS / f"step-{self.state.global_step}.jsonl", rows)
@@ -223,9 +218,8 @@ class Rloo(Method):
                     examples.append(TokenizedExample((ids,), (), len(prompts)))
                     prompts.append(row["prompt"])
                     seen[prompt] = name
-                    rows_without_part.update(
-                        dropped_parts(tokenizer, with_response(row["prompt"], ""), None, markers=())
-                    )
+                    unanswered = with_response(row["prompt"], "")
+                    rows_without_part.update(dropped_parts(tokenizer, unanswered, None, markers=()))
             fix = "Add prompts, raise `max_length` or lower `max_completion_length`."
             splits[name] = Split(examples, dict(dropped), dict(rows_without_part)).not_empty(where, fix)
         return Inputs(tokenizer, dict(reversed(splits.items())), prompts)
@@ -238,9 +232,6 @@ class Rloo(Method):
         ranks = plan.hardware.ranks
         if size * samples % ranks:
             yield f"{size} prompts × {samples} samples do not divide among {ranks} ranks. Change `global_batch_size`."
-        prompts = len(inputs.splits["train"].examples)
-        if prompts < size:
-            yield f"There are {prompts} prompts to train on, which is less than a step. Lower `global_batch_size`."
 
     def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
         if left_over := len(inputs.splits["train"].examples) % self.recipe.global_batch_size:

@@ -41,7 +41,7 @@ def start_backend(method: Method, plan: Plan) -> tuple[TrainingArguments, Plan]:
     plan = _agreed(plan)
     args.activation_checkpointing = args.gradient_checkpointing = plan.micro_batching.checkpointed_layers > 0
     # Reentrant checkpointing drops the gradient of what one layer hands to another on the side, like Gemma 4's keys.
-    checkpointing = {"use_reentrant": False, "offload": False}  # training/offload.py does that, without waiting
+    checkpointing = {"use_reentrant": False, "offload": False}  # speedups.py does that, without waiting
     args.activation_checkpointing_kwargs = (recipe.activation_checkpointing_kwargs or {}) | checkpointing
     _show_recipe_to_trackers(args, recipe.flat())
     return args, plan

@@ -104,8 +104,7 @@ class Method:
         Yields:
             A sentence for each problem, and one for its fix.
         """
-        if plan.steps == 0:
-            yield "`dataloader_drop_last` leaves no step. Lower `global_batch_size`, or remove the key."
+        yield from ()
 
     def notices(self, plan: Plan, inputs: Inputs) -> Iterator[str]:
         """Find what a user might not expect of a run that can start. The arguments are those of `launch_problems`.

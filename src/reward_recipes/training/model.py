@@ -9,15 +9,13 @@ from transformers import set_seed
 from reward_recipes.errors import UserError
 from reward_recipes.models.head import head_modules, install_head, read_head
 from reward_recipes.models.loading import attach_trained_head, load_classifier, load_policy, parse_dtype
-from reward_recipes.models.lora import frozen_parameters, lora_targets, streamline_lora
+from reward_recipes.models.lora import frozen_parameters, lora_targets
 from reward_recipes.models.source import ModelSource
-from reward_recipes.planning.duration import compiles
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.templates import mark_second_segment
-from reward_recipes.training import speedups
 from reward_recipes.training.method import Method
-from reward_recipes.training.offload import offload_layer_inputs
+from reward_recipes.training.speedups import speed_up
 
 
 def load_trainable(method: Method, plan: Plan, tokenizer: Any, device: torch.device) -> Any:
@@ -47,7 +45,7 @@ def load_trainable(method: Method, plan: Plan, tokenizer: Any, device: torch.dev
         config, is_fp32 = _lora_config(recipe, model, head_parts), trained_dtype == torch.float32
         model = get_peft_model(model, config, autocast_adapter_dtype=is_fp32, revision=source.root.revision)
     _prepare_trained_parameters(model, recipe, trained_dtype)
-    _speed_up(model, plan, device)
+    speed_up(model, plan, device)
     return model
 
 
@@ -65,22 +63,6 @@ def _load_weights(plan: Plan, device: torch.device) -> tuple[Any, set[str]]:
     if recipe.trains_policy:
         return load_policy(plan.source, dtype, quantization, **options), set()
     return load_classifier(plan.source, dtype, quantization, **options)
-
-
-def _speed_up(model: Any, plan: Plan, device: torch.device) -> None:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new shape, and shapes seldom repeat
-    streamline_lora(model)
-    trained_layers = plan.recipe.trained_layers
-    if trained_layers:
-        speedups.skip_backward_below(model, trained_layers)
-    if plan.micro_batching.checkpointed_layers and plan.checkpoints_as_needed:
-        speedups.checkpoint_as_needed(model, plan.layers_to_checkpoint, trained_layers)
-    if plan.micro_batching.inputs_on_host:
-        offload_layer_inputs(model, round(plan.row_tokens * plan.activations.layer_input), device, trained_layers)
-    if compiles(plan) and plan.backend.shards_weights:
-        speedups.fuse_functions(model)
-    elif compiles(plan):
-        speedups.compile_modules(model, required=plan.recipe.torch_compile is True)
 
 
 def _new_head(model: Any, outputs: int, std: float | None) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """What can be found wrong, or surprising, before any weights are fetched. `train` and `plan` both ask."""
 
+import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -126,6 +127,9 @@ def plan_problems(method: Method, plan: Plan) -> Iterator[str]:
     if plan.source.adapter and plan.backend.shards_weights and not recipe.use_peft:
         name = plan.source.name
         yield f"{name} is an adapter, which cannot be merged while it is sharded. {EXPORT_FIRST.format(name)}."
+    examples = len(plan.inputs.splits["train"].examples) if plan.inputs else math.inf
+    if recipe.workload.drops_last_step and examples < recipe.global_batch_size:
+        yield f"There are {examples} rows to train on, which is less than a step. Lower `global_batch_size`."
     if plan.inputs:
         yield from method.launch_problems(plan, plan.inputs)
     if plan.precision.bf16 and hardware.has_gpus and not hardware.bf16:

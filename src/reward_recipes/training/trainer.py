@@ -19,12 +19,13 @@ from reward_recipes import distributed
 from reward_recipes.packing.check import FinalStates, try_enable_packing
 from reward_recipes.packing.mixers import unpacked_mixers
 from reward_recipes.packing.row import send
+from reward_recipes.storage.outputs import write_versioned
 from reward_recipes.tokens.examples import TokenizedExample, tokens_needed
 from reward_recipes.tokens.prefixes import Ids
 from reward_recipes.training.saving.resumable import CheckpointingMixin
 from reward_recipes.training.saving.run_folder import Run
 from reward_recipes.training.steps import MicroBatch, Steps, cut_step
-from reward_recipes.training.validation import Outcomes, write_outcomes
+from reward_recipes.training.validation import OUTCOMES, OUTCOMES_VERSION, Outcomes
 
 Outputs = dict[TokenizedExample, torch.Tensor]
 """Each example's outputs: (sequences, outputs)."""
@@ -43,8 +44,7 @@ class PackedTrainer(CheckpointingMixin):
         self.unlogged: Computed = []
         self.unlogged_examples: list[TokenizedExample] = []  # of all ranks, without ties
         self.validated_step = -1
-        self.validated: Outcomes | None = None
-        self.validated_sets: dict[str, Outcomes] = {}
+        self.validation_record: dict[str, Any] | None = None  # which rows it got right, for `compare`
         self.needs_rehearsal = run.plan.is_tight
         # Layers such as linear attention see a padded batch, so a micro-batch is budgeted as if it were padded.
         self.pads_inside = bool(unpacked_mixers(model))
@@ -209,14 +209,17 @@ class PackedTrainer(CheckpointingMixin):
         metrics = {"loss": self._mean_loss(self.inputs.splits["validation"].examples, outputs)}
         metrics |= self.summarise(outputs, validating=True)
         self.validated_step = self.state.global_step
-        self.validated = self.outcomes(outputs)
-        if self.validated and self.validated.labels is None:
-            metrics |= self.validated.pair_metrics()
+        outcomes = self.outcomes(outputs)
+        if outcomes and outcomes.labels is None:
+            metrics |= outcomes.pair_metrics()
+        set_records = {}
         for name, set_outputs in sets.items():
             metrics[f"loss_set_{name}"] = self._mean_loss(list(set_outputs), set_outputs)
-            if outcomes := self.outcomes(set_outputs):
-                metrics[f"accuracy_set_{name}"] = outcomes.accuracy
-                self.validated_sets[name] = outcomes
+            if set_outcomes := self.outcomes(set_outputs):
+                metrics[f"accuracy_set_{name}"] = set_outcomes.accuracy
+                set_records[name] = set_outcomes.record(self.inputs.validation_sets[name].is_held_out)
+        if outcomes:
+            self.validation_record = outcomes.record(self.inputs.is_held_out) | {"sets": set_records}
         self.after_validation(outputs, metrics)
         return EvalLoopOutput(None, None, {f"eval_{name}": value for name, value in metrics.items()}, len(outputs))
 
@@ -247,8 +250,8 @@ class PackedTrainer(CheckpointingMixin):
 
     def save_records(self, folder: Path) -> None:
         super().save_records(folder)
-        if self.validated and self.validated_step == self.state.global_step:
-            write_outcomes(folder, self.inputs, self.validated, self.validated_sets)
+        if self.validation_record and self.validated_step == self.state.global_step:
+            write_versioned(folder / OUTCOMES, OUTCOMES_VERSION, self.validation_record)
 
     @override
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:

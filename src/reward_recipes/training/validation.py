@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,7 @@ import numpy as np
 from reward_recipes.stats.clusters import Keys, key_of
 from reward_recipes.stats.intervals import estimate, plain
 from reward_recipes.stats.length import AgainstLength
-from reward_recipes.storage.outputs import write_versioned
-from reward_recipes.tokens.examples import Inputs, TokenizedExample
+from reward_recipes.tokens.examples import TokenizedExample
 
 OUTCOMES, OUTCOMES_VERSION = "validation.json", 1
 MAX_GROUPS = 32  # the largest sources and subsets; a subset for each row would flood the logs
@@ -35,10 +33,8 @@ class Outcomes:
         """Return the accuracy of the sources, and then of the largest subsets and principles."""
         sizes = Counter(group for example in self.examples for group in example.groups)
         groups = sorted(sizes, key=lambda group: (not group.startswith("source"), -sizes[group]))[:limit]
-        return {
-            f"accuracy_{group}": float(np.mean(self.correct, where=[group in each.groups for each in self.examples]))
-            for group in sorted(groups)
-        }
+        members = {group: [group in example.groups for example in self.examples] for group in sorted(groups)}
+        return {f"accuracy_{group}": float(np.mean(self.correct, where=where)) for group, where in members.items()}
 
     def pair_metrics(self) -> dict[str, float]:
         """Return the accuracy in all and by group, its interval, and the comparison with picking by length."""
@@ -53,6 +49,7 @@ class Outcomes:
         return metrics | dict(zip(_LENGTH_METRICS, against_length, strict=True))
 
     def record(self, is_held_out: bool) -> dict[str, Any]:
+        """Return what is stored beside the model, so that `compare` can pair two runs row by row."""
         record = {
             "held_out": is_held_out,
             "correct": [float(is_correct) for is_correct in self.correct],
@@ -69,12 +66,6 @@ class Outcomes:
             (key_of(f"prompt {example.prompt}"), *(key_of(ids.tobytes()) for ids in example.sequences[:2]))
             for example in self.examples
         ]
-
-
-def write_outcomes(folder: Path, inputs: Inputs, main: Outcomes, sets: Mapping[str, Outcomes]) -> None:
-    """Store which rows the model in `folder` got right, so that `compare` can pair two runs row by row."""
-    records = {name: outcomes.record(inputs.validation_sets[name].is_held_out) for name, outcomes in sets.items()}
-    write_versioned(folder / OUTCOMES, OUTCOMES_VERSION, main.record(inputs.is_held_out) | {"sets": records})
 
 
 def conclusion(metrics: Mapping[str, float]) -> str | None:

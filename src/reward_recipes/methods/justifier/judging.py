@@ -10,16 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reward_recipes.chat import messages
 from reward_recipes.chat.justifications import with_responses_swapped
-from reward_recipes.chat.messages import (
-    TURN_MARKERS,
-    Conversation,
-    Tools,
-    ToolsList,
-    fakes_a_turn,
-    text_of,
-    with_response,
-)
+from reward_recipes.chat.messages import Conversation, Tools, ToolsList, text_of, with_response
 from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.local import LocalModel
 from reward_recipes.errors import UserError
@@ -122,16 +115,16 @@ class Justifier:
         uncut = [_input_of(*pair, schemas) for pair, schemas in zip(pairs, tools or repeat(None), strict=False)]
         fitted = list(map(self._fitted, uncut))
         shown_pairs = [order for shown in fitted for order in shown.orders()]
-        backend = self.backend
-        judged = (
-            self._written(backend, shown_pairs) if isinstance(backend, LocalModel) else self._read(backend, shown_pairs)
-        )
+        if isinstance(self.backend, LocalModel):
+            judged = self._written(self.backend, shown_pairs)
+        else:
+            judged = self._read(self.backend, shown_pairs)
         markers = [*self.config.markers, "@Response 1:", "@Response 2:"]
         return [
             replace(
                 judgement,
                 truncated=after != before,
-                losses=[TURN_MARKERS] if any(fakes_a_turn(side, markers) for side in pair) else [],
+                losses=[messages.TURN_MARKERS] if any(messages.fakes_a_turn(side, markers) for side in pair) else [],
             )
             for judgement, before, after, pair in zip(judged, uncut, fitted, pairs, strict=True)
         ]

@@ -110,24 +110,18 @@ class JustifierMethod(Method):
     description = "the Pairwise Justifier's loss, to compare two responses"
 
     def load_data(self, tokenizer: Any, position_limit: float, principle: str | None) -> Inputs:
-        recipe = self.recipe
+        max_length = self.recipe.max_length
         splits = {}
-        for name, rows, where in prepared_splits(recipe, "pairs"):
+        for name, rows, where in prepared_splits(self.recipe, "pairs"):
             validates = name != "train"
             tokenize = partial(map, partial(self._tokenized, tokenizer=tokenizer, validates=validates))
-            settings = [recipe.method, recipe.verdict_only, validates]
-            tokenized = tokenized_rows(rows, tokenizer, tokenize, settings, where)
-            pairs: list[TokenizedExample] = [
-                JudgedPair(sequences, prompt=number, row=number, **with_tuples(facts))
-                for number, (sequences, facts) in enumerate(tokenized)
-            ]
-            split = Split(pairs, {}, rows=rows).without(self._is_too_long, "over max_length")
-            fix = f"Raise `max_length` from {recipe.max_length}: it has to hold both responses."
-            splits[name] = split.not_empty(where, fix)
+            settings = [self.recipe.method, self.recipe.verdict_only, validates]
+            split = Split([], {}, rows=rows)
+            for number, (sequences, facts) in enumerate(tokenized_rows(rows, tokenizer, tokenize, settings, where)):
+                split.examples.append(JudgedPair(sequences, prompt=number, row=number, **with_tuples(facts)))
+            split = split.without(lambda pair: max(map(len, pair.sequences)) > max_length, "over max_length")
+            splits[name] = split.not_empty(where, f"Raise `max_length` from {max_length}: it must hold both responses.")
         return Inputs(tokenizer, splits)
-
-    def _is_too_long(self, pair: TokenizedExample) -> bool:
-        return max(map(len, pair.sequences)) > self.recipe.max_length
 
     def _tokenized(self, row: dict[str, Any], tokenizer: Any, validates: bool) -> TokenizedRow:
         orders = JudgeInput.of(row["prompt"], row["chosen"], row["rejected"], row.get("tools")).orders()

@@ -28,8 +28,8 @@ class FinalCheckpoint(NamedTuple):
     last: Path  # the checkpoint with the logs of the whole run
     weights: Path  # the checkpoint to publish
     step: int
+    is_last_step: bool
     validation: dict[str, float]  # of those weights; empty if they were not validated
-    is_last_validation: bool
     notes: dict[str, Any]  # what the trainer recorded about those weights
 
 
@@ -52,15 +52,16 @@ def find_final_checkpoint(folder: Path, recipe: Recipe) -> FinalCheckpoint | Non
     for weights, step in options:
         cause = checkpoints.damage(weights, weights_only=True)
         if not cause and any(weights.glob("*.safetensors")):
-            validations = {logs["step"]: logs for logs in state["log_history"] if "eval_runtime" in logs}
             notes = checkpoints.read_record(weights).get("notes", {})
-            return FinalCheckpoint(last, weights, step, _figures(validations.get(step, {})), step == last_step, notes)
+            validation = _validation_at(step, state["log_history"])
+            return FinalCheckpoint(last, weights, step, step == last_step, validation, notes)
         if step != last_step:
             warn(f"{weights} was the best, but {cause}. The output is the last step.")
     return None
 
 
-def _figures(logs: dict[str, Any]) -> dict[str, float]:
+def _validation_at(step: int, history: list[dict[str, Any]]) -> dict[str, float]:
+    logs = {name: value for entry in history if entry["step"] == step for name, value in entry.items()}
     names = [name for name in logs if name.startswith("eval_") and not name.endswith(("_runtime", "_per_second"))]
     return {name.removeprefix("eval_"): logs[name] for name in names}
 
@@ -89,7 +90,7 @@ def publish(run: Run, final: FinalCheckpoint, conclusions: list[str]) -> None:
     if recipe.save_state_steps is not None:
         checkpoints.remove_optimizer_state(folder, keep_newest=False)
         checkpoints.remove_old_checkpoints(folder, recipe.save_total_limit, final.step)
-    if final.validation and not final.is_last_validation:
+    if not final.is_last_step:
         print(f"The output is the best checkpoint, of step {final.step}: {run.method.headline(final.validation)}")
     for line in conclusions:
         print(line)

@@ -67,8 +67,10 @@ class CheckpointingMixin(Trainer):
         optimiser = self.optimizer
         while hasattr(optimiser, "optimizer"):  # Accelerate and DeepSpeed each wrap it
             optimiser = optimiser.optimizer
-        if isinstance(optimiser, CompactAdamW):
-            optimiser.allocate_state(self.plan.backend.stepped_tensors(self.model_wrapped, optimiser))
+        if isinstance(optimiser, CompactAdamW) and self.is_deepspeed_enabled:
+            optimiser.allocate_state(self.model_wrapped.optimizer.fp32_partitioned_groups_flat)  # whatever their dtype
+        elif isinstance(optimiser, CompactAdamW):
+            optimiser.allocate_state(tensor for group in optimiser.param_groups for tensor in group["params"])
 
     def notes(self) -> dict[str, Any]:
         """Return what `run.json` is to say of the present weights, if they are published."""
