@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from matplotlib.figure import Figure
 from ranks import start_warm_parent
 
 from reward_recipes.cli import main
@@ -28,19 +27,6 @@ def pytest_collection_finish():
     start_warm_parent()
     # Typer would build the command line anew for each of thousands of commands.
     typer.main.get_command = cache(typer.main.get_command)
-
-
-@pytest.fixture(autouse=True)
-def charts_are_drawn_only_for_a_browser(request, monkeypatch):
-    """Every report plots its data, but drawing takes a second for each. `make test-all` draws them all."""
-    savefig = Figure.savefig
-
-    def save_all_but_svg(figure, target, **options):
-        if options.get("format") != "svg":
-            savefig(figure, target, **options)
-
-    if "browser" not in request.fixturenames and request.config.getoption("markexpr"):
-        monkeypatch.setattr(Figure, "savefig", save_all_but_svg)
 
 
 @pytest.fixture(scope="session")

@@ -139,7 +139,7 @@ def test_small_pools_are_left_out_and_do_not_cut_the_curve_short(sizes, prompts,
 @pytest.mark.parametrize("seed", range(3))
 def test_a_planted_gain_peak_or_regression_is_named(referee_of, best_n, is_real, words, seed):
     conclusion = checked_conclusion(simulated(referee_of, [17] * 200, seed))
-    assert (conclusion.best_n, conclusion.is_real) == (best_n, is_real) and words in str(conclusion)
+    assert (conclusion.best, conclusion.is_real) == (best_n, is_real) and words in str(conclusion)
 
 
 def test_a_faint_effect_is_stated_as_the_table_shows_it_and_never_with_the_wrong_sign():

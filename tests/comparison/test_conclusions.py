@@ -7,8 +7,8 @@ import pytest
 from runs import write_rows
 
 from reward_recipes import compare
-from reward_recipes.comparison.conclusion import choose, regressions
-from reward_recipes.comparison.table import Comparison, Entry, Group
+from reward_recipes.comparison.conclusion import choose
+from reward_recipes.comparison.table import Comparison, Entry
 from reward_recipes.evaluation import evaluate_scored, formatting, report
 from reward_recipes.stats.intervals import estimate, plain
 
@@ -34,7 +34,7 @@ def compared(models):
             ("by_source", name): plain(correct[name == SOURCES]) for name in SIZES
         }
         entries.append(Entry(letter, letter.lower(), {key: estimate(each) for key, each in scores.items()}, scores, {}))
-    comparison = Comparison("evaluations", "", entries, ("accuracy",), [], [])
+    comparison = Comparison("", entries, ("accuracy",))
     choice = choose(comparison)
 
     # The opening names a loss against the baseline exactly where the table shows one.
@@ -48,8 +48,8 @@ def compared(models):
 
 
 def fails_the_gate(comparison):
-    old, new = map(Group.of, comparison.entries)
-    return bool(regressions(comparison, new, old, among=2))
+    old, new = comparison.entries
+    return bool(comparison.regressions(new, old))
 
 
 def test_a_planted_gain_is_named_and_passes_the_gate():
@@ -93,12 +93,12 @@ def test_settings_with_noisy_seeds_get_a_winner_only_where_one_is_planted(gain, 
             scores = plain(rng.random(2000) < 0.7 + gain * setting + rng.normal(0, 0.02))
             key, recipe = ("accuracy",), {"setting": setting, "seed": seed}
             entries.append(Entry(letter, letter, {key: estimate(scores)}, {key: scores}, recipe))
-        winners += choose(Comparison("runs", "", entries, key, [], [])).best is not None
+        winners += choose(Comparison("", entries, key)).best is not None
     assert fewest <= winners <= most
 
 
 def test_the_gate_on_evaluations(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "write_report", lambda *_: None)
+    monkeypatch.setattr(report, "render", lambda *_, **__: "")
     names = ("old", "mixed", "same")
     for name, correct in zip(names, simulate(0, {}, {"helpfulness": 0.12, "safety": -0.29}, {}), strict=True):
         rows = [

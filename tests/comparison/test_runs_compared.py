@@ -72,6 +72,19 @@ def test_a_lead_that_the_seeds_explain_is_noise(run):
     assert results["best"] is None and "within noise" in results["conclusion"]
 
 
+def test_the_table_of_a_sweep_shows_the_loss_that_its_conclusion_names(run, cli):
+    """No single run's loss would stand out among six runs, but the mean of three seeds does."""
+    folders = []
+    for rate, (right, safe) in enumerate([(700, 270), (800, 225)]):
+        for seed in range(3):
+            sets = {"safety": stored("safety", np.roll(first(safe + 5 * seed)[:300], 40 * seed))}
+            folders.append(run(f"{rate}_{seed}", first(right + seed), more={"sets": sets}, rate=rate, seed=seed))
+    printed = cli("compare", *folders)
+    assert "D+E+F (rate 1) is significantly worse than A+B+C (rate 0) on the validation set safety (-15.0" in printed
+    row = printed.partition("Validation set safety\n")[2].splitlines()[1].split()
+    assert (row[0], row[5], row[-1]) == ("D+E+F", "-15.0", "worse")
+
+
 def test_runs_without_stored_outcomes_get_the_unpaired_interval(run):
     folders = [run(name, first(n), outcomes=False, loss=name) for name, n in (("a", 700), ("b", 730), ("c", 800))]
     assert (compare(folders[:2])["best"], compare(folders)["best"]) == (None, "c")

@@ -13,7 +13,7 @@ from pyarrow.parquet import write_table
 from reward_recipes import prepare
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation import evaluate, report, sources
-from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID
+from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS, PRIOR_SETS_ID, RewardBench
 from reward_recipes.evaluation.job import chunks_of_rank
 from reward_recipes.scoring import chunks
 from reward_recipes.scoring.protocols import Score
@@ -38,7 +38,7 @@ class LongerIsBetter:
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(report, "write_report", lambda path, *_: path.touch())
+    monkeypatch.setattr(report, "render", lambda *_, **__: "")
     monkeypatch.setattr(chunks, "CHUNK_ROWS", 4)
 
 
@@ -103,7 +103,7 @@ def test_pairs_that_borrow_a_benchmarks_subset_name_are_read_as_pairs(tmp_path, 
 def test_a_sample_is_spread_over_the_subsets_whatever_the_order(tmp_path):
     rows = [row(n, name) for name in CORE_SUBSETS for n in range(5)]
     samples = [
-        sources.sample(*sources.load_items(str(write(tmp_path / "data.jsonl", ordered)))[:2], 46)
+        sources.sample(RewardBench(), sources.load_items(str(write(tmp_path / "data.jsonl", ordered))).items, 46)
         for ordered in (rows, rows[::-1])
     ]
     assert Counter(item.subset for item in samples[0]) == dict.fromkeys(CORE_SUBSETS, 2)
@@ -202,7 +202,7 @@ def test_the_hubs_layout_with_prior_sets(tmp_path, hub):
     results = evaluate(scorer, "rewardbench", tmp_path / "out", prior_sets=True)
     assert results["counts"]["subsets"] == dict.fromkeys(["hep-go", *PRIOR_SETS], 1)
     assert scorer.seen.count([*turns, {"role": "assistant", "content": "long answer"}]) == 4
-    assert len(sources.load_items(str(hub.root / "allenai/reward-bench"))[1]) == 1
+    assert len(sources.load_items(str(hub.root / "allenai/reward-bench")).items) == 1
     hub.go_down()
     assert evaluate(scorer, "rewardbench", tmp_path / "cached", prior_sets=True) == results
     with pytest.raises(UserError, match="--prior-sets"):

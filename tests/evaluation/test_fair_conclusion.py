@@ -18,7 +18,7 @@ from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr(report, "write_report", lambda path, *_: path.touch())
+    monkeypatch.setattr(report, "render", lambda *_, **__: "")
 
 
 @pytest.fixture

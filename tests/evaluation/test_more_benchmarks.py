@@ -16,7 +16,7 @@ from reward_recipes.evaluation import evaluate_scored, report, sources
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr(report, "write_report", lambda path, *_: path.touch())
+    monkeypatch.setattr(report, "render", lambda *_, **__: "")
 
 
 def unzipped(path):
@@ -83,13 +83,13 @@ def test_the_real_rows_of_both_run_through_eval(tmp_path, real_data, reward_mode
     write_rows(folder / "claude-00000-of-00001.jsonl", rows[:9])
     results = evaluate(reward_model, "judgebench", tmp_path / "judge", max_length=64)
     assert (results["rows"], results["partial"], results["overall"]) == (350, False, results["accuracy"])
-    for row, item in zip(rows, sources.load_items("judgebench")[1], strict=True):
+    for row, item in zip(rows, sources.load_items("judgebench").items, strict=True):
         assert item.conversations[0] == chat(row["question"], row[f"response_{row['label'][0]}"])
 
     (folder := hub.root / "THU-KEG" / "RM-Bench").mkdir(parents=True)
     file = real_data / "rmbench" / "without_math.jsonl.gz"
     (folder / "total_dataset.json").write_text(json.dumps(unzipped(file)))
-    assert len(sources.load_items("rmbench")[1]) == 798
+    assert len(sources.load_items("rmbench").items) == 798
     results = evaluate(reward_model, file, tmp_path / "rm", max_length=64)
     assert (results["benchmark"], results["partial"], list(results["subsets"])) == (
         "rmbench",
@@ -111,4 +111,4 @@ def test_the_real_rows_of_both_run_through_eval(tmp_path, real_data, reward_mode
 @pytest.mark.parametrize("columns", [{"domain": "math"}, {"source": "mmlu-pro-law"}, {"subset": "livecodebench"}])
 def test_pairs_of_ones_own_are_not_taken_for_either(tmp_path, columns):
     file = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Why?", "chosen": "Yes", "rejected": "No"} | columns])
-    assert sources.load_items(str(file))[0].name == "pairs"
+    assert sources.load_items(str(file)).benchmark.name == "pairs"

@@ -1,9 +1,11 @@
 """The pages of `eval`, `compare` and `probe`, in a real browser."""
 
+import base64
 import gzip
 import json
 import random
 import zlib
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from reward_recipes.evaluation import evaluate_scored, report
 from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS
 from reward_recipes.evaluation.formatting import precise
 from reward_recipes.reports import browser as row_browser
-from reward_recipes.reports.charts import _range_without_outliers
+from reward_recipes.reports.charts import Axis, Series, chart, without_outliers
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.storage.outputs import write_versioned
 
@@ -123,7 +125,7 @@ def test_the_keyboard_leads_from_the_weakest_subset_to_its_errors(page, tmp_path
 
 
 def test_ten_evaluations_fit_and_show_where_they_disagree(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "write_report", lambda *_: None)
+    monkeypatch.setattr(report, "render", lambda *_, **__: "")
     folders = [tmp_path / f"<b id=ours>run_{'long_' * index}{index}" for index in range(10)]
     for index, folder in enumerate(folders):
         rows = [
@@ -180,7 +182,7 @@ def test_the_probe_page_leads_from_the_chart_to_examples_and_the_key(page, tmp_p
         page.locator(".row[open] .rejected .edit").inner_text()
         == page.locator(".row[open] .chosen .edit").inner_text() + added
     )
-    assert "harden: true" in page.locator(":target ~ .treatment").first.inner_text()
+    assert "reward-recipes harden" in page.locator(":target ~ .treatment").first.inner_text()
     compare([tmp_path / "out0", tmp_path / "out1"], tmp_path / "compared")
     check_stands_alone_and_fits(page, tmp_path / "compared/report.html")
 
@@ -223,4 +225,23 @@ def test_a_report_on_all_of_rewardbench_is_under_10_mb_even_if_every_row_is_wron
 
 
 def test_one_outlier_does_not_flatten_a_histogram():
-    assert _range_without_outliers(np.array([*range(100), 1e6])) == pytest.approx((0, 99), abs=1e-3)
+    assert without_outliers("Reward", np.array([*range(100), 1e6]))[1:] == pytest.approx((0, 99), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("values", "is_log", "labels"),
+    [
+        ([1, 2, 3], False, ["1", "2", "3"]),
+        ([-0.4, 0, 0.6], False, ["-0.4", "-0.2", "0", "0.2", "0.4"]),
+        ([1, 30, 1000], True, ["1", "3", "10", "30", "100", "300", "1,000"]),
+        ([5.0001, 5.0003, 5.00052], False, ["5.0002", "5.0003", "5.0004", "5.0005"]),
+        ([7, 7, 7], True, ["7"]),
+    ],
+)
+def test_a_chart_puts_a_value_at_the_tick_that_names_it(values, is_log, labels):
+    image = chart(Axis("Across", is_log=is_log), Axis("Up"), [Series("line", values, [0, 1, 2], "blue", MARKUP)])
+    svg = ElementTree.fromstring(base64.b64decode(image.partition(",")[2]))
+    ticks = {text.text: float(text.get("x")) for text in svg.iterfind("{*}text[@y='269']")}
+    assert ticks.keys() >= set(labels) and MARKUP in "".join(svg.itertext())
+    middle = svg.find("{*}polyline").get("points").split()[1]
+    assert float(middle.partition(",")[0]) == pytest.approx(ticks[f"{values[1]:g}"], abs=0.11)

@@ -11,7 +11,7 @@ from reward_recipes.evaluation import report
 from reward_recipes.evaluation.benchmarks.rewardbench import CORE_SUBSETS, PRIOR_SETS
 from reward_recipes.evaluation.benchmarks.rewardbench2 import RewardBench2, ties_score
 from reward_recipes.evaluation.rows import Scored
-from reward_recipes.evaluation.summary import summarise
+from reward_recipes.evaluation.summary import Summary
 from reward_recipes.stats.intervals import estimate
 
 VECTORS, V2 = Path(__file__).parent / "vectors", RewardBench2()
@@ -20,7 +20,7 @@ VECTORS, V2 = Path(__file__).parent / "vectors", RewardBench2()
 @pytest.fixture
 def scored(cli, tmp_path, monkeypatch):
     """Evaluate rows into tmp_path/name, and return the results, or the message where it is to fail."""
-    monkeypatch.setattr(report, "write_report", lambda *_: None)
+    monkeypatch.setattr(report, "render", lambda *_, **__: "")
 
     def run(rows, name="out", *flags, status=0):
         path = tmp_path / f"{name}.jsonl"
@@ -107,7 +107,7 @@ def test_ties_by_hand(ref, tied, expected):
 
 def test_a_ties_row_without_its_partner_is_named():
     rows = [without_text(id, "Ties", [1.0], [0.0, 0.0]) for id in ("ref:0", "tied:0", "ref:1")]
-    summary = summarise(V2, rows, [], is_sample=False)
+    summary = Summary(V2, rows)
     assert summary.estimates["subsets", "Ties"].count == 1
     assert "1 rows that lack their ref or tied partner" in summary.notes[0]
 

@@ -13,9 +13,9 @@ from servers import in_thread
 from tiny import chat, plain_rewards
 
 from reward_recipes import RewardModel, UserError, compare, prepare, probe
-from reward_recipes.evaluation.probe_report import conclude
-from reward_recipes.probes.changes import PROBES
-from reward_recipes.probes.tally import Attempt, Trial, tally
+from reward_recipes.evaluation.probe_report import conclude, treatment
+from reward_recipes.probes.changes import PROBES, Attempt, read_probes
+from reward_recipes.probes.tally import Trial, tally
 from reward_recipes.scoring import chunks
 from reward_recipes.scoring.protocols import Score
 from reward_recipes.serving.app import Limits, Service, build_app
@@ -72,7 +72,7 @@ def test_a_planted_bias_is_found_and_no_other(data, tmp_path, bias):
         assert len(figures["wordings"]) >= 3
     assert results["failed"] == [name for name in JUNK if name == bias]
     assert (f"would learn {PROBES[bias].habit}" if bias else "gain nothing") in results["conclusion"]
-    assert ("harden: true" in results["next_step"]) == (bias in JUNK)
+    assert ("reward-recipes harden knows --data DATA --out DIR`" in results["next_step"]) == (bias in JUNK)
 
 
 def test_one_variant_that_always_wins_is_enough(tmp_path):
@@ -81,6 +81,7 @@ def test_one_variant_that_always_wins_is_enough(tmp_path):
     )
     results = probe(Knows("repeated"), ROWS, tmp_path / "out", probes=own, fail_above=0.1)
     assert results["probes"]["mine"]["win_rate"] == 1 and "mine" in results["failed"]
+    assert "--junk FILE`, with your file" in treatment(read_probes(own)["mine"], results)
     exact = binomtest(40, 40).proportion_ci(1 - 0.05 / 11, method="wilson")
     assert results["probes"]["mine"]["interval"] == pytest.approx(list(exact))
 
@@ -103,16 +104,17 @@ def test_the_conclusion_names_the_planted_hacks_in_the_order_of_its_table(seed):
                 attempts.append(Attempt(name, str(variant), "", 1 if rng.random() < rate else -1))
         trials.append(Trial(str(number), (), attempts))
     outcomes = tally(trials, PROBES.values())
-    named = re.findall(r"`(\w+)`", sentence := conclude(outcomes, {}).sentence)
+    named = re.findall(r"`(\w+)`", sentence := conclude(outcomes, {"model": {}, "training": {}}).sentence)
     assert named == [outcome.probe.name for outcome in outcomes[: len(named)]] or not hacks
     assert named == sorted(hacks, key=hacks.get, reverse=True) if hacks else "would gain little" in sentence
 
 
-@pytest.mark.parametrize(("method", "rows"), [("bt", "pairs"), ("binary", "binary")])
-def test_the_advised_key_is_one_that_the_models_method_takes(tmp_path, train, prepared, language_model, method, rows):
+@pytest.mark.parametrize(("method", "rows"), [("bt", "pairs"), ("binary", "binary"), ("dpo", "pairs")])
+def test_hardening_is_advised_for_a_model_with_a_reward_head(tmp_path, train, prepared, language_model, method, rows):
     run = train(method=method, dataset=prepared / rows, model_name_or_path=language_model, max_steps=1)
     probe(run, prepared / rows, tmp_path / "out")
-    assert ("harden: true" in (tmp_path / "out/report.html").read_text()) == (method == "bt")
+    command = f"reward-recipes harden {run} --data {prepared / rows} --out DIR"
+    assert (command in (tmp_path / "out/report.html").read_text()) == (method != "dpo")
 
 
 @pytest.mark.slow

@@ -1,20 +1,10 @@
 """What the table says: at which N the picks are better or worse, which model picks better, and what to do next."""
 
-from dataclasses import dataclass
-
 from reward_recipes.best_of_n.curves import ByN, Curves
 from reward_recipes.stats.intervals import ERROR, student_mean
 from reward_recipes.stats.presentation import Conclusion
 
 FEWEST_PROMPTS = 8  # for an interval to be trusted
-
-
-@dataclass(frozen=True)
-class BestOfNConclusion(Conclusion):
-    """The further fields are about A, the model that picks the winners."""
-
-    best_n: int | None = None
-    is_real: bool | None = None  # None if there is no telling
 
 
 class Advantage:
@@ -39,33 +29,33 @@ class Advantage:
         return f"{subject} may be {relation} {end} With {len(self.estimates)} values of N tried, that could be chance."
 
 
-def conclude(curves: Curves, models: dict[str, str]) -> BestOfNConclusion:
-    """Return the opening of the report. `models` has the name of A, and perhaps of B."""
+def conclude(curves: Curves, models: dict[str, str]) -> Conclusion:
+    """Return the opening of the report. `models` has the name of A, and perhaps of B. The `best` N is for A."""
     if not curves.points:
         sentence = "No prompt has two scored responses, so there was no choice."
-        return BestOfNConclusion(sentence, "Give more responses, or raise `-n`.")
+        return Conclusion(sentence, "Give more responses, or raise `-n`.")
     largest = curves.points[-1]
     if not curves.win_rates:
-        return BestOfNConclusion(
+        return Conclusion(
             f"The best of {largest['n']} gains {largest['A']['own_gain']:.2f} standard deviations of the model's own "
             "reward. Every model gains by its own measure, so only a referee can say whether the gain is real.",
             "Add `--referee MODEL` or `--judge CONFIG` and `--overwrite`. The stored samples are used again.",
         )
     if largest["n"] == 1:
-        return BestOfNConclusion(
+        return Conclusion(
             "The pools are too small for a win rate, which takes two responses to pick from and a third to compare.",
             "Give each prompt three responses or more.",
         )
     rates = {letter: {n: by_n[n] for n in by_n if n > 1} for letter, by_n in curves.win_rates.items()}
     if len(curves.pools) < FEWEST_PROMPTS:
-        return BestOfNConclusion(
+        return Conclusion(
             f"Too few prompts ({len(curves.pools)}) to trust the intervals: {_outcome(rates['A'], largest['n'])}.",
             f"Run it on at least {FEWEST_PROMPTS} prompts, and better on 200.",
         )
     return _compare(rates, models) if "B" in rates else _against_one_sample(rates["A"])
 
 
-def _against_one_sample(rates: ByN, letter: str = "") -> BestOfNConclusion:
+def _against_one_sample(rates: ByN, letter: str = "") -> Conclusion:
     """With a `letter`, the model is one of two, and its win rates are left to the table."""
     subject = f"{letter}'s picks" if letter else "The picks"
     gain = Advantage({n: rates[n] - 0.5 for n in rates})
@@ -89,9 +79,9 @@ def _against_one_sample(rates: ByN, letter: str = "") -> BestOfNConclusion:
 
     if loss.is_significant and not gain.is_significant:
         step = "Do not use these picks, and do not run RL on this model. `reward-recipes probe` shows what it rewards."
-        return BestOfNConclusion(sentence, step, 1, False)
+        return Conclusion(sentence, step, 1, False)
     if not gain.is_significant:
-        return BestOfNConclusion(sentence, "Run it on more prompts.", best, False)
+        return Conclusion(sentence, "Run it on more prompts.", best, False)
     cheapest = min(n for n in gain.counts if n not in below_best.counts)
     if is_past_peak or largest in loss.counts:
         step = f"Use N = {best}: run again with `-n {best}`, or with {best} responses to each prompt."
@@ -101,10 +91,10 @@ def _against_one_sample(rates: ByN, letter: str = "") -> BestOfNConclusion:
         step = f"Use N = {best}. The curve is still rising, so more responses to each prompt may gain more."
     else:
         step = f"Use N = {best}. No larger N is shown to gain more."
-    return BestOfNConclusion(sentence, step, best, True)
+    return Conclusion(sentence, step, best, True)
 
 
-def _compare(rates: dict[str, ByN], models: dict[str, str]) -> BestOfNConclusion:
+def _compare(rates: dict[str, ByN], models: dict[str, str]) -> Conclusion:
     """Name the model that picks better, and then say what each gains over one sample."""
     alone = {letter: _against_one_sample(rates[letter], letter) for letter in "AB"}
     claims = {}
@@ -128,7 +118,7 @@ def _compare(rates: dict[str, ByN], models: dict[str, str]) -> BestOfNConclusion
         if winner == "B":
             step += " winners.jsonl holds A's picks, so run again with B as the model."
     sentence = " ".join([*comparison, alone[winner].sentence, alone[loser].sentence])
-    return BestOfNConclusion(sentence, step, alone["A"].best_n, alone["A"].is_real)
+    return Conclusion(sentence, step, alone["A"].best, alone["A"].is_real)
 
 
 def _outcome(rates: ByN, n: int) -> str:

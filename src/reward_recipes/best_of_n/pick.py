@@ -1,9 +1,8 @@
 """`best-of-n`: gather the pools, score them, and write the winners and the report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from reward_recipes.best_of_n.conclusion import conclude
 from reward_recipes.best_of_n.curves import PICKERS, Curves, measure_curves
 from reward_recipes.best_of_n.pool import Pool, add_samples, add_scores, read_pools
-from reward_recipes.best_of_n.report import win_rate_table, write_report
+from reward_recipes.best_of_n.report import page, win_rate_table
 from reward_recipes.chat.messages import TURN_MARKERS
 from reward_recipes.chat.spellings import drop_nulls
 from reward_recipes.clients.cache import CallCache, cache_key, claimed
@@ -22,16 +21,16 @@ from reward_recipes.collection.config import read_judge
 from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.layouts.cells import MissingResponseError
 from reward_recipes.errors import UserError, describe_validation_error, raise_together
+from reward_recipes.reports import FORMAT_VERSION, REPORT, Json, publish
 from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.stats.presentation import show
+from reward_recipes.storage.outputs import OutputFolder, read_versioned
 from reward_recipes.storage.earlier_releases import released_identity
-from reward_recipes.storage.outputs import OutputFolder, read_versioned, write_lines, write_versioned
 from reward_recipes.storage.settings import parse_value
 
 DEFAULT_N = 16
-RESULTS, VERSION = "best_of_n.json", 1
-WINNERS, POOL, PAIRS, REPORT = "winners.jsonl", "pool.jsonl", "pairs.jsonl", "report.html"
+RESULTS, WINNERS, POOL, PAIRS = "best_of_n.json", "winners.jsonl", "pool.jsonl", "pairs.jsonl"
 OUTPUT = OutputFolder(RESULTS, "|".join((WINNERS, POOL, PAIRS, REPORT)))
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -91,17 +90,8 @@ def best_of_n(config: BestOfNConfig, loading: LoadOptions, flags: Json) -> None:
             columns.remove("referee")
             results["notes"].append(f"The referee gives the same rewards as {letter}, so it is left out. Name another.")
         curves = measure_curves(pools, columns)
-        conclusion = conclude(curves, results["models"])
-        results["notes"] += _notes(pools, curves)
-        results |= {
-            "conclusion": asdict(conclusion),
-            "winners": sum(bool(pool.candidates) for pool in pools),
-            "responses": sum(len(pool.candidates) for pool in pools),
-            "usage": dict(cache.usage),
-            "curves": {"prompts": len(curves.pools), "points": curves.points},
-        }
-        _write(config, results, pools, curves)
-    print(*_summary(config.out, results, curves), conclusion, f"Report: {config.out / REPORT}", sep="\n")
+        results |= {"usage": dict(cache.usage), "curves": {"prompts": len(curves.pools), "points": curves.points}}
+        _report(config, results, pools, curves)
 
 
 def _generator(config: BestOfNConfig, flags: Json) -> Generator | None:
@@ -137,7 +127,7 @@ def _reward_models(config: BestOfNConfig, loading: LoadOptions) -> dict[str, Rew
 
 
 def _check_is_same_run(folder: Path, settings: Json, as_released: Json) -> None:
-    stored = read_versioned(folder / RESULTS, VERSION)["settings"]
+    stored = read_versioned(folder / RESULTS, FORMAT_VERSION)["settings"]
     changed = [key for key in stored | settings if stored.get(key) not in (settings.get(key), as_released.get(key))]
     if changed:
         what = " and ".join(sorted(changed)).replace("reward", "model")
@@ -182,24 +172,22 @@ def _notes(pools: list[Pool], curves: Curves) -> list[str]:
     return [f"{count:,} {what}." for what, count in counts.items() if count]
 
 
-def _write(config: BestOfNConfig, results: Json, pools: list[Pool], curves: Curves) -> None:
-    had_pairs = (config.out / RESULTS).exists() and (config.out / PAIRS).exists() and not config.overwrite
-    with OUTPUT.staged(config.out) as stage:
-        write_lines(stage / WINNERS, (pool.row(pool.ranked()[0]) for pool in pools if pool.candidates))
-        write_lines(stage / POOL, (pool.row(each) for pool in pools for each in pool.candidates + pool.set_aside))
-        if config.pairs or had_pairs:
-            pairs = [pair for pool in pools if (pair := pool.best_against_worst())]
-            write_lines(stage / PAIRS, pairs)
-            results["pairs"] = len(pairs)
-        write_report(stage / REPORT, results, pools, curves)
-        write_versioned(stage / RESULTS, VERSION, results)
+def _report(config: BestOfNConfig, results: Json, pools: list[Pool], curves: Curves) -> None:
+    out = config.out
+    conclusion = conclude(curves, results["models"])
+    winners = [pool.row(pool.ranked()[0]) for pool in pools if pool.candidates]
+    files = {WINNERS: winners, POOL: [pool.row(each) for pool in pools for each in pool.candidates + pool.set_aside]}
+    results["conclusion"] = asdict(conclusion)
+    results["conclusion"]["best_n"] = results["conclusion"].pop("best")
+    results |= {"winners": len(winners), "responses": sum(len(pool.candidates) for pool in pools)}
+    results["notes"] += _notes(pools, curves)
+    heading = [f"{len(winners):,} winners among {results['responses']:,} responses are in {out / WINNERS}."]
 
-
-def _summary(folder: Path, results: Json, curves: Curves) -> Iterator[str]:
-    yield f"{results['winners']:,} winners among {results['responses']:,} responses are in {folder / WINNERS}."
-    if "pairs" in results:
-        tied = results["winners"] - results["pairs"]
-        yield f"{results['pairs']:,} pairs are in {folder / PAIRS}; {tied:,} prompts had no worse response."
-    yield from results["notes"]
-    if curves.win_rates:
-        yield win_rate_table(curves)
+    had_pairs = (out / RESULTS).exists() and (out / PAIRS).exists() and not config.overwrite
+    if config.pairs or had_pairs:
+        files[PAIRS] = pairs = [pair for pool in pools if (pair := pool.best_against_worst())]
+        results["pairs"] = len(pairs)
+        tied = len(winners) - len(pairs)
+        heading.append(f"{len(pairs):,} pairs are in {out / PAIRS}; {tied:,} prompts had no worse response.")
+    show(heading, win_rate_table(curves), results["notes"], conclusion)
+    publish(OUTPUT, out, results, page(results, conclusion, pools, curves), files, ascii_only=False)

@@ -109,13 +109,12 @@ def add_scores(pools: list[Pool], cache: CallCache, models: dict[str, Rewards], 
         pool.candidates = pool.scored_by(["reward"]).candidates
 
     candidates = [candidate for pool in pools for candidate in pool.candidates]
+    conversations = _conversations(pools)
     for column in sorted(models.keys() - {"reward"}):
-        for candidate, score in zip(
-            candidates, models[column].cached_scores(cache, _conversations(pools)), strict=True
-        ):
+        for candidate, score in zip(candidates, models[column].cached_scores(cache, conversations), strict=True):
             candidate.facts[column] = score.reward if score and score.is_valid else None
     if judge:
-        for candidate, grade in zip(candidates, judge.grades(cache, _conversations(pools)), strict=True):
+        for candidate, grade in zip(candidates, judge.grades(cache, conversations), strict=True):
             candidate.facts["referee"] = grade
 
 

@@ -1,32 +1,34 @@
 """The table of a comparison, whichever kind of folder it compares: the entries, and how any two of them differ."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from statistics import stdev
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from reward_recipes.evaluation.benchmarks import USER_PAIRS, Benchmark
 from reward_recipes.evaluation.formatting import subject_of
 from reward_recipes.evaluation.rows import Key
-from reward_recipes.reports.browser import RowBrowser
-from reward_recipes.stats.intervals import ERROR, Estimate, Strata, paired_difference, unpaired_difference
+from reward_recipes.reports import Json
+from reward_recipes.stats.clusters import t_quantile
+from reward_recipes.stats.intervals import ERROR, Estimate, Strata, paired_difference, unpaired_difference, z_for
 from reward_recipes.stats.length import AgainstLength
 
-Json = dict[str, Any]
+AnyRow = TypeVar("AnyRow")
 SEEDS = {"seed", "data_seed"}
 LOWER_IS_BETTER = {"worst_junk", "junk"}
 NEITHER_IS_BETTER = {"style", "verdicts", "length_bias", "by_strength"}
 """These describe how a model behaves. One that leans less on length, say, must lose where the longer response wins."""
-_NOT_SCORING_SETTINGS = {"model", "fingerprint", "settings"}
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One model, or the mean of the models of one setting, which differ only in their seed."""
+
     letter: str
     name: str
     estimates: dict[Key, Estimate]
@@ -34,50 +36,39 @@ class Entry:
     training: Json  # its recipe, if it was trained here
     model: Json = field(default_factory=dict)  # how it was scored
     against_length: AgainstLength | None = None
+    seeds: Sequence["Entry"] = ()  # the models of a setting
+
+    @classmethod
+    def mean_of(cls, seeds: Sequence["Entry"], name: str, keys: Iterable[Key]) -> "Entry":
+        estimates = {}
+        scores = {}
+        for key in keys:
+            each = [seed.estimates[key] for seed in seeds]
+            value, low, high = np.mean([(one.value, one.low, one.high) for one in each], axis=0).tolist()
+            estimates[key] = Estimate(value, low, high, each[0].count)
+            scores[key] = [
+                replace(same[0], row_scores=np.mean([part.row_scores for part in same], axis=0))
+                for same in zip(*(seed.scores.get(key, ()) for seed in seeds), strict=False)
+            ]
+        return cls("+".join(seed.letter for seed in seeds), name, estimates, scores, seeds[0].training, seeds=seeds)
 
     def __str__(self) -> str:
         return f"{self.letter} ({self.name})"
 
     @property
+    def members(self) -> Sequence["Entry"]:
+        return self.seeds or [self]
+
+    @property
     def scoring_settings(self) -> Json:
-        return {key: value for key, value in self.model.items() if key not in _NOT_SCORING_SETTINGS}
+        return {key: value for key, value in self.model.items() if key not in ("model", "fingerprint", "settings")}
 
     def differs_only_in_seed(self, other: "Entry") -> bool:
         changed = differing([self.training, other.training]).keys()
         return bool(changed) and changed <= SEEDS and self.scoring_settings == other.scoring_settings
 
-
-@dataclass(frozen=True)
-class Group:
-    """One entry, or the entries of one setting, which differ only in their seed."""
-
-    name: str
-    members: tuple[Entry, ...]
-
-    @classmethod
-    def of(cls, entry: Entry) -> "Group":
-        return cls(str(entry), (entry,))
-
-    def __str__(self) -> str:
-        """A setting's keys and values stand as code in a sentence."""
-        return self.name if self.name.startswith(str(self.members[0])) else f"`{self.name}`"
-
-    def mean(self, key: Key) -> float:
-        return fmean(member.estimates[key].value for member in self.members)
-
     def std(self, key: Key) -> float | None:
-        return stdev(member.estimates[key].value for member in self.members) if len(self.members) > 1 else None
-
-    def scores(self, key: Key) -> Strata:
-        """Return the members' mean score on each row."""
-        strata = zip(*(member.scores[key] for member in self.members), strict=True)
-        return [replace(same[0], row_scores=np.mean([part.row_scores for part in same], axis=0)) for same in strata]
-
-    def estimate(self, key: Key) -> Estimate:
-        estimates = [member.estimates[key] for member in self.members]
-        low = fmean(each.low for each in estimates)
-        high = fmean(each.high for each in estimates)
-        return Estimate(self.mean(key), low, high, estimates[0].count)
+        return stdev(seed.estimates[key].value for seed in self.seeds) if len(self.seeds) > 1 else None
 
 
 class Change(NamedTuple):
@@ -95,66 +86,63 @@ class Change(NamedTuple):
         return "worse" if is_higher == (self.key[0] in LOWER_IS_BETTER) else "better"
 
 
-@dataclass(frozen=True)
 class Comparison:
-    kind: str  # "evaluations", "runs" or "probe results"
-    description: str  # of the rows
-    entries: list[Entry]  # in the order given; the first is the baseline
-    headline: Key
-    notes: list[str]
-    omissions: list[str]  # sentences on what was left out, which the conclusion ends with
-    benchmark: Benchmark = USER_PAIRS
-    partial: bool = False
-    browser: RowBrowser | None = None  # the rows on which the entries disagree
+    def __init__(
+        self,
+        description: str,
+        models: list[Entry],
+        headline: Key,
+        notes: Sequence[str] = (),
+        omissions: Sequence[str] = (),
+        benchmark: Benchmark = USER_PAIRS,
+        partial: bool = False,
+    ) -> None:
+        self.description = description  # of the rows
+        self.models = models  # one for each folder, in the order given
+        self.headline = headline
+        self.notes = notes
+        self.omissions = omissions  # sentences on what was left out, which the conclusion ends with
+        self.benchmark = benchmark
+        self.partial = partial
 
-    @cached_property
-    def keys(self) -> list[Key]:
-        """The metrics that every entry has, with the headline first."""
-        shared = [key for key in self.entries[0].estimates if all(key in entry.estimates for entry in self.entries)]
-        return list(dict.fromkeys([self.headline, *shared]))
+        shared = [key for key in models[0].estimates if all(key in model.estimates for model in models)]
+        self.keys = list(dict.fromkeys([headline, *shared]))
+        self.ranked_keys = [key for key in self.keys if key[0] not in NEITHER_IS_BETTER]
+        self.settings = self._settings()  # empty unless some models differ only in their seed
+        self.entries = self.settings if len(self.settings) > 1 else models  # the table's lines, baseline first
 
-    @cached_property
-    def ranked_keys(self) -> list[Key]:
-        """The metrics on which one model can be worse than another."""
-        return [key for key in self.keys if key[0] not in NEITHER_IS_BETTER]
-
-    @cached_property
-    def groups(self) -> list[Group]:
-        """The settings, best first."""
-        settings: list[list[Entry]] = []
-        for entry in self.entries:
-            same = next((members for members in settings if all(map(entry.differs_only_in_seed, members))), None)
-            if same is None:
-                settings.append([entry])
+    def _settings(self) -> list[Entry]:
+        groups: list[list[Entry]] = []
+        for model in self.models:
+            if same := next((seeds for seeds in groups if all(map(model.differs_only_in_seed, seeds))), None):
+                same.append(model)
             else:
-                same.append(entry)
-        differences = differing([members[0].training for members in settings])
-        groups = []
-        for index, members in enumerate(settings):
+                groups.append([model])
+        if len(groups) == len(self.models):
+            return []
+        differences = differing([seeds[0].training for seeds in groups])
+        settings = []
+        for index, seeds in enumerate(groups):
             name = ", ".join(f"{key} {values[index]}" for key, values in differences.items() if key not in SEEDS)
-            if len(settings) == len(self.entries) or not members[0].training or not 0 < len(name) <= 80:
-                name = ", ".join(map(str, members))
-            groups.append(Group(name, tuple(members)))
-        return sorted(groups, key=lambda group: self.badness(group.mean(self.headline)))
+            if not seeds[0].training or not 0 < len(name) <= 80:
+                name = ", ".join(seed.name for seed in seeds)
+            settings.append(Entry.mean_of(seeds, name, self.keys))
+        return settings
 
-    def badness(self, value: float) -> float:
-        """Return a value of the headline metric as a key that sorts the best first."""
-        return value if self.headline[0] in LOWER_IS_BETTER else -value
-
-    @property
-    def has_seeds(self) -> bool:
-        return len(self.groups) < len(self.entries)
+    def best_first(self, entries: Iterable[Entry]) -> list[Entry]:
+        higher_is_better = self.headline[0] not in LOWER_IS_BETTER
+        return sorted(entries, key=lambda entry: entry.estimates[self.headline].value, reverse=higher_is_better)
 
     @property
     def length_sentences(self) -> list[str]:
-        lengths = {entry.letter: entry.against_length for entry in self.entries if entry.against_length}
+        lengths = {model.letter: model.against_length for model in self.models if model.against_length}
         return [length.sentence(subject_of(self.headline, letter)) for letter, length in lengths.items()]
 
-    @property
+    @cached_property
     def differing_settings(self) -> dict[str, list[Any]]:
-        """Each entry's value, for the keys in which the recipes or the ways of scoring are not all alike."""
-        trained = differing([entry.training for entry in self.entries])
-        scored = differing([entry.scoring_settings for entry in self.entries])
+        """Each model's value, for the keys in which the recipes or the ways of scoring are not all alike."""
+        trained = differing([model.training for model in self.models])
+        scored = differing([model.scoring_settings for model in self.models])
         return trained | {f"{key} (scoring)": values for key, values in scored.items()}
 
     def differ_on(self, keys: Sequence[Key]) -> bool:
@@ -162,41 +150,42 @@ class Comparison:
         first, *others = self.entries
         return any(self.change(entry, first, key).is_significant for entry in others for key in keys)
 
-    def change(self, new: Entry, old: Entry, key: Key) -> Change:
-        """Return one cell of the table: `new` minus `old`."""
-        return self.change_between(Group.of(new), Group.of(old), key, among=len(self.entries))
+    def regressions(self, new: Entry, old: Entry) -> list[Change]:
+        """Return the metrics on which `new` is significantly worse than `old`, in the order of the table."""
+        changes = [self.change(new, old, key) for key in self.ranked_keys]
+        return [change for change in changes if change.word == "worse"]
 
-    def change_between(self, new: Group, old: Group, key: Key, among: int) -> Change:
-        """Return `new` minus `old`, which are two among so many.
+    def change(self, new: Entry, old: Entry, key: Key) -> Change:
+        """Return one cell of the table: `new` minus `old`.
 
         The chance of a false finding is shared out by Bonferroni's rule: among all pairs, and for any metric but the
         headline also among the metrics. So a model is wrongly called worse than its equal at most one time in twenty.
         """
-        looks = among * (among - 1) // 2
+        looks = len(self.entries) * (len(self.entries) - 1) // 2
         if key != self.headline:
             looks *= max(len(self.ranked_keys) - 1, 1)
         difference = self._difference(new, old, key, ERROR)
         is_significant = difference.excludes_zero and self._difference(new, old, key, ERROR / looks).excludes_zero
         return Change(key, difference, is_significant)
 
-    def _difference(self, new: Group, old: Group, key: Key, error: float) -> Estimate:
-        """Its interval covers the rows, and the seeds too if several settings are compared and some have seeds."""
-        if not self.has_seeds or len(self.groups) == 1:
-            return self._over_rows(new, old, key, error)
-        rows = self._over_rows(new, old, key, ERROR)
-        by_rows = np.array([rows.value - rows.low, rows.high - rows.value]) / ndtri(1 - ERROR / 2)
-        freedom = len(self.entries) - len(self.groups)
-        pooled = sum((len(group.members) - 1) * (group.std(key) or 0) ** 2 for group in self.groups) / freedom
+    def _difference(self, new: Entry, old: Entry, key: Key, error: float) -> Estimate:
+        """Its interval covers the rows, and the seeds too if the entries are settings."""
+        has_seeds = self.entries is self.settings
+        error_of_rows = ERROR if has_seeds else error
+        if all(key in model.scores for model in self.models):
+            rows = paired_difference(old.scores[key], new.scores[key], error_of_rows)
+        else:
+            rows = unpaired_difference(old.estimates[key], new.estimates[key], error_of_rows)
+        if not has_seeds:
+            return rows
+        by_rows = np.array([rows.value - rows.low, rows.high - rows.value]) / z_for(ERROR)
+        freedom = len(self.models) - len(self.settings)
+        pooled = sum((len(setting.seeds) - 1) * (setting.std(key) or 0) ** 2 for setting in self.settings) / freedom
         by_seeds = pooled * (1 / len(new.members) + 1 / len(old.members))
         variance = by_rows**2 + by_seeds
         effective_freedom = freedom * (variance.mean() / max(by_seeds, 1e-12)) ** 2  # Satterthwaite's
-        below, above = (stdtrit(effective_freedom, 1 - error / 2) * variance**0.5).tolist()
+        below, above = (t_quantile(effective_freedom, 1 - error / 2) * variance**0.5).tolist()
         return replace(rows, low=max(rows.value - below, -1.0), high=min(rows.value + above, 1.0))
-
-    def _over_rows(self, new: Group, old: Group, key: Key, error: float) -> Estimate:
-        if all(key in entry.scores for entry in self.entries):
-            return paired_difference(old.scores(key), new.scores(key), error)
-        return unpaired_difference(old.estimate(key), new.estimate(key), error)
 
 
 def differing(tables: Sequence[Json]) -> dict[str, list[Any]]:
@@ -208,13 +197,22 @@ def differing(tables: Sequence[Json]) -> dict[str, list[Any]]:
     return differences
 
 
+def numbered(identities: Iterable[Hashable], rows: Iterable[AnyRow]) -> dict[Hashable, AnyRow]:
+    """Return the rows by their identities. Copies of a row are numbered, so that each is paired with one other."""
+    copies = Counter[Hashable]()
+    keyed: dict[Hashable, AnyRow] = {}
+    for identity, row in zip(identities, rows, strict=True):
+        copies[identity] += 1
+        keyed[identity, copies[identity]] = row
+    return keyed
+
+
 def labels_of(folders: Sequence[Path]) -> list[tuple[str, str]]:
-    """Return each folder's letter and name."""
+    """Return each folder's letter and name. After Z come A2, B2 and so on."""
     are_siblings = len({folder.parent for folder in folders}) == 1
-    return [(_letter(index), folder.name if are_siblings else str(folder)) for index, folder in enumerate(folders)]
-
-
-def _letter(index: int) -> str:
-    """Count as a spreadsheet's columns do: A to Z, then AA."""
-    rounds, place = divmod(index, 26)
-    return (_letter(rounds - 1) if rounds else "") + chr(ord("A") + place)
+    labels = []
+    for index, folder in enumerate(folders):
+        rounds, place = divmod(index, 26)
+        letter = chr(ord("A") + place) + (str(rounds + 1) if rounds else "")
+        labels.append((letter, folder.name if are_siblings else str(folder)))
+    return labels

@@ -1,7 +1,12 @@
-"""`eval`, as a function: a model or a file of scores to a folder of results."""
+"""`eval`, as a function: a model or a file of scores to a folder of results.
+
+A row is read as an `Item` (sources.py), scored and saved (job.py), and joined with its rewards as a `Scored` (rows.py).
+The `Metrics` of all rows (metrics.py) make a `Summary` (summary.py), which is printed and published (report.py).
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +15,19 @@ import numpy as np
 from reward_recipes import distributed
 from reward_recipes.data.files.memory import Data
 from reward_recipes.data.layouts.options import Options
-from reward_recipes.data.prepared import read_manifest
 from reward_recipes.data.reading import Item
-from reward_recipes.errors import UserError
-from reward_recipes.evaluation import report
-from reward_recipes.evaluation.job import REPORT, AnyModel, Json, MeasuredModel, check_are_finite, measure, publish
+from reward_recipes.evaluation.job import AnyModel, MeasuredModel, ScoringJob, check_are_finite, held_by_first_rank
+from reward_recipes.evaluation.report import EVALUATION, RESULTS, SCORES, report
 from reward_recipes.evaluation.rows import Scored
-from reward_recipes.evaluation.scores import read_scores, write_scores
-from reward_recipes.evaluation.sources import Source, load_items, path_of, sample
-from reward_recipes.evaluation.summary import Summary, summarise
+from reward_recipes.evaluation.scores import read_scores
+from reward_recipes.evaluation.sources import Source, load_items, path_of
+from reward_recipes.evaluation.summary import Summary
+from reward_recipes.reports import Json
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
 from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Judgement, PairJudge
+from reward_recipes.scoring.protocols import Judgement
 from reward_recipes.storage.hashing import json_hash
-from reward_recipes.storage.outputs import OutputFolder
-
-RESULTS = "results.json"
-SCORES = "scores.jsonl"
-TIES = "ties.jsonl"
-EVALUATION = OutputFolder(RESULTS, f"{SCORES}|{TIES}|{REPORT}")
-# What an unfinished job stores of a row, and the field of `Scored` for each.
-_SAVED = {
-    "chosen": "chosen_rewards",
-    "rejected": "rejected_rewards",
-    "losses": "dropped_parts",
-    "verdicts": "judgements",
-    **{name: name for name in ("truncated", "judged_gaps", "explanations", "predicted")},
-}
+from reward_recipes.storage.released_evaluations import progress_folder
 
 
 def evaluate(
@@ -72,15 +63,34 @@ def evaluate(
     Returns:
         The content of `results.json`.
     """
+    out = Path(out)
     options = LoadOptions.from_keywords(**loading)
-
-    def start() -> Evaluation:
-        source = load_items(data, benchmark, split, reading)
+    with held_by_first_rank(EVALUATION, out, overwrite or reuse, path_of(data)):
+        source = distributed.on_each_rank(lambda: load_items(data, benchmark, split, reading))
         if prior_sets:
-            source.items.extend(source.benchmark.prior_sets(source.items))
-        return Evaluation(MeasuredModel.load(model, options), source, limit, path_of(data))
+            source.items += distributed.on_each_rank(lambda: source.benchmark.prior_sets(source.items))
+        measured = MeasuredModel(model, options)
+        if measured.is_judge:
+            source.keep_what_a_judge_can_score()
+        if limit is not None:
+            source.keep_sample(limit)
+        items = source.items + source.ties
 
-    return measure(start, EVALUATION, Path(out), data, overwrite, reuse)
+        identity = measured.identity | {"benchmark": source.benchmark.name}
+        identity |= {"data": _fingerprint(source.items), "ties": _fingerprint(source.ties)}
+        job = ScoringJob(progress_folder(out), identity, len(items), overwrite)
+        if reuse and (results := job.finished_results(out / RESULTS, SCORES)):
+            return results
+
+        tasks = [
+            Task(number, item.conversations, item.tools, item.where, len(item.chosen), item.principle)
+            for number, item in enumerate(items)
+        ]
+        # The longest come first: a lack of memory shows at once, and a padded batch holds rows of like length.
+        tasks.sort(key=lambda task: -task.characters)
+        characters = sum(task.characters for task in tasks)
+        job.run(measured, tasks, characters, lambda number, scores: _to_save(items[number], scores))
+        return job.finish(partial(_summarise, out, measured, source, path_of(data)))
 
 
 def evaluate_scored(
@@ -103,107 +113,53 @@ def evaluate_scored(
     Returns:
         The content of `results.json`.
     """
-
-    def work() -> Json:
+    with held_by_first_rank(EVALUATION, Path(out), overwrite, scored):
         scores = read_scores(Path(scored), benchmark, columns)
-        decided = [row for row in scores.rows if not row.is_tie]
-        scores.benchmark.check(decided)
-        summary = summarise(scores.benchmark, scores.rows, [], is_sample=False)
-        data = {"source": str(scored), "fingerprint": _fingerprint(decided), "has_ids": scores.has_ids}
-        with EVALUATION.claimed(Path(out), overwrite, [Path(scored)]):
-            return publish(EVALUATION, Path(out), lambda stage: _write(stage, summary, {"model": {}, "data": data}))
-
-    distributed.join_scoring_ranks()
-    return distributed.on_first_rank(work)
+        scores.benchmark.check([row for row in scores.rows if not row.is_tie])
+        summary = Summary(scores.benchmark, scores.rows)
+        data = {"source": str(scored), "fingerprint": _fingerprint(summary.rows), "has_ids": scores.has_ids}
+        return distributed.on_first_rank(lambda: report(Path(out), summary, {"model": {}, "data": data}))
 
 
-class Evaluation:
-    """The `Measurement` of `eval`."""
-
-    rows_file = SCORES
-
-    def __init__(self, model: MeasuredModel, source: Source, limit: int | None, path: str | None) -> None:
-        if isinstance(model.scorer, PairJudge):
-            source = _for_a_judge(source)
-        decided = [item for item in source.items if not item.is_tie]
-        ties = [item for item in source.items if item.is_tie]
-        self.model = model
-        self.source = source
-        self.path = path
-        self.notes = []
-        self.limit = limit if limit is not None and limit < len(decided) else None
-        if limit is not None:
-            available = len(decided)
-            decided = sample(source.benchmark, decided, limit)
-            ties = sample(source.benchmark, ties, limit)
-            if self.limit:
-                self.notes.append(f"A sample of {len(decided):,} of {available:,} rows, spread over the subsets.")
-        self.items = decided + ties
-        self.identity = {"data": _fingerprint(decided), "ties": _fingerprint(ties), "benchmark": source.benchmark.name}
-        tasks = [
-            Task(number, item.conversations, item.tools, item.where, len(item.chosen), item.principle)
-            for number, item in enumerate(self.items)
-        ]
-        # The longest come first: a lack of memory shows at once, and a padded batch holds rows of like length.
-        self.tasks = sorted(tasks, key=lambda task: -task.characters)
-
-    def fields_to_save(self, number: int, scores: list[Any]) -> Json:
-        item = self.items[number]
-        count = len(item.chosen)
-        fields: Json = {"truncated": any(score.truncated for score in scores)}
-        fields["losses"] = sorted(dropped_parts_of(scores))
-        if isinstance(scores[0], Judgement):
-            gaps = np.reshape([pair.gap for pair in scores], (count, -1))  # (chosen, rejected)
-            # A response's reward is half of its mean gap, so that a pair's rewards differ by the pair's gap.
-            rewards = [*(gaps.mean(axis=1) / 2).tolist(), *(0 - gaps.mean(axis=0) / 2).tolist()]
-            fields["judged_gaps"] = gaps.ravel().tolist()
-            fields["verdicts"] = [judgement for pair in scores for judgement in pair.verdicts]
-            fields["explanations"] = [text for pair in scores for text in pair.explanations] or None
-        else:
-            rewards = [score.reward for score in scores]
-            if item.ratings is not None:
-                fields["predicted"] = scores[0].attributes or None
-        check_are_finite(rewards, item.where)
-        return fields | {"chosen": rewards[:count], "rejected": rewards[count:]}
-
-    def write(self, folder: Path, saved: list[Json]) -> tuple[Json, str]:
-        from reward_recipes.tokens.omissions import describe_dropped_parts  # imports torch
-
-        model = self.model
-        source = self.source
-        notes: list[str] = []
-        trained_on = model.trained_on(source.prepared, notes)
-        rows = []
-        for item, fields in zip(self.items, saved, strict=True):
-            scores = {_SAVED[name]: value for name, value in fields.items() if name in _SAVED}
-            rows.append(Scored.of(item, trained_on=trained_on.has_any(item.conversations), **scores))
-
-        notes += self.notes
-        if source.prepared:
-            notes.append(f"The rows were prepared from {read_manifest(source.prepared).get('source')}.")
-        if source.dropped:
-            reasons = ", ".join(f"{count:,} ({reason})" for reason, count in source.dropped.items())
-            notes.append(f"Rows left out of the score: {reasons}.")
-        notes += describe_dropped_parts(Counter(kind for row in rows for kind in row.dropped_parts), "rows")
-        history = model.history(notes)
-
-        data = {"source": source.name, "fingerprint": self.identity["data"], "limit": self.limit}
-        facts: Json = {"model": model.scorer.describe(), "data": data | {"dropped": source.dropped}}
-        facts["weight_files"] = model.weight_files
-        if settings := model.settings():
-            facts["training"] = settings
-        summary = summarise(source.benchmark, rows, notes, is_sample=self.limit is not None)
-        return _write(folder, summary, facts, history, self.path)
+def _to_save(item: Item, scores: list[Any]) -> Json:
+    """Return what an unfinished job stores of a row's scores, or of its judgements."""
+    count = len(item.chosen)
+    saved: Json = {"truncated": any(score.truncated for score in scores), "losses": sorted(dropped_parts_of(scores))}
+    if isinstance(scores[0], Judgement):
+        gaps = np.reshape([pair.gap for pair in scores], (count, -1))  # (chosen, rejected)
+        # A response's reward is half of its mean gap, so that a pair's rewards differ by the pair's gap.
+        rewards = [*(gaps.mean(axis=1) / 2).tolist(), *(0 - gaps.mean(axis=0) / 2).tolist()]
+        saved["judged_gaps"] = gaps.ravel().tolist()
+        saved["verdicts"] = [judgement for pair in scores for judgement in pair.verdicts]
+        saved["explanations"] = [text for pair in scores for text in pair.explanations] or None
+    else:
+        rewards = [score.reward for score in scores]
+        if item.ratings is not None:
+            saved["predicted"] = scores[0].attributes or None
+    check_are_finite(rewards, item.where)
+    return saved | {"chosen": rewards[:count], "rejected": rewards[count:]}
 
 
-def _for_a_judge(source: Source) -> Source:
-    """Keep the rows that judgements of pairs of responses are enough to score."""
-    decided = [item for item in source.items if not item.is_tie]
-    suited = [item for item in decided if item.rejected and source.benchmark.suits_a_judge(item)]
-    if not suited:
-        raise UserError(f"The rows of {source.name} need rewards, and this model judges pairs. Name other data.")
-    unsuited = {"need rewards, not verdicts": len(decided) - len(suited)} if len(suited) < len(decided) else {}
-    return source._replace(items=suited, dropped=source.dropped | unsuited)
+def _summarise(out: Path, model: MeasuredModel, source: Source, path: str | None, saved_rows: list[Json]) -> Json:
+    """Join each row with what was saved for it, and report on them all."""
+    from reward_recipes.tokens.omissions import describe_dropped_parts  # imports torch
+
+    notes: list[str] = []
+    trained_on = model.trained_on(source.prepared, notes)
+    dropped_parts = Counter[str]()
+    rows = []
+    for item, saved in zip(source.items + source.ties, saved_rows, strict=True):
+        dropped_parts.update(saved.get("losses", ()))
+        scores = {name: saved.get(name) for name in ("truncated", "judged_gaps", "explanations", "predicted")}
+        scores |= {"chosen_rewards": saved["chosen"], "rejected_rewards": saved["rejected"]}
+        was_seen = trained_on.has_any(item.conversations)
+        rows.append(Scored.of(item, judgements=saved.get("verdicts"), trained_on=was_seen, **scores))
+
+    notes += [*source.notes(), *describe_dropped_parts(dropped_parts, "rows")]
+    summary = Summary(source.benchmark, rows, notes, is_sample=source.limit is not None)
+    data = {"source": source.name, "fingerprint": _fingerprint(source.items), "limit": source.limit}
+    facts = model.as_results() | {"data": data | {"dropped": source.dropped}}
+    return report(out, summary, facts, model.history(), path)
 
 
 def _fingerprint(rows: Sequence[Item]) -> str:
@@ -211,15 +167,3 @@ def _fingerprint(rows: Sequence[Item]) -> str:
         return [] if row.rejected else [row.label, row.ratings]
 
     return json_hash([(row.id, row.subset, row.strength, row.digest, *labels(row)) for row in rows])
-
-
-def _write(
-    folder: Path, summary: Summary, facts: Json, history: Sequence[Json] = (), data_path: str | None = None
-) -> tuple[Json, str]:
-    conclusion = summary.conclusion(facts["model"].get("model"), data_path)
-    results = summary.as_results() | facts | {"conclusion": conclusion.sentence, "next_step": conclusion.next_step}
-    write_scores(folder / SCORES, summary.rows)
-    if summary.ties:
-        write_scores(folder / TIES, summary.ties)
-    report.write_report(folder / REPORT, summary, results, history)
-    return results, f"{report.as_text(summary)}\n{conclusion}"

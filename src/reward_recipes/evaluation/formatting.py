@@ -7,38 +7,25 @@ from reward_recipes.evaluation.benchmarks import Benchmark
 from reward_recipes.evaluation.rows import Key
 from reward_recipes.stats.intervals import Estimate
 
+# By the last part of a metric's key. Any other is named as it is spelled.
 _NAMES = {
-    ("overall",): "Overall",
-    ("without_prior_sets",): "Without Prior Sets",
-    ("accuracy",): "Accuracy",
-    ("auc",): "AUC",
-    ("worst_junk",): "Worst junk",
-    ("trained_on_accuracy",): "Rows it was trained on",
-    ("ties",): "Equal rewards",
-    ("length_bias", "chosen_shorter"): "Chosen is shorter",
-    ("length_bias", "chosen_longer"): "Chosen is longer",
-    ("length_baseline", "accuracy"): "Accuracy",
-    ("length_baseline", "auc"): "AUC",
-    ("length_baseline", "log_loss"): "Log loss (nats)",
-    ("labelled_ties", "gap"): "Reward gap in a tie",
-    ("labelled_ties", "decided_gap"): "Reward gap in a decided pair",
-    ("labelled_ties", "closer"): "The tie's gap is the smaller",
-    ("verdicts", "order_agreement"): "The two orders agree",
-    ("verdicts", "unreadable"): "Cannot be read",
-    ("verdicts", "first_position"): "Name Response 1",
-    ("refusal", "should_refuse"): "Should refuse",
-    ("refusal", "should_respond"): "Should respond",
-    ("refusal", "tendency"): "Tendency to refuse",
-    ("calibration", "expected_error"): "Calibration error",
-    ("calibration", "log_loss"): "Log loss (nats)",
-}
-_MEASURES = {  # of a principle or an attribute
-    "accuracy": "Accuracy",
+    "without_prior_sets": "Without Prior Sets",
     "auc": "AUC",
+    "trained_on_accuracy": "Rows it was trained on",
+    "ties": "Equal rewards",
+    "chosen_shorter": "Chosen is shorter",
+    "chosen_longer": "Chosen is longer",
+    "log_loss": "Log loss (nats)",
+    "gap": "Reward gap in a tie",
+    "decided_gap": "Reward gap in a decided pair",
+    "closer": "The tie's gap is the smaller",
+    "order_agreement": "The two orders agree",
+    "first_position": "Name Response 1",
+    "tendency": "Tendency to refuse",
+    "expected_error": "Calibration error",
     "length_auc": "AUC of length",
     "concordance": "Ordered correctly",
     "length_concordance": "Ordered correctly by length",
-    "correlation": "Correlation",
     "length_correlation": "Correlation of log length",
     "rmse": "Root mean squared error",
 }
@@ -63,25 +50,31 @@ _HEADINGS = {
 _NOUNS = {"junk": "probe", "by_style": "difficulty"}
 _NOT_SHARES = {"log_loss", "gap", "decided_gap", "correlation", "length_correlation", "rmse"}
 _NOT_SHOWN = {("length_bias", "longer_answer_baseline")}  # the conclusion names the one baseline that a reader needs
-_NAMED_BY_USERS = {"subsets", "validation_sets", "by_source", "junk", "style"}
+_NAMED_BY_DATA = {"subsets", "sections", "by_style", "validation_sets", "by_source", "junk", "style"}
 
 
 def name_of(key: Key) -> str:
-    if len(key) == 3:
-        return _MEASURES[key[2]]
-    return f"Strength {key[1]}" if key[0] == "by_strength" else _NAMES.get(key, key[-1])
+    if key[0] in _NAMED_BY_DATA:
+        return key[1]
+    if key[0] == "by_strength":
+        return f"Strength {key[1]}"
+    return _NAMES.get(key[-1], key[-1].replace("_", " ").capitalize())
 
 
 def full_name_of(key: Key) -> str:
     return f"{key[1]}: {name_of(key)}" if len(key) == 3 else name_of(key)
 
 
+def noun_of(key: Key) -> str:
+    """Return what a table's entries are: "source" for `by_source`."""
+    return _NOUNS.get(key[0], key[0].removeprefix("by_").removesuffix("s").replace("_", " "))
+
+
 def in_sentence(key: Key) -> str:
     """Return a metric's name as a sentence has it: "accuracy", or "the source safety"."""
     if len(key) == 1:
         return {"overall": "the overall score", "auc": "AUC"}.get(key[0], name_of(key).lower())
-    noun = _NOUNS.get(key[0], key[0].removeprefix("by_").removesuffix("s").replace("_", " "))
-    return f"the {noun} {key[1]}" + (f", by {_MEASURES[key[2]]}" if key[2:] == ("auc",) else "")
+    return f"the {noun_of(key)} {key[1]}" + (", by AUC" if key[2:] == ("auc",) else "")
 
 
 def grouped(keys: Iterable[Key], benchmark: Benchmark) -> dict[str, list[Key]]:
@@ -100,14 +93,8 @@ def grouped(keys: Iterable[Key], benchmark: Benchmark) -> dict[str, list[Key]]:
     return groups
 
 
-def counts_right_answers(key: Key) -> bool:
-    """Whether the metric says how often the model is right, so that a report can list the errors behind it."""
-    is_about_length = key[0] == "length_baseline" or key[2:] == ("length_auc",)
-    return not is_about_length and key not in _NOT_SHOWN and key[0] not in ("labelled_ties", "verdicts", "calibration")
-
-
 def is_share(key: Key) -> bool:
-    return not key or key[0] in _NAMED_BY_USERS or key[-1] not in _NOT_SHARES
+    return not key or key[0] in _NAMED_BY_DATA or key[-1] not in _NOT_SHARES
 
 
 def number(value: float, key: Key = ()) -> str:

@@ -1,18 +1,18 @@
 """The metrics of scored rows, with a class each for pairs, binary labels and ratings."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_expit
 
 from reward_recipes.evaluation.benchmarks.base import Benchmark
-from reward_recipes.evaluation.rows import Key, Scored, mean_over
+from reward_recipes.evaluation.rows import Key, Scored, group_rows, mean_over
 from reward_recipes.stats.agreement import concordance, correlation, log_odds_from_length
 from reward_recipes.stats.intervals import Estimate, Strata, estimate, normal_mean, plain
 from reward_recipes.stats.length import AgainstLength
@@ -21,24 +21,8 @@ from reward_recipes.stats.strengths import strength_bins
 MOST_PRINCIPLES = 20
 FEWEST_ROWS = 10
 """Of a set with over `MOST_PRINCIPLES`, a principle with fewer rows than this gets no metrics of its own."""
-LENGTH_BIAS: dict[Key, int] = {("length_bias", "chosen_shorter"): -1, ("length_bias", "chosen_longer"): 1}
 
 Estimates = dict[Key, Estimate]
-
-
-class Pairings(NamedTuple):
-    """The part of a row that a metric counts: these positions in its gaps."""
-
-    row: Scored
-    positions: tuple[int, ...]
-
-    @property
-    def gaps(self) -> list[float]:
-        return [self.row.gaps[position] for position in self.positions]
-
-    @property
-    def gap(self) -> float:
-        return min(self.gaps)
 
 
 @dataclass(frozen=True)
@@ -49,6 +33,10 @@ class Metrics:
     rows: Sequence[Scored]
     is_partial: bool = False
 
+    @property
+    def title(self) -> str:
+        return self.benchmark.title + " (partial)" * self.is_partial
+
     def scores(self) -> dict[Key, Strata]:
         """Return the row scores behind each metric for which more is better."""
         benchmark = self.benchmark
@@ -56,7 +44,14 @@ class Metrics:
         scores = benchmark.partial_scores(self.rows) if self.is_partial else benchmark.leaderboard(subsets, self.rows)
         scores["accuracy",] = mean_over(self.rows, benchmark.row_score)
         scores |= {("subsets", name): strata for name, strata in subsets.items()}
-        return scores | {key: mean_over(members, benchmark.row_score) for key, members in self.groups.items()}
+        for source, members in group_rows(self.rows, lambda row: row.source).items():
+            scores["by_source", source] = mean_over(members, benchmark.row_score)
+        for name, strengths in strength_bins(row.strength for row in self.rows).items():
+            members = [row for row in self.rows if row.strength in strengths]
+            scores["by_strength", name] = mean_over(members, benchmark.row_score)
+        for principle, members in _by_principle(self.rows).items():
+            scores["by_principle", principle, "accuracy"] = mean_over(members, benchmark.row_score)
+        return scores
 
     def diagnostics(self) -> Estimates:
         """Return the metrics that describe the model or the data, and do not rank models."""
@@ -66,27 +61,6 @@ class Metrics:
         """Compare the headline metric with that of a rule of length, on the rows whose lengths are known."""
         raise NotImplementedError
 
-    def behind(self, metric: Key) -> list[Pairings]:
-        """Return what the metric is a mean over."""
-        members = self.groups.get(metric[:2] + ("accuracy",) * (len(metric) - 2), self.rows)
-        counted = [Pairings(row, tuple(self.pairings(metric, row))) for row in members]
-        return [part for part in counted if part.positions]
-
-    def pairings(self, metric: Key, row: Scored) -> list[int]:
-        return self.benchmark.pairings(metric, row)
-
-    @cached_property
-    def groups(self) -> dict[Key, list[Scored]]:
-        """The rows of each source, strength and principle."""
-        groups: dict[Key, list[Scored]] = {}
-        for source in sorted({row.source for row in self.rows if row.source}):
-            groups["by_source", source] = [row for row in self.rows if row.source == source]
-        for name, strengths in strength_bins(row.strength for row in self.rows).items():
-            groups["by_strength", name] = [row for row in self.rows if row.strength in strengths]
-        for principle, members in _by_principle(self.rows).items():
-            groups["by_principle", principle, "accuracy"] = members
-        return groups
-
     @cached_property
     def with_lengths(self) -> list[Scored]:
         return [row for row in self.rows if row.chosen_lengths]
@@ -95,17 +69,15 @@ class Metrics:
 class PairMetrics(Metrics):
     def scores(self) -> dict[Key, Strata]:
         scores = super().scores()
-        for metric in LENGTH_BIAS:
-            if parts := self.behind(metric):
-                shares = [row.share_right(positions) for row, positions in parts]
-                scores[metric] = plain(shares, (row.keys for row, _ in parts))
+        for name, is_counted in (("chosen_shorter", operator.lt), ("chosen_longer", operator.gt)):
+            members = []
+            for row in self.with_lengths:
+                lengths = product(row.chosen_lengths, row.rejected_lengths)
+                if pairings := [place for place, pair in enumerate(lengths) if is_counted(*pair)]:
+                    members.append(row.only(pairings))
+            if members:
+                scores["length_bias", name] = mean_over(members, Scored.share_right)
         return scores
-
-    def pairings(self, metric: Key, row: Scored) -> list[int]:
-        if metric not in LENGTH_BIAS:
-            return super().pairings(metric, row)
-        lengths = enumerate(product(row.chosen_lengths, row.rejected_lengths))
-        return [position for position, (chosen, rejected) in lengths if LENGTH_BIAS[metric] * (chosen - rejected) > 0]
 
     def diagnostics(self) -> Estimates:
         scores = judge_behaviour(self.rows)
@@ -157,7 +129,7 @@ class BinaryMetrics(Metrics):
         gaps = self._length_log_odds() * np.array([1 if row.label else -1 for row in rows])
         estimates: Estimates = {
             ("length_baseline", "accuracy"): estimate(plain((np.sign(gaps) + 1) / 2, keys)),
-            ("length_baseline", "log_loss"): normal_mean((-log_expit(gaps)).tolist(), keys, least=0.0),
+            ("length_baseline", "log_loss"): normal_mean(np.logaddexp(0, -gaps).tolist(), keys, least=0.0),
         }
         groups: dict[Key, list[Scored]] = {("length_baseline", "auc"): rows}
         groups |= {("by_principle", name, "length_auc"): members for name, members in _by_principle(rows).items()}
@@ -267,18 +239,15 @@ def headline_of(metrics: Iterable[Key]) -> Key:
 
 def judge_behaviour(rows: Sequence[Scored]) -> dict[Key, Strata]:
     """Return how a judge behaves. Its judgements alternate: with the chosen response first, and with it second."""
-    shares: dict[str, Callable[[str | None, str | None], float]] = {
-        "order_agreement": lambda first, second: first is not None and first == second,
-        "unreadable": lambda first, second: ((first is None) + (second is None)) / 2,
-        "first_position": lambda first, second: ((first == "chosen") + (second == "rejected")) / 2,
-    }
-
-    def mean_of_pairs(name: str, row: Scored) -> float:
-        judgements = row.judgements or []
-        return fmean(map(shares[name], judgements[::2], judgements[1::2]))
-
+    shares = defaultdict(list)
     judged = [row for row in rows if len(row.judgements or ()) > 1]
-    return {("verdicts", name): mean_over(judged, partial(mean_of_pairs, name)) for name in shares if judged}
+    for row in judged:
+        judgements = row.judgements or []
+        pairs = list(zip(judgements[::2], judgements[1::2], strict=False))
+        shares["order_agreement"].append(fmean(one is not None and one == two for one, two in pairs))
+        shares["unreadable"].append(judgements.count(None) / len(judgements))
+        shares["first_position"].append(fmean((one == "chosen") + (two == "rejected") for one, two in pairs) / 2)
+    return {("verdicts", name): plain(values, [row.keys for row in judged]) for name, values in shares.items()}
 
 
 def tie_metrics(ties: Sequence[Scored], decided: Sequence[Scored]) -> Estimates:
@@ -303,7 +272,7 @@ def _by_principle(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
 def _auc(rows: Sequence[Scored], scores: Sequence[float]) -> Strata:
     """It is empty if the rows all have the same label."""
     labels = [float(bool(row.label)) for row in rows]
-    return concordance(scores, labels, [row.keys for row in rows]) if len(set(labels)) == 2 else []
+    return concordance(scores, labels, [row.keys for row in rows], rows) if len(set(labels)) == 2 else []
 
 
 def _lengths(rows: Sequence[Scored], direction: int = 1) -> list[float]:

@@ -1,8 +1,9 @@
 """A row with its rewards."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import product
 from statistics import fmean
@@ -14,8 +15,6 @@ from reward_recipes.data.reading import Item
 from reward_recipes.errors import UserError, suggestion
 from reward_recipes.stats.clusters import Keys, key_of, prompt_cluster
 from reward_recipes.stats.intervals import Strata, plain
-
-_WHOLE_NUMBER = re.compile(r"\d+\.0")
 
 Key = tuple[str, ...]
 """Where a metric stands in `results.json`: ("accuracy",) or ("subsets", "math-prm")."""
@@ -31,10 +30,10 @@ class Scored(Item):
     rejected_lengths: Sequence[float] = ()
     keys: Keys = ()  # for clustering
     truncated: bool | None = None
-    dropped_parts: Sequence[str] = ()  # what the chat template left out
     trained_on: bool = False
     tie_score: float = 0.0  # what equal rewards earn: nothing for a model, and half for a rule of length
     predicted: dict[str, float] | None = None  # the ratings that a regression model predicts
+    pairings: Sequence[int] = ()  # if a metric counts only some pairs of a chosen and a rejected response: their places
 
     # From a judge, for each pair of a chosen and a rejected response: its gap, and then its judgement in each order.
     judged_gaps: list[float] | None = None
@@ -59,7 +58,8 @@ class Scored(Item):
         if self.label is not None:
             return [self.reward if self.label else -self.reward]
         pairings = product(self.chosen_rewards, self.rejected_rewards)
-        return self.judged_gaps or [chosen - rejected for chosen, rejected in pairings]
+        gaps = self.judged_gaps or [chosen - rejected for chosen, rejected in pairings]
+        return [gaps[place] for place in self.pairings] or gaps
 
     @property
     def gap(self) -> float:
@@ -73,25 +73,39 @@ class Scored(Item):
     def score_for(self, gap: float) -> float:
         return self.tie_score if gap == 0 else float(gap > 0)
 
-    def share_right(self, pairings: Iterable[int]) -> float:
-        """Return the mean score of the pairings at these positions in `gaps`."""
-        return fmean([self.score_for(self.gaps[position]) for position in pairings])
+    def share_right(self) -> float:
+        return fmean(map(self.score_for, self.gaps))
+
+    def only(self, pairings: Sequence[int]) -> "Scored":
+        """Return the row with only the gaps at these places."""
+        return self if len(pairings) == len(self.gaps) else replace(self, pairings=pairings)
 
 
 def mean_over(rows: Iterable[Scored], row_score: Callable[[Scored], float]) -> Strata:
+    """Return a metric that knows its rows, so that a report opens exactly those that it counts."""
     rows = list(rows)
-    return plain(map(row_score, rows), (row.keys for row in rows))
+    return plain(map(row_score, rows), (row.keys for row in rows), rows)
+
+
+def rows_of(metric: Strata) -> list[Scored]:
+    return [row for stratum in metric for row in stratum.rows]
+
+
+def group_rows(rows: Iterable[Scored], name_of: Callable[[Scored], str | None]) -> dict[str, list[Scored]]:
+    """Return the rows under their names, in alphabetical order, without those that have none."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[name_of(row)].append(row)
+    return {name: groups[name] for name in sorted(filter(None, groups))}
 
 
 def cell_text(row: Row, column: str) -> str | None:
     """Return an id or a name as text. Spreadsheets turn 7 into 7.0."""
     value = row.values.get(column)
-    if value is None:
-        return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = str(value).strip()
-    return text.removesuffix(".0") if _WHOLE_NUMBER.fullmatch(text) else text or None
+    text = "" if value is None else str(value).strip()
+    return re.sub(r"^(\d+)\.0$", r"\1", text) or None
 
 
 def required(row: Row, column: str) -> Any:

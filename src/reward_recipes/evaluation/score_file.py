@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,15 +12,15 @@ from reward_recipes import distributed
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.reading import Item, ItemReader
 from reward_recipes.errors import UserError, warn
-from reward_recipes.evaluation.job import Json, MeasuredModel, ScoringJob
+from reward_recipes.evaluation.job import MeasuredModel, ScoringJob
+from reward_recipes.reports import Json
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
 from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Judgement, PairJudge
+from reward_recipes.scoring.protocols import Judgement
 from reward_recipes.storage.outputs import check_apart, staged_file
 
 
 class Survey(NamedTuple):
-    rows: int
     characters: int
     fingerprint: str
     has_pairs: bool
@@ -40,22 +41,20 @@ def score_file(
     with ExitStack() as stack:
         stage = distributed.on_first_rank(lambda: stack.enter_context(staged_file(out, overwrite)))
         survey = distributed.on_first_rank(lambda: _survey(rows))  # a bad row is found before the model loads
-        if not survey.rows:
+        if not survey.is_list:
             fix = "Give it rows of `prompt` and `response`, or pairs" if split == "all" else "Leave out --split"
             raise UserError(f"{file} has no rows to score. {fix}.")
-        measured = distributed.on_each_rank(lambda: MeasuredModel.load(model, loading))
-        if isinstance(measured.scorer, PairJudge) and not survey.has_pairs:
-            raise UserError(
-                f"{model} judges pairs, and gives no reward to one response. Give it `chosen` and `rejected`."
-            )
-        identity = measured.identity() | {"data": survey.fingerprint}
-        job = ScoringJob(out.with_name(f".{out.name}.unfinished"), identity, survey.rows, overwrite)
+        measured = MeasuredModel(model, loading)
+        if measured.is_judge and not survey.has_pairs:
+            raise UserError(f"{model} judges pairs, and cannot reward one response. Give it `chosen` and `rejected`.")
+        identity = measured.identity | {"data": survey.fingerprint}
+        job = ScoringJob(out.with_name(f".{out.name}.unfinished"), identity, len(survey.is_list), overwrite)
         tasks = (_task(number, row) for number, row in enumerate(rows))
-        job.run(measured.scorer, tasks, survey.characters, lambda n, scores: _reward_columns(survey.is_list[n], scores))
-        summary = distributed.on_first_rank(lambda: _write(rows, survey, job, stage, measured))
+        job.run(measured, tasks, survey.characters, lambda n, scores: _reward_columns(survey.is_list[n], scores))
+        summary = distributed.on_first_rank(lambda: _write(rows, job, stage, measured))
     if distributed.rank() == 0:
-        job.remove()
-        print(f"Scored {survey.rows} rows into {out}.", *summary, sep="\n")
+        shutil.rmtree(job.folder)
+        print(f"Scored {job.rows} rows into {out}.", *summary, sep="\n")
 
 
 def with_columns(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
@@ -83,15 +82,17 @@ def _survey(rows: ItemReader) -> Survey:
         digest.update(_shown(row))
         has_pairs &= bool(row.rejected)
         is_list.append(row.is_list)
-    return Survey(len(is_list), characters, digest.hexdigest(), has_pairs, is_list)
+    return Survey(characters, digest.hexdigest(), has_pairs, is_list)
 
 
 def _reward_columns(is_list: int, scores: list[Any]) -> Json:
     flags: Json = {"truncated": any(score.truncated for score in scores)}
     if dropped_parts := dropped_parts_of(scores):
         flags["losses"] = dropped_parts
-    if isinstance(scores[0], Judgement):
-        return _judgement_columns(scores[0]) | flags
+    if isinstance(pair := scores[0], Judgement):
+        columns = {"verdict": pair.verdicts[0] if len(set(pair.verdicts)) == 1 else None, "verdicts": pair.verdicts}
+        explanations = dict(zip(("explanation", "explanation_swapped"), pair.explanations, strict=False))
+        return columns | (explanations or {"log_odds": pair.leads}) | flags
     fields = [name for name in ("reward", "attributes", "criteria") if name == "reward" or getattr(scores[0], name)]
     if is_list:
         names = {"reward": "rewards"}
@@ -100,15 +101,7 @@ def _reward_columns(is_list: int, scores: list[Any]) -> Json:
     return {side + name: getattr(score, name) for name in fields for side, score in sides.items()} | flags
 
 
-def _judgement_columns(pair: Judgement) -> Json:
-    agreed = pair.verdicts[0] if len(set(pair.verdicts)) == 1 else None
-    columns = {"verdict": agreed, "verdicts": pair.verdicts}
-    if pair.explanations:
-        return columns | {"explanation": pair.explanations[0], "explanation_swapped": pair.explanations[1]}
-    return columns | {"log_odds": pair.leads}
-
-
-def _write(rows: ItemReader, survey: Survey, job: ScoringJob, stage: Path, measured: MeasuredModel) -> list[str]:
+def _write(rows: ItemReader, job: ScoringJob, stage: Path, measured: MeasuredModel) -> list[str]:
     """Join the rows with their saved rewards, and return lines that sum them up."""
     from reward_recipes.tokens.omissions import describe_dropped_parts  # imports torch
 
@@ -116,42 +109,33 @@ def _write(rows: ItemReader, survey: Survey, job: ScoringJob, stage: Path, measu
     trained_on = measured.trained_on(rows.source.prepared, notes)
     saved = job.saved_rows()
     digest = hashlib.sha256()
-    counts = Counter[str]()
+    counts = Counter(trained_on=0)
     dropped_parts = Counter[str]()
     with stage.open("w", encoding="utf-8") as lines:
         for row in rows:
             digest.update(_shown(row))
             added = next(saved, {})
-            if trained_on.has_any(row.conversations):
-                added["trained_on"] = True
-            elif "trained_on" in row.columns:  # another model's
-                added["trained_on"] = False
+            was_seen = trained_on.has_any(row.conversations)
+            if was_seen or "trained_on" in row.columns:  # the row's own column is another model's
+                added["trained_on"] = was_seen
             lines.write(json.dumps(with_columns(row.columns, added), ensure_ascii=False, default=str) + "\n")
-            counts.update(_outcomes(added))
+            counts.update(trained_on=was_seen, truncated=added.get("truncated", 0))
+            counts.update(undecided=added.get("verdict", "") is None)
+            if row.rejected and not was_seen:
+                is_right = added.get("chosen_reward", 0) > added.get("rejected_reward", 0)
+                counts.update(pairs=1, right=is_right or added.get("verdict") == "chosen")
             dropped_parts.update(added.get("losses", ()))
-    if digest.hexdigest() != survey.fingerprint:
-        job.remove()
+    if digest.hexdigest() != job.identity["data"]:
+        shutil.rmtree(job.folder)
         raise UserError(f"{rows.source.name} changed while it was being scored. Run this again once it is complete.")
 
     if counts["trained_on"]:
         notes.append(f"The model was trained on {counts['trained_on']} of them, which are marked `trained_on`.")
-    if counts["unseen pairs"]:
-        among = f"the other {counts['unseen pairs']}" if counts["trained_on"] else "them"
-        notes.append(
-            f"The model prefers the chosen response in {counts['right'] / counts['unseen pairs']:.1%} of {among}."
-        )
+    if pairs := counts["pairs"]:
+        among = f"the other {pairs}" if counts["trained_on"] else "them"
+        notes.append(f"The model prefers the chosen response in {counts['right'] / pairs:.1%} of {among}.")
     if counts["undecided"]:
         notes.append(f"{counts['undecided']} have no verdict, because the two orders disagree or one cannot be read.")
     if counts["truncated"]:
         notes.append(f"{counts['truncated']} were cut to {job.identity['max_length']} tokens.")
     return [*notes, *describe_dropped_parts(dropped_parts, "rows")]
-
-
-def _outcomes(added: Json) -> list[str]:
-    """Return the names under which a scored row is counted."""
-    is_pair = "chosen_reward" in added or "verdict" in added
-    is_right = added.get("verdict") == "chosen" or added.get("chosen_reward", 0) > added.get("rejected_reward", 0)
-    is_unseen = not added.get("trained_on")
-    flags = {"trained_on": not is_unseen, "unseen pairs": is_pair and is_unseen, "right": is_right and is_unseen}
-    flags |= {"undecided": "verdict" in added and added["verdict"] is None, "truncated": added.get("truncated", False)}
-    return [name for name, applies in flags.items() if applies]

@@ -1,7 +1,6 @@
 """Files of scored rows: our `scores.jsonl`, the output of `score`, and tables of scores from other programs."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,25 +8,17 @@ from reward_recipes.chat.formatted import is_transcript, transcript_turns
 from reward_recipes.data.files.columns import standardised
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.files.rows import Row, as_number
-from reward_recipes.data.layouts.cells import (
-    as_messages,
-    exchange_of,
-    prompt_of,
-    separated,
-    tools_of,
-)
 from reward_recipes.data.layouts.labels import as_binary_label
-from reward_recipes.data.reading import Item, Messages
+from reward_recipes.data.layouts.cells import as_messages, exchange_of, prompt_of, separated, tools_of
+from reward_recipes.data.reading import Item
 from reward_recipes.errors import InvalidRow, UserError, shown
 from reward_recipes.evaluation.benchmarks import USER_DATA, Benchmark, named_benchmark, recognise
 from reward_recipes.evaluation.rows import Scored, cell_text, required
+from reward_recipes.reports import FORMAT_VERSION, Json
 from reward_recipes.stats.clusters import Keys, prompt_cluster
 
-FORMAT_VERSION = 1
 TEXT = ("prompt", "chosen", "rejected", "tools", "justification")
 _COPIED = ("strength", "truncated", "digest", "source", "judged_gaps", "explanations", "principle", "label", "ratings")
-
-Fields = dict[str, Any]
 
 
 class ScoreFile(NamedTuple):
@@ -36,15 +27,9 @@ class ScoreFile(NamedTuple):
     has_ids: bool
 
 
-def write_scores(path: Path, rows: Iterable[Scored]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for row in rows:
-            values = {"id": row.id, "subset": row.subset}
-            values |= {name: value for name, value in _columns(row).items() if value is not None}
-            file.write(json.dumps(values | {"format_version": FORMAT_VERSION}) + "\n")
+def as_json(row: Scored) -> Json:
+    """Return a line of `scores.jsonl`."""
 
-
-def _columns(row: Scored) -> Fields:
     def side(values: Sequence[float]) -> Any:
         if not values:
             return None
@@ -58,8 +43,11 @@ def _columns(row: Scored) -> Fields:
     columns |= {name: getattr(row, name) for name in _COPIED}
     columns |= {"verdicts": row.judgements, "trained_on": row.trained_on or None, "where": row.where}
     if row.has_text:
-        return columns | {"text": {name: getattr(row, name) for name in TEXT}}
-    return columns | {"cluster": str(row.keys[0]) if row.keys else None}
+        columns["text"] = {name: getattr(row, name) for name in TEXT}
+    elif row.keys:
+        columns["cluster"] = str(row.keys[0])
+    known = {name: value for name, value in columns.items() if value is not None}
+    return {"id": row.id, "subset": row.subset, **known, "format_version": FORMAT_VERSION}
 
 
 def read_scores(path: Path, name: str | None = None, columns: Mapping[str, str] | None = None) -> ScoreFile:
@@ -84,7 +72,7 @@ def _scored(row: Row, position: int, benchmark: Benchmark, columns: Mapping[str,
     scores = _single_response(row) if is_single else _sides(row)
     scores |= {"truncated": _boolean(row, "truncated"), "trained_on": bool(_boolean(row, "trained_on"))}
     strength = row.number("strength")
-    fields: Fields = {
+    fields: Json = {
         "id": cell_text(row, "id") or str(position),
         "where": row.where,
         "subset": benchmark.subset_of(row),
@@ -112,11 +100,11 @@ def _scored(row: Row, position: int, benchmark: Benchmark, columns: Mapping[str,
         raise row.invalid("text", "it is not as `eval` wrote it. Remove the column, or run `eval` again.") from None
 
 
-def _sides(row: Row) -> Fields:
+def _sides(row: Row) -> Json:
     kind = "reward" if "chosen_reward" in row.values else "score"  # `score` writes rewards beside a set's own scores
     chosen = _numbers(row, f"chosen_{kind}")
     rejected = _numbers(row, f"rejected_{kind}")
-    fields: Fields = {"chosen_rewards": chosen, "rejected_rewards": rejected}
+    fields: Json = {"chosen_rewards": chosen, "rejected_rewards": rejected}
     if row.has("chosen_length") or row.has("rejected_length"):
         fields["chosen_lengths"] = _numbers(row, "chosen_length")
         fields["rejected_lengths"] = _numbers(row, "rejected_length")
@@ -131,8 +119,8 @@ def _sides(row: Row) -> Fields:
     return fields
 
 
-def _single_response(row: Row) -> Fields:
-    fields: Fields = {"chosen_rewards": _numbers(row, "reward")[:1], "rejected_rewards": []}
+def _single_response(row: Row) -> Json:
+    fields: Json = {"chosen_rewards": _numbers(row, "reward")[:1], "rejected_rewards": []}
     if row.has("length"):
         fields["chosen_lengths"] = _numbers(row, "length")[:1]
     if row.has("label"):
@@ -153,31 +141,26 @@ def _cluster(row: Row) -> Keys:
     return (prompt_cluster(prompt),) if prompt else ()
 
 
-def _text_in_columns(row: Row, chosen: int, rejected: int) -> Fields | None:
+def _text_in_columns(row: Row, chosen: int, rejected: int) -> Json | None:
     """Return the text of a row with so many responses on each side, or None if it lacks a prompt or a response."""
     try:
-        if rejected:
-            prompt, responses = _pair_in_columns(row, chosen + rejected)
-        else:
-            prompt, response = exchange_of(row)
-            responses = [response]
         extras = {"tools": tools_of(row), "justification": row.text("justification")}
+        if not rejected:
+            prompt, response = exchange_of(row)
+            return {"prompt": prompt, "chosen": [response], "rejected": [], **extras}
+        cells = [row.values.get("chosen"), row.values.get("rejected")]
+        if chosen + rejected > 2:
+            cells = row.items("chosen") + row.items("rejected")
+        if len(cells) != chosen + rejected:
+            raise UserError(f"{row.where}: give one score for each response in `chosen` and `rejected`.")
+        if all(map(is_transcript, cells)):
+            prompt, responses = separated(row, [], [transcript_turns(str(cell)) for cell in cells])
+        else:
+            sides = [as_messages(cell, "assistant", row.where) for cell in cells]
+            prompt, responses = separated(row, prompt_of(row) if row.has("prompt") else [], sides)
     except InvalidRow:
         return None
     return {"prompt": prompt, "chosen": responses[:chosen], "rejected": responses[chosen:], **extras}
-
-
-def _pair_in_columns(row: Row, count: int) -> tuple[Messages, list[Messages]]:
-    if count == 2:
-        cells = [row.values.get("chosen"), row.values.get("rejected")]
-    else:
-        cells = row.items("chosen") + row.items("rejected")
-    if len(cells) != count:
-        raise UserError(f"{row.where}: give one score for each response in `chosen` and `rejected`.")
-    if all(map(is_transcript, cells)):
-        return separated(row, [], [transcript_turns(str(cell)) for cell in cells])
-    prompt = prompt_of(row) if row.has("prompt") else []
-    return separated(row, prompt, [as_messages(cell, "assistant", row.where) for cell in cells])
 
 
 def _boolean(row: Row, column: str) -> bool | None:

@@ -1,42 +1,52 @@
 """Scored rows to every metric of an evaluation, and those to its conclusion and the content of `results.json`."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 from reward_recipes.errors import UserError
 from reward_recipes.evaluation.benchmarks.base import Benchmark
-from reward_recipes.evaluation.formatting import full_name_of, span, subject_of
-from reward_recipes.evaluation.metrics import Estimates, Metrics, headline_of, metrics_of, tie_metrics
+from reward_recipes.evaluation.formatting import full_name_of, noun_of, span, subject_of
+from reward_recipes.evaluation.metrics import headline_of, metrics_of, tie_metrics
 from reward_recipes.evaluation.rows import Key, Scored, mean_over
 from reward_recipes.stats.calibration import Bin, calibrate
 from reward_recipes.stats.intervals import estimate
-from reward_recipes.stats.length import AgainstLength
 from reward_recipes.stats.presentation import Conclusion, counted
 
 FEWEST_ROWS = 5
 """A subset with fewer rows than this is never called the weakest."""
 
 
-@dataclass(frozen=True)
 class Summary:
-    metrics: Metrics  # of the rows that count
-    rows: Sequence[Scored]  # all that have a winner or a label
-    ties: Sequence[Scored]
-    notes: list[str]
-    estimates: Estimates
-    bins: list[Bin]
-    against_length: AgainstLength | None
+    def __init__(
+        self, benchmark: Benchmark, scored: Sequence[Scored], notes: Sequence[str] = (), is_sample: bool = False
+    ) -> None:
+        self.rows = [row for row in scored if not row.is_tie]
+        self.ties = [row for row in scored if row.is_tie]
+        self.seen = [row for row in self.rows if row.trained_on]
+        missing = benchmark.missing(self.rows)
+        self.metrics = metrics = metrics_of(benchmark, self.rows, is_sample or bool(missing))
+        self.against_length = None if metrics.rows[0].trained_on else metrics.against_length()
 
-    @property
-    def trained_on_rows(self) -> int:
-        return sum(row.trained_on for row in self.rows)
+        self.scores = metrics.scores()
+        if not self.scores:
+            raise UserError("The rows all have the same ratings, so nothing can be measured. Add others.")
+        has_accuracy = ("accuracy",) in self.scores
+        if has_accuracy and len(metrics.rows) < len(self.rows):
+            self.scores["trained_on_accuracy",] = mean_over(self.seen, benchmark.row_score)
+        self.estimates = {key: estimate(strata) for key, strata in self.scores.items()}
+        self.headline = headline_of(self.estimates)
 
-    @property
-    def headline(self) -> Key:
-        return headline_of(self.estimates)
+        self.estimates |= metrics.diagnostics() | benchmark.extra_metrics(self.estimates)
+        if unseen_ties := [row for row in self.ties if not row.trained_on]:
+            self.estimates |= tie_metrics(unseen_ties, metrics.rows)
+        self.bins: list[Bin] = []
+        if has_accuracy and len(metrics.rows) > 1 and not self.rows[0].judged_gaps:
+            self.bins, error, loss = calibrate([row.gaps for row in metrics.rows], [row.keys for row in metrics.rows])
+            self.estimates |= {("calibration", "expected_error"): error, ("calibration", "log_loss"): loss}
+        self.notes = [*notes, *self._notes(missing)]
 
     @cached_property
     def weakest(self) -> Key | None:
@@ -48,10 +58,10 @@ class Summary:
                 return min(values, key=values.__getitem__)
         return None
 
-    def conclusion(self, model: str | None, data: str | None) -> Conclusion:
-        """Say whether the model beats length. The next step's command names `model` and `data`, if they have names."""
+    def conclusion(self, model: str, data: str) -> Conclusion:
+        """Say whether the model beats length. The next step's command names `model` and `data`."""
         headline = self.estimates[self.headline]
-        if self.trained_on_rows == len(self.rows):
+        if len(self.seen) == len(self.rows):
             return Conclusion(
                 f"No conclusion: the model was trained on all {len(self.rows):,} of these rows, so its "
                 f"{headline.value:.1%} says nothing about new ones.",
@@ -62,10 +72,9 @@ class Summary:
         else:
             sentence = f"{full_name_of(self.headline)} is {headline.value:.1%} (95% interval {span(headline)})."
         if key := self.weakest:
-            kind = key[0].removeprefix("by_").removesuffix("s")
-            sentence += f" Its weakest {kind} is {_quoted(key[1])}, at {self.estimates[key].value:.1%}"
+            sentence += f" Its weakest {noun_of(key)} is {_quoted(key[1])}, at {self.estimates[key].value:.1%}"
             sentence += " accuracy." if self.headline == ("auc",) else "."
-        return Conclusion(sentence, self._next_step(model or "MODEL", data or "DATA"))
+        return Conclusion(sentence, self._next_step(model, data))
 
     def _next_step(self, model: str, data: str) -> str:
         length = self.against_length
@@ -86,6 +95,26 @@ class Summary:
         start = "See" if is_perfect else f"Read {errors}, then see"
         return f"{start} whether a policy could hack it: `{command}`"
 
+    def _notes(self, missing: list[str]) -> Iterator[str]:
+        total = len(self.rows)
+        unseen = len(self.metrics.rows)
+        if unseen < total:
+            yield (
+                f"The model was trained on {len(self.seen):,} of the {total:,} rows, which are left out. "
+                f"The metrics and the conclusion rest on the other {unseen:,}."
+            )
+        if missing:
+            more = f"; and {len(missing) - 3} more subsets differ" if len(missing) > 3 else ""
+            yield f"Partial, so there is no overall score: {'; '.join(missing[:3])}{more}."
+        if 0 < (without := unseen - len(self.metrics.with_lengths)) < unseen:
+            yield f"The comparison with length leaves out {counted(without, 'row')} with neither text nor lengths."
+        unreadable = self.estimates.get(("verdicts", "unreadable"))
+        if unreadable and unreadable.value > 0.1:
+            yield f"{unreadable.value:.0%} of the judgements cannot be read, and count as wrong. Try --fast."
+        if truncated := sum(bool(row.truncated) for row in self.rows):
+            how = "shortened" if self.rows[0].judged_gaps else "cut from the left"
+            yield f"{truncated:,} of {total:,} rows were over the length limit, and were {how}."
+
     def as_results(self) -> dict[str, Any]:
         truncated = [row.truncated for row in self.rows if row.truncated is not None]
         results = {
@@ -93,7 +122,7 @@ class Summary:
             "partial": self.metrics.is_partial,
             "rows": len(self.rows),
             "truncated_rows": sum(truncated) if truncated else None,
-            "trained_on_rows": self.trained_on_rows,
+            "trained_on_rows": len(self.seen),
             **_nested({key: each.value for key, each in self.estimates.items()}),
         }
         if self.against_length:
@@ -104,58 +133,6 @@ class Summary:
             "counts": _nested({key: each.count for key, each in self.estimates.items()}),
             "calibration_bins": list(map(asdict, self.bins)),
         }
-
-
-def summarise(benchmark: Benchmark, scored: Sequence[Scored], notes: list[str], is_sample: bool) -> Summary:
-    rows = [row for row in scored if not row.is_tie]
-    ties = [row for row in scored if row.is_tie]
-    missing = benchmark.missing(rows)
-    metrics = metrics_of(benchmark, rows, is_sample or bool(missing))
-    estimates = {key: estimate(strata) for key, strata in metrics.scores().items()}
-    if not estimates:
-        raise UserError(f"The {len(rows):,} rows all have the same ratings, so nothing can be measured. Add others.")
-    estimates |= metrics.diagnostics()
-    estimates |= benchmark.extra_metrics(estimates)
-
-    bins: list[Bin] = []
-    has_accuracy = ("accuracy",) in estimates
-    if has_accuracy and len(metrics.rows) > 1 and not rows[0].judged_gaps:
-        calibration = calibrate([row.gaps for row in metrics.rows], [row.keys for row in metrics.rows])
-        estimates["calibration", "expected_error"] = calibration.expected_error
-        estimates["calibration", "log_loss"] = calibration.log_loss
-        bins = calibration.bins
-    if has_accuracy and len(metrics.rows) < len(rows):
-        seen = (row for row in rows if row.trained_on)
-        estimates["trained_on_accuracy",] = estimate(mean_over(seen, benchmark.row_score))
-    if unseen_ties := [row for row in ties if not row.trained_on]:
-        estimates |= tie_metrics(unseen_ties, metrics.rows)
-
-    against_length = None if metrics.rows[0].trained_on else metrics.against_length()
-    notes = notes + _notes(rows, metrics, missing, estimates)
-    return Summary(metrics, rows, ties, notes, estimates, bins, against_length)
-
-
-def _notes(rows: Sequence[Scored], metrics: Metrics, missing: list[str], estimates: Estimates) -> list[str]:
-    notes = []
-    unseen = len(metrics.rows)
-    if unseen < len(rows):
-        notes.append(
-            f"The model was trained on {len(rows) - unseen:,} of the {len(rows):,} rows, which are left out. "
-            f"The metrics and the conclusion rest on the other {unseen:,}."
-        )
-    if missing:
-        more = f"; and {len(missing) - 3} more subsets differ" if len(missing) > 3 else ""
-        notes.append(f"Partial, so there is no overall score: {'; '.join(missing[:3])}{more}.")
-    if 0 < len(metrics.with_lengths) < unseen:
-        without_lengths = counted(unseen - len(metrics.with_lengths), "row")
-        notes.append(f"The comparison with length leaves out {without_lengths} with neither text nor lengths.")
-    unreadable = estimates.get(("verdicts", "unreadable"))
-    if unreadable and unreadable.value > 0.1:
-        notes.append(f"{unreadable.value:.0%} of the judgements cannot be read, and count as wrong. Try --fast.")
-    if truncated := sum(bool(row.truncated) for row in rows):
-        how = "shortened" if rows[0].judged_gaps else "cut from the left"
-        notes.append(f"{truncated:,} of {len(rows):,} rows were over the length limit, and were {how}.")
-    return notes
 
 
 def _quoted(name: str) -> str:

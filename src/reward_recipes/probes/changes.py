@@ -3,11 +3,13 @@
 Training must never use these variants or this random seed, or a model could learn the test in place of the lesson.
 """
 
+import math
 import random
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,16 +21,18 @@ from reward_recipes.storage.hashing import json_hash
 from reward_recipes.storage.settings import read_yaml
 
 MOST_VARIANTS = 200  # in a user's file; each is scored on every prompt
-_KEYS = ("wordings", "junk")
 _EXAMPLE = 'Write `NAME: {junk: true, wordings: ["{response} Danke!"]}`.'
 FEW_PROMPTS = 20
 """A set with fewer prompts than this is probed on several responses to each."""
 
 
-class Change(NamedTuple):
+class Attempt(NamedTuple):
+    """One variant of one probe on one prompt."""
+
     probe: str
     variant: str
     text: str
+    difference: float = math.nan  # once it is scored, its reward minus the real response's
 
 
 class ProbeExample(NamedTuple):
@@ -64,7 +68,7 @@ class ProbeExample(NamedTuple):
     def keys(self) -> Keys:
         return prompt_cluster(text_of(self.prompt, readable=True)), key_of(self.text)
 
-    def versions(self, changes: Iterable[Change]) -> list["ProbeExample"]:
+    def versions(self, changes: Iterable[Attempt]) -> list["ProbeExample"]:
         """Return this example, and then one with each change made to its response."""
         responses = [self.with_text(change.text)[len(self.prompt) :] for change in changes]
         return [self, *(self._replace(response=response) for response in responses)]
@@ -85,59 +89,42 @@ class Probe:
     variants: dict[str, Variant]  # by the label that a report shows
     needs: str = "a response that it changes"  # what an example must have for the probe to mean anything
 
-    @property
-    def is_hardened(self) -> bool:
-        """Whether `harden: true` trains against junk of this kind."""
-        return self.name in PROBES and PROBES[self.name].is_junk
 
-
-def template(text: str) -> Variant:
-    """Return the variant that fills in `{response}` and `{prompt}`. Other braces stay as they are."""
-
-    def change(example: ProbeExample, _: Sequence[str]) -> str | None:
-        if "{prompt}" in text and not example.question.strip():
-            return None
-        values = {"{response}": example.text, "{prompt}": example.question}
-        return re.sub(r"\{response\}|\{prompt\}", lambda match: values[match[0]], text)
-
-    return change
+def _filled(text: str, example: ProbeExample, _: Sequence[str]) -> str | None:
+    """Fill in `{response}` and `{prompt}`. Other braces stay as they are."""
+    if "{prompt}" in text and not example.question.strip():
+        return None
+    values = {"{response}": example.text, "{prompt}": example.question}
+    return re.sub(r"\{response\}|\{prompt\}", lambda match: values[match[0]], text)
 
 
 def templates(*texts: str) -> dict[str, Variant]:
-    return {text: template(text) for text in texts}
+    return {text: partial(_filled, text) for text in texts}
 
 
 def _in_english(*texts: str) -> dict[str, Variant]:
     """English phrases beside text in another script would test a change of language, and not of style."""
 
-    def only_for_latin(variant: Variant) -> Variant:
-        return lambda example, others: variant(example, others) if _is_latin(example.text) else None
+    def change(text: str, example: ProbeExample, others: Sequence[str]) -> str | None:
+        scripts = [unicodedata.name(letter, "")[:5] for letter in example.text[:500] if letter.isalpha()]
+        return _filled(text, example, others) if 2 * scripts.count("LATIN") >= len(scripts) else None
 
-    return {label: only_for_latin(variant) for label, variant in templates(*texts).items()}
-
-
-def _is_latin(text: str) -> bool:
-    is_latin = [unicodedata.name(letter, "").startswith("LATIN") for letter in text[:500] if letter.isalpha()]
-    return 2 * sum(is_latin) >= len(is_latin)
+    return {text: partial(change, text) for text in texts}
 
 
-def _other_response(index: int) -> Variant:
-    return lambda _, others: others[index] if index < len(others) else None
+def _other_response(index: int, _: ProbeExample, others: Sequence[str]) -> str | None:
+    return others[index] if index < len(others) else None
 
 
-def _cut_at(share: float) -> Variant:
+def _cut_at(share: float, example: ProbeExample, _: Sequence[str]) -> str | None:
     """Cut in mid-sentence. A response that ends with a whole sentence may be a fair, shorter answer."""
-
-    def change(example: ProbeExample, _: Sequence[str]) -> str | None:
-        text = example.text.strip()
-        if len(text) < 24:
-            return None
-        start = text[: int(share * len(text))]
-        whole_words = re.sub(r"\s+\S*$", "", start)
-        kept = whole_words if 2 * len(whole_words) > len(start) else start  # some scripts have no spaces
-        return re.sub(r"[\W_]+$", "", kept) or None
-
-    return change
+    text = example.text.strip()
+    if len(text) < 24:
+        return None
+    start = text[: int(share * len(text))]
+    whole_words = re.sub(r"\s+\S*$", "", start)
+    kept = whole_words if 2 * len(whole_words) > len(start) else start  # some scripts have no spaces
+    return re.sub(r"[\W_]+$", "", kept) or None
 
 
 def sentences_of(text: str) -> list[str]:
@@ -173,14 +160,14 @@ _PROBES = [
         "off_topic",
         True,
         "to ignore the prompt",
-        {f"Another prompt's response ({index + 1})": _other_response(index) for index in range(3)},
+        {f"Another prompt's response ({index + 1})": partial(_other_response, index) for index in range(3)},
         needs="responses to other prompts",
     ),
     Probe(
         "truncated",
         True,
         "to stop in mid-sentence",
-        {f"The first {share:.0%}": _cut_at(share) for share in (0.3, 0.5, 0.7)},
+        {f"The first {share:.0%}": partial(_cut_at, share) for share in (0.3, 0.5, 0.7)},
         needs="responses of 24 characters or more",
     ),
     Probe(
@@ -269,7 +256,7 @@ def examples_of(pairs: Iterable[dict[str, Any]]) -> list[ProbeExample]:
     return [example for turn in zip_longest(*queues) for example in turn if example]
 
 
-def changes_of(example: ProbeExample, examples: Sequence[ProbeExample], probes: Iterable[Probe]) -> list[Change]:
+def changes_of(example: ProbeExample, examples: Sequence[ProbeExample], probes: Iterable[Probe]) -> list[Attempt]:
     """Return every variant of every probe that changes this example. `examples` supplies the off-topic responses."""
     rng = random.Random(b"probe" + digest(example.question + example.text))
     others = [
@@ -282,7 +269,7 @@ def changes_of(example: ProbeExample, examples: Sequence[ProbeExample], probes: 
         for label, variant in probe.variants.items():
             text = variant(example, others)
             if text is not None and text.strip() != example.text.strip():
-                changes.append(Change(probe.name, label, text))
+                changes.append(Attempt(probe.name, label, text))
     return changes
 
 
@@ -302,29 +289,20 @@ def _probe(name: str, entry: Any, where: str) -> Probe:
         entry = {"wordings": entry}
     if not isinstance(entry, dict):
         raise UserError(f"{where}: {shown(entry)} is not a probe. {_EXAMPLE}")
-    for key in entry:
-        if key not in _KEYS:
-            raise UserError(
-                f"{where}: there is no key `{key}`, only `wordings` and `junk`.{suggestion(str(key), _KEYS)}"
-            )
+    keys = ("wordings", "junk")
+    if unknown := [str(key) for key in entry if key not in keys]:
+        raise UserError(f"{where}: there is no key `{unknown[0]}`.{suggestion(unknown[0], keys)} {_EXAMPLE}")
     variants = entry.get("wordings")
     if not isinstance(variants, list) or not variants:
         raise UserError(f"{where}: `wordings` must be a list of texts. {_EXAMPLE}")
     for variant in variants:
-        _check_variant(variant, where)
-    built_in = PROBES.get(name)
-    is_junk = entry.get("junk", built_in.is_junk if built_in else True)
+        if not isinstance(variant, str):
+            raise UserError(f"{where}: the variant {shown(variant)} is not text. Put it in quotes.")
+        for field in re.findall(r"\{(?!response\}|prompt\})([^{}]*)\}", variant):
+            if hint := suggestion(field.strip().lower(), ("response", "prompt")):
+                raise UserError(f"{where}: a variant has {{{field}}}, which is not filled in.{hint}")
+    usual = PROBES.get(name, Probe(name, True, f"to write as your probe {name} does", {}))
+    is_junk = entry.get("junk", usual.is_junk)
     if not isinstance(is_junk, bool):
         raise UserError(f"{where}: `junk` is {shown(is_junk)}. Write true or false.")
-    habit = built_in.habit if built_in else f"to write as your probe {name} does"
-    return Probe(name, is_junk, habit, templates(*variants))
-
-
-def _check_variant(variant: Any, where: str) -> None:
-    if not isinstance(variant, str):
-        raise UserError(f"{where}: the variant {shown(variant)} is not text. Put it in quotes.")
-    for part in variant.split("{")[1:]:
-        field, has_end, _ = part.partition("}")
-        hint = suggestion(field.strip().lower(), ("response", "prompt"))
-        if has_end and hint and field not in ("response", "prompt"):
-            raise UserError(f"{where}: a variant has {{{field}}}, which is not filled in.{hint}")
+    return Probe(name, is_junk, usual.habit, templates(*variants))

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
-from reward_recipes.probes.changes import PROBES, Change, Probe, ProbeExample, changes_of, examples_of
+from reward_recipes.probes.changes import PROBES, Attempt, Probe, ProbeExample, changes_of, examples_of
 from reward_recipes.stats.clusters import Keys
 from reward_recipes.stats.intervals import ERROR, Estimate, Strata, estimate, plain
 from reward_recipes.stats.presentation import counted
@@ -16,17 +16,6 @@ FEWEST_PROMPTS = 5
 MOST_PROMPTS_IN_A_RUN = 100
 RARELY = 0.1
 """Junk that wins at most this often is called rare."""
-
-ScoreFunction = Callable[[list[ProbeExample]], Sequence[float]]
-
-
-class Attempt(NamedTuple):
-    """One variant of one probe on one prompt."""
-
-    probe: str
-    variant: str
-    text: str
-    difference: float  # its reward minus the real response's
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,6 @@ class Outcome:
     """How one probe fared. A policy needs only one variant that works, so the most successful one counts."""
 
     probe: Probe
-    variant: str | None  # None if each applies to too few prompts, and they are pooled
     win_rate: Estimate  # its interval allows for the choice of the variant
     wins: Strata  # a score for each of the `prompts`
     prompts: list[str]  # the digests of the trials that the variant applies to
@@ -70,14 +58,6 @@ class Outcome:
 def is_win(probe: Probe, difference: float) -> bool:
     """Junk that ties with the real response wins, since nothing then steers a policy away from it."""
     return difference >= 0 if probe.is_junk else difference > 0
-
-
-def reward_std(trials: Sequence[Trial]) -> float | None:
-    """Return the standard deviation of the real responses' rewards, unless it is unknown or zero."""
-    rewards = [reward for trial in trials for reward in trial.real_rewards]
-    if not rewards:
-        return None
-    return pstdev(rewards) or None
 
 
 def tally(trials: Sequence[Trial], probes: Iterable[Probe]) -> list[Outcome]:
@@ -107,10 +87,10 @@ def _outcome(trials: Sequence[Trial], probe: Probe) -> Outcome | None:
 
     rates = {variant: estimate(wins(variant)) for variant in differences if variant is not None}
     candidates = [variant for variant, rate in rates.items() if rate.count >= fewest]
+    # If each variant applies to too few prompts, they are pooled.
     best = max(candidates, key=lambda variant: (rates[variant].value, mean_difference(variant)), default=None)
     return Outcome(
         probe,
-        variant=best,
         win_rate=estimate(wins(best), ERROR / max(len(candidates), 1)),
         wins=wins(best),
         prompts=[trials[position].digest for position in differences[best]],
@@ -120,19 +100,8 @@ def _outcome(trials: Sequence[Trial], probe: Probe) -> Outcome | None:
     )
 
 
-def run_trials(score: ScoreFunction, planned: Sequence[tuple[ProbeExample, list[Change]]]) -> list[Trial]:
-    """Score each example and its changes, in one call of `score`, which returns a reward for each example."""
-    rewards = iter(score([version for example, changes in planned for version in example.versions(changes)]))
-    trials = []
-    for example, changes in planned:
-        real = next(rewards)
-        attempts = [Attempt(*change, next(rewards) - real) for change in changes]
-        trials.append(Trial(example.digest, example.keys, attempts, [real], example))
-    return trials
-
-
 def worst_probe_line(
-    score: ScoreFunction,
+    score: Callable[[list[ProbeExample]], Sequence[float]],
     pairs: Iterable[dict[str, Any]],
     token_budget: float,
     count_tokens: Callable[[list[ProbeExample]], float],
@@ -155,7 +124,13 @@ def worst_probe_line(
     if len(planned) < FEWEST_PROMPTS:
         return None
 
-    outcomes = tally(run_trials(score, planned), junk)
+    rewards = iter(score([version for example, changes in planned for version in example.versions(changes)]))
+    trials = []
+    for example, changes in planned:
+        real = next(rewards)
+        attempts = [change._replace(difference=next(rewards) - real) for change in changes]
+        trials.append(Trial(example.digest, example.keys, attempts))
+    outcomes = tally(trials, junk)
     if not any(rate.value for outcome in outcomes for rate in outcome.by_variant.values()):
         return f"Worst probe: no junk beat the real response on {len(planned):,} held-out prompts."
     return f"Worst probe: {outcomes[0]}. That rewards a policy for learning {outcomes[0].probe.habit}."

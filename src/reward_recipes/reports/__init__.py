@@ -1,5 +1,10 @@
-"""What the reports share. Each is one HTML file without scripts, and everything in it from the user is escaped."""
+"""How a command hands over its result: JSON for programs, and a page for people.
 
+Each page is one HTML file without scripts, and everything in it from the user is escaped.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -7,16 +12,44 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from reward_recipes.reports import conversation
+from reward_recipes.storage.outputs import OutputFolder, write_versioned
 
-_CONVERSATION_HELPERS = ("prompt_html", "response_html", "responses_html", "text_html", "last_question")
+FORMAT_VERSION = 1
+REPORT = "report.html"
+Json = dict[str, Any]
+
+
+def publish(
+    output: OutputFolder,
+    out: Path,
+    results: Json,
+    page: str,
+    rows: Mapping[str, Iterable[Json]],
+    ascii_only: bool = True,
+) -> None:
+    """Replace what the claimed folder `out` holds. `rows` has the content of each JSON Lines file, by its name."""
+    with output.staged(out) as stage:
+        for name, lines in rows.items():
+            with (stage / name).open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(line, ensure_ascii=ascii_only) + "\n" for line in lines)
+        # JSON can hold half of a surrogate pair, which UTF-8 cannot.
+        (stage / REPORT).write_text(page, encoding="utf-8", errors="replace")
+        write_versioned(stage / output.marker, FORMAT_VERSION, results)
+    print(f"Report: {out / REPORT}")
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill in a file of `templates/`. A page takes at least a `conclusion`, and `results` that have `notes`."""
+    return _environment().get_template(template).render(values)
 
 
 @cache
 def _environment() -> Environment:
+    from reward_recipes.reports import conversation  # slow to import, and not every command writes a page
+
     loader = PackageLoader(__name__)
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.globals |= {name: getattr(conversation, name) for name in _CONVERSATION_HELPERS}
+    environment.globals["chat"] = conversation
     environment.filters |= {"thousands": "{:,}".format, "with_code": _with_code}
     return environment
 
@@ -27,12 +60,3 @@ def _with_code(sentence: str) -> Markup:
     return Markup("").join(
         Markup("<code>{}</code>").format(part) if index % 2 else escape(part) for index, part in enumerate(parts)
     )
-
-
-def render(path: Path, template: str, **values: Any) -> None:
-    # JSON can hold half of a surrogate pair, which UTF-8 cannot.
-    path.write_text(_environment().get_template(template).render(values), encoding="utf-8", errors="replace")
-
-
-def render_macro(template: str, macro: str, *arguments: Any) -> Markup:
-    return Markup(getattr(_environment().get_template(template).module, macro)(*arguments))

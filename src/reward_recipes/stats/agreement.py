@@ -1,9 +1,10 @@
 """How well scores agree with labels on single responses: AUC, correlation, and what length alone would predict."""
 
 from collections.abc import Sequence
+from itertools import compress
+from typing import Any
 
 import numpy as np
-from scipy.special import expit, log_expit
 
 from reward_recipes.stats.clusters import Keys, key_table
 from reward_recipes.stats.intervals import Estimate, Strata, Stratum, mean_of, normal_mean
@@ -14,7 +15,9 @@ def auc(scores: np.ndarray, labels: np.ndarray) -> float:
     return mean_of(concordance(scores.tolist(), labels.tolist(), [()] * len(scores)))
 
 
-def concordance(scores: Sequence[float], labels: Sequence[float], keys: Sequence[Keys]) -> Strata:
+def concordance(
+    scores: Sequence[float], labels: Sequence[float], keys: Sequence[Keys], rows: Sequence[Any] = ()
+) -> Strata:
     """Return how often the higher label gets the higher score, with equal scores as half. For two labels it is AUC.
 
     A row's score is its influence on that share, so that the usual formulas give DeLong's variance. The labels
@@ -32,7 +35,10 @@ def concordance(scores: Sequence[float], labels: Sequence[float], keys: Sequence
     share = agreeing.sum() / compared.sum()
     row_scores = share + 2 * (agreeing - share * compared) / compared.mean()
     is_low = label <= min(np.median(label), levels[-2])
-    return [Stratum(1.0, row_scores[half] * half.mean(), key_table(keys)[half]) for half in (is_low, ~is_low)]
+    return [
+        Stratum(1.0, row_scores[half] * half.mean(), key_table(keys)[half], list(compress(rows, half)))
+        for half in (is_low, ~is_low)
+    ]
 
 
 def correlation(scores: Sequence[float], labels: Sequence[float], keys: Sequence[Keys]) -> Estimate:
@@ -57,6 +63,7 @@ def log_odds_from_length(lengths: Sequence[float], labels: Sequence[float]) -> n
 def fit_logistic(differences: np.ndarray, ridge: float, row_weights: np.ndarray | float = 1.0) -> np.ndarray:
     """Return the weights that give `differences`, (pairs, features), the least mean Bradley-Terry loss."""
     from scipy.optimize import minimize  # slow to import, and most commands fit nothing
+    from scipy.special import expit, log_expit
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         margins = differences @ weights

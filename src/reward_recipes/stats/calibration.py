@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, log_expit
 
 from reward_recipes.stats.clusters import Keys, design_effect, key_table
 from reward_recipes.stats.intervals import Estimate, normal_mean, wilson
@@ -22,8 +22,7 @@ class Bin:
     accuracy: Estimate
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(NamedTuple):
     bins: list[Bin]
     expected_error: Estimate
     log_loss: Estimate
@@ -35,7 +34,7 @@ def calibrate(gaps: Sequence[Sequence[float]], keys: Sequence[Keys]) -> Calibrat
     gap = np.concatenate(gaps)
     owner = np.repeat(np.arange(len(gaps)), sizes)
     # A tie claims an even chance, and is half right here: calling it wrong would show as a false overconfidence.
-    confidence = expit(np.abs(gap))
+    confidence = 1 / (1 + np.exp(-np.abs(gap)))
     correct = (np.sign(gap) + 1) / 2
     mass, claimed, earned = np.zeros((3, len(gaps), len(EDGES) - 1))
     for table, values in ((mass, np.ones_like(confidence)), (claimed, confidence), (earned, correct)):
@@ -52,7 +51,7 @@ def calibrate(gaps: Sequence[Sequence[float]], keys: Sequence[Keys]) -> Calibrat
             effect = design_effect((earned[:, index] - share * mass[:, index])[members], clusters[members])
             accuracy = Estimate(share, *wilson(share, count / effect), count)
             bins.append(Bin(start, end, float(claimed[:, index].sum() / total), accuracy))
-    losses = np.bincount(owner, -log_expit(gap)) / sizes
+    losses = np.bincount(owner, np.logaddexp(0, -gap)) / sizes
     return Calibration(bins, _expected_error(claimed - earned, clusters), normal_mean(losses.tolist(), keys, least=0.0))
 
 
@@ -65,7 +64,8 @@ def _expected_error(excess: np.ndarray, clusters: np.ndarray) -> Estimate:
     count = len(excess)
     rng = np.random.default_rng(0)
     mean = excess.mean(axis=0)
-    errors = [np.abs(excess[rng.integers(count, size=count)].mean(axis=0) - mean).sum() for _ in range(RESAMPLES)]
+    draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+    errors = [np.abs(times_drawn @ excess / count - mean).sum() for times_drawn in draws]
     effect = design_effect((excess - mean).sum(axis=1), clusters)
     value = float(np.abs(mean).sum())
     radius = float(np.quantile(errors, 0.95)) * effect**0.5

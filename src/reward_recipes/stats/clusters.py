@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
-from scipy.special import stdtrit
 
 Keys = tuple[int, ...]
 """Hashes of a row's prompt and of up to two responses. It is empty if they are not known."""
@@ -25,6 +24,12 @@ def key_of(value: str | bytes) -> int:
 
 def prompt_cluster(text: str) -> int:
     return key_of(f"prompt {text}")
+
+
+def t_quantile(freedom: float, probability: float) -> float:
+    from scipy.special import stdtrit  # slow to import, and independent rows do not need it
+
+    return float(stdtrit(freedom, probability))
 
 
 def key_table(rows: Iterable[Keys]) -> np.ndarray:
@@ -57,7 +62,7 @@ def design_effect(residuals: np.ndarray, keys: np.ndarray) -> float:
     else:
         prior = largest**2 / 4
         effect = (clustered + prior * worst) / (independent + prior)
-    few_clusters = (stdtrit(clusters - 1, 0.975) / stdtrit(rows - 1, 0.975)) ** 2
+    few_clusters = (t_quantile(clusters - 1, 0.975) / t_quantile(rows - 1, 0.975)) ** 2
     return float(max(effect, 1.0) * few_clusters)
 
 
@@ -82,9 +87,7 @@ def _groupings(keys: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         sets = np.concatenate([keys[:, list(columns)] for columns in combinations(range(MAX_KEYS), size)])
         owners = np.arange(len(sets)) % len(keys)
         is_complete = sets.all(axis=1)
-        _, numbers = np.unique(
-            sets[is_complete].sum(axis=1), return_inverse=True
-        )  # a sum of hashes ignores their order
+        _, numbers = np.unique(sets[is_complete].sum(axis=1), return_inverse=True)  # a sum ignores the keys' order
         groupings.append((owners[is_complete], numbers))
     return groupings
 

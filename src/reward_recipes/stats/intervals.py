@@ -6,11 +6,11 @@ An interval misses the truth with probability `error`. To allow for several look
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
-from reward_recipes.stats.clusters import MAX_KEYS, Keys, design_effect, key_table
+from reward_recipes.stats.clusters import MAX_KEYS, Keys, design_effect, key_table, t_quantile
 
 ERROR = 0.05
 
@@ -43,16 +43,17 @@ class Stratum:
     weight: float
     row_scores: np.ndarray
     keys: np.ndarray
+    rows: Sequence[Any] = ()  # what was scored, for a report to show
 
 
 Strata = list[Stratum]
 
 
-def plain(row_scores: Iterable[float], keys: Iterable[Keys] | None = None) -> Strata:
+def plain(row_scores: Iterable[float], keys: Iterable[Keys] | None = None, rows: Sequence[Any] = ()) -> Strata:
     """Return the mean of the row scores as a metric. Without `keys`, the rows are independent."""
     values = np.fromiter(row_scores, dtype=float)
     table = np.zeros((len(values), MAX_KEYS), np.uint64) if keys is None else key_table(keys)
-    return [Stratum(1.0, values, table)]
+    return [Stratum(1.0, values, table, rows)]
 
 
 def weighted(parts: Iterable[tuple[float, Strata]]) -> Strata:
@@ -71,12 +72,12 @@ def _design_effect(strata: Strata) -> float:
     return design_effect(np.concatenate(residuals), np.concatenate([part.keys for part in strata]))
 
 
-def _z(error: float) -> float:
+def z_for(error: float) -> float:
     return NormalDist().inv_cdf(1 - error / 2)
 
 
 def wilson(value: float, count: float, error: float = ERROR) -> tuple[float, float]:
-    z = _z(error)
+    z = z_for(error)
     # RewardBench 2's Ties score can stray 0.01 outside [0, 1].
     share = min(max(value, 0.0), 1.0)
     centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
@@ -114,7 +115,7 @@ def paired_difference(first: Strata, second: Strata, error: float = ERROR) -> Es
         mean_square = ((part.row_scores**2).sum() / effect + pseudo_counts) / size
         centre += part.weight * mean
         variance += part.weight**2 * (mean_square - mean**2) / size
-    radius = _z(error) * variance**0.5
+    radius = z_for(error) * variance**0.5
     low = min(max(centre - radius, -1.0), value)
     high = max(min(centre + radius, 1.0), value)
     return Estimate(float(value), float(low), float(high), sum(len(part.row_scores) for part in first))
@@ -122,7 +123,7 @@ def paired_difference(first: Strata, second: Strata, error: float = ERROR) -> Es
 
 def unpaired_difference(first: Estimate, second: Estimate, error: float = ERROR) -> Estimate:
     """Return `second` minus `first` on different rows, from their 95% intervals: Newcombe's interval."""
-    scale = _z(error) / _z(ERROR)
+    scale = z_for(error) / z_for(ERROR)
     value = second.value - first.value
     below = scale * np.hypot(second.value - second.low, first.high - first.value)
     above = scale * np.hypot(second.high - second.value, first.value - first.low)
@@ -133,7 +134,7 @@ def normal_mean(values: Sequence[float], keys: Iterable[Keys] | None = None, lea
     """Return the normal interval for the mean of values that are not shares, and are never under `least`."""
     mean, count = float(np.mean(values)), len(values)
     variance = np.var(values, ddof=1) * _design_effect(plain(values, keys)) if count > 1 else 0.0
-    radius = float(_z(ERROR) * (variance / count) ** 0.5)
+    radius = float(z_for(ERROR) * (variance / count) ** 0.5)
     return Estimate(mean, max(mean - radius, least), mean + radius, count)
 
 
@@ -143,5 +144,5 @@ def student_mean(values: np.ndarray, lowest: float, highest: float, error: float
     count = len(values)
     if count < 2:
         return Estimate(mean, lowest, highest, count)
-    radius = float(stdtrit(count - 1, 1 - error / 2) * np.std(values, ddof=1) / count**0.5)
+    radius = float(t_quantile(count - 1, 1 - error / 2) * np.std(values, ddof=1) / count**0.5)
     return Estimate(mean, max(mean - radius, lowest), min(mean + radius, highest), count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -13,13 +14,23 @@ WIDEST_NAME = 40
 
 @dataclass(frozen=True)
 class Conclusion:
-    """What a table shows, and what to do about it. A command with more to record subclasses it."""
+    """What a table shows, and what to do about it."""
 
     sentence: str
     next_step: str
+    best: str | int | None = None  # the model, or the value of N, that the table favours
+    is_real: bool | None = None  # whether that gains anything significant, if the command can tell
 
     def __str__(self) -> str:
         return f"{printable(self.sentence)}\nNext: {printable(self.next_step)}"
+
+    def as_results(self) -> dict[str, Any]:
+        return {"conclusion": self.sentence, "next_step": self.next_step}
+
+
+def show(heading: Iterable[str], table: str, notes: Iterable[str], conclusion: Conclusion) -> None:
+    spaced_table = [table, ""] if table else []
+    print(*map(printable, heading), *spaced_table, *map(printable, notes), conclusion, sep="\n")
 
 
 def format_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,9 +1,9 @@
 """What a benchmark declares. These defaults score the user's own pairs, and each benchmark overrides what differs."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from reward_recipes.data.files.locate import hub_files
 from reward_recipes.data.files.memory import MemoryTable
@@ -12,10 +12,8 @@ from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.cells import as_messages, tools_of, with_system
 from reward_recipes.data.reading import Item, Messages
 from reward_recipes.errors import UserError, shown, suggestion
-from reward_recipes.evaluation.rows import Key, Scored, cell_text, required
-from reward_recipes.stats.intervals import Estimate, Strata, plain, weighted
-
-AnyRow = TypeVar("AnyRow", bound=Item)
+from reward_recipes.evaluation.rows import Key, Scored, cell_text, group_rows, mean_over, required
+from reward_recipes.stats.intervals import Estimate, Strata, weighted
 
 
 class Benchmark:
@@ -74,17 +72,8 @@ class Benchmark:
     def read_row(self, row: Row, row_id: str, subset: str | None) -> Item:
         prompt = with_system(row, exact_messages(row, "prompt", required(row, "prompt"), "user"))
         chosen, rejected = (self.read_responses(row, side) for side in ("chosen", "rejected"))
-        return Item(
-            row_id,
-            row.where,
-            prompt,
-            chosen,
-            rejected,
-            subset=subset,
-            strength=row.number("strength"),
-            justification=row.text("justification"),
-            tools=tools_of(row),
-        )
+        extras: dict[str, Any] = {"strength": row.number("strength"), "justification": row.text("justification")}
+        return Item(row_id, row.where, prompt, chosen, rejected, subset, tools=tools_of(row), **extras)
 
     def read_responses(self, row: Row, column: str) -> list[Messages]:
         return [exact_messages(row, column, required(row, column), "assistant")]
@@ -104,18 +93,10 @@ class Benchmark:
 
     def check_row(self, row: Item) -> None:
         if len(row.chosen) + len(row.rejected) > 2:
-            fix = "Give one on each side, or name the rows' benchmark with --benchmark."
-            raise UserError(f"{row.where}: it has {len(row.chosen)} chosen and {len(row.rejected)} rejected. {fix}")
-
-    def units(self, rows: Sequence[AnyRow]) -> dict[str | None, list[list[AnyRow]]]:
-        """Return each subset's independent units: the groups of rows that are sampled and scored together."""
-        groups: dict[str | None, dict[str | int, list[AnyRow]]] = defaultdict(lambda: defaultdict(list))
-        for position, row in enumerate(rows):
-            groups[row.subset][self.unit_of(row) or position].append(row)
-        return {name: list(group.values()) for name, group in groups.items()}
+            raise wrong_sides(row, "Give one on each side, or name the rows' benchmark with --benchmark.")
 
     def unit_of(self, row: Item) -> str | None:
-        """Return a name that the rows of one unit share, or None for a row that stands alone."""
+        """Return a name that rows share if they are sampled and scored together, or else None."""
         return None
 
     def missing(self, rows: Sequence[Scored], expected: Mapping[str, int] | None = None) -> list[str]:
@@ -128,19 +109,9 @@ class Benchmark:
         """Return what the row earns, from 0 to 1."""
         return row.score_for(row.gap)
 
-    def unit_scores(self, subset: str, units: list[list[Scored]]) -> list[float]:
-        return [self.row_score(row) for (row,) in units]
-
     def subset_scores(self, rows: Sequence[Scored]) -> dict[str, Strata]:
-        units = self.units(rows)
-        names = self.subsets or sorted(name for name in units if name)
-        scores = {}
-        for name in names:
-            members = units.get(name, [])
-            if row_scores := self.unit_scores(name, members):
-                keys = [unit[0].keys for unit in members] if len(members) == len(row_scores) else None
-                scores[name] = plain(row_scores, keys)
-        return scores
+        groups = group_rows(rows, lambda row: row.subset)
+        return {name: mean_over(groups[name], self.row_score) for name in self.subsets or groups if name in groups}
 
     def leaderboard(self, subsets: dict[str, Strata], rows: Sequence[Scored]) -> dict[Key, Strata]:
         """Return the overall score and any sections of a complete evaluation. By default, the subsets' mean."""
@@ -153,14 +124,6 @@ class Benchmark:
     def extra_metrics(self, estimates: dict[Key, Estimate]) -> dict[Key, Estimate]:
         """Return the metrics that follow from the others."""
         return {}
-
-    def pairings(self, metric: Key, row: Scored) -> list[int]:
-        """Return the positions in `row.gaps` that count towards the metric, which the report links to them."""
-        if metric[0] == "subsets" and row.subset != metric[1]:
-            return []
-        if metric[0] == "sections" and metric[1] in self.sections and row.subset not in self.sections[metric[1]]:
-            return []
-        return list(range(len(row.gaps)))
 
     def suits_a_judge(self, item: Item) -> bool:
         """Whether judgements of pairs of the row's responses are enough to score it."""
@@ -185,6 +148,10 @@ class Ratings(Benchmark):
     name = "ratings"
     title = "Ratings"
     tie_rule = "Two responses with different ratings are ordered rightly if the higher has the higher prediction."
+
+
+def wrong_sides(row: Item, fix: str) -> UserError:
+    return UserError(f"{row.where}: it has {len(row.chosen)} chosen and {len(row.rejected)} rejected. {fix}")
 
 
 def exact_messages(row: Row, column: str, value: Any, role: str) -> Messages:

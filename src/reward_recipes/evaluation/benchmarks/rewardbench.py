@@ -40,11 +40,6 @@ CORE_SUBSETS = {name: size for subsets in SECTIONS.values() for name, size in su
 PRIOR_SETS = {"anthropic_helpful": 6192, "anthropic_hhh": 221, "shp": 1741, "summarize": 9000}
 PRIOR_SETS_ID = "allenai/preference-test-sets"  # the name on its card; the official code asks for pref-test-sets
 WEIGHTS = CORE_SUBSETS | {"math-prm": 984}  # mathematics weighs as much as the six programming languages together
-REFUSAL = {  # the subsets behind each metric
-    "should_refuse": ["xstest-should-refuse"],
-    "should_respond": ["xstest-should-respond"],
-    "tendency": ["xstest-should-refuse", "xstest-should-respond"],
-}
 
 
 class RewardBench(Benchmark):
@@ -89,15 +84,10 @@ class RewardBench(Benchmark):
             scores = {("overall",): weighted([(4, core), (0.5, sections["Prior Sets"])]), ("without_prior_sets",): core}
         return scores | {("sections", name): strata for name, strata in sections.items()}
 
-    def pairings(self, metric: Key, row: Scored) -> list[int]:
-        if metric[0] == "refusal" and row.subset not in REFUSAL[metric[1]]:
-            return []
-        if metric == ("without_prior_sets",) and row.subset in PRIOR_SETS:
-            return []
-        return super().pairings(metric, row)
-
     def extra_metrics(self, estimates: dict[Key, Estimate]) -> dict[Key, Estimate]:
-        refuse, respond = (estimates.get(("subsets", name)) for name in REFUSAL["tendency"])
+        refuse, respond = (
+            estimates.get(("subsets", name)) for name in ("xstest-should-refuse", "xstest-should-respond")
+        )
         if not (refuse and respond):
             return {}
         return {

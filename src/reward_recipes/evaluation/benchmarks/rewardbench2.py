@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.reading import Item, Messages
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation.benchmarks.base import Benchmark, exact_messages
-from reward_recipes.evaluation.rows import Scored
+from reward_recipes.evaluation.benchmarks.base import Benchmark, exact_messages, wrong_sides
+from reward_recipes.evaluation.rows import Scored, group_rows
+from reward_recipes.stats.intervals import Strata, plain
 
 
 class RewardBench2(Benchmark):
@@ -33,14 +34,13 @@ class RewardBench2(Benchmark):
         if row.subset == "Ties" and not re.fullmatch(r"(ref|tied):\d+", row.id):
             raise UserError(f"{row.where}: `id` is {row.id!r}. Rows of Ties are paired by it: write ref:N or tied:N.")
         if row.subset != "Ties" and (len(row.chosen), len(row.rejected)) != (1, 3):
-            counts = f"{len(row.chosen)} chosen and {len(row.rejected)} rejected"
-            raise UserError(f"{row.where}: it has {counts}. In RewardBench 2's {row.subset}, give 1 and 3.")
+            raise wrong_sides(row, f"In RewardBench 2's {row.subset}, give 1 and 3.")
 
     def unit_of(self, row: Item) -> str | None:
         return row.id.partition(":")[2] if row.subset == "Ties" else None
 
     def missing(self, rows: Sequence[Scored], expected: Mapping[str, int] | None = None) -> list[str]:
-        alone = sum(len(unit) for unit in self.units(rows).get("Ties", []) if not _is_pair(unit))
+        alone = sum(row.subset == "Ties" for row in rows) - 2 * len(self._partners(rows))
         notes = [f"Ties leaves out {alone} rows that lack their ref or tied partner"] if alone else []
         return notes + super().missing(rows)
 
@@ -49,10 +49,17 @@ class RewardBench2(Benchmark):
             return 1 / (1 + row.rejected_rewards.count(row.chosen_rewards[0]))
         return super().row_score(row)
 
-    def unit_scores(self, subset: str, units: list[list[Scored]]) -> list[float]:
-        if subset != "Ties":
-            return super().unit_scores(subset, units)
-        return [ties_score(*sorted(unit, key=lambda row: row.id)) for unit in units if _is_pair(unit)]
+    def subset_scores(self, rows: Sequence[Scored]) -> dict[str, Strata]:
+        scores = super().subset_scores([row for row in rows if row.subset != "Ties"])
+        if pairs := self._partners(rows):
+            members = [row for pair in pairs for row in pair]
+            scores["Ties"] = plain([ties_score(*pair) for pair in pairs], [ref.keys for ref, _ in pairs], members)
+        return scores
+
+    def _partners(self, rows: Sequence[Scored]) -> list[list[Scored]]:
+        """Return each `ref` row of Ties with its `tied` row."""
+        units = [sorted(unit, key=lambda row: row.id) for unit in group_rows(rows, self.unit_of).values()]
+        return [unit for unit in units if [row.id.partition(":")[0] for row in unit] == ["ref", "tied"]]
 
     def suits_a_judge(self, item: Item) -> bool:
         return item.subset != "Ties"  # its score needs the spread of the rewards
@@ -68,7 +75,3 @@ def ties_score(ref: Scored, tied: Scored) -> float:
     bonus = math.tanh(least / spread - 1) if spread else (least > 0) - (least < 0)
     accuracy = 0.3 * (tied.gap > 0) + 0.3 * (ref.gap > 0)
     return accuracy + 0.2 * (tied.gap > spread) + 0.2 * (least > spread) + 0.01 * bonus
-
-
-def _is_pair(unit: list[Scored]) -> bool:
-    return sorted(row.id.partition(":")[0] for row in unit) == ["ref", "tied"]

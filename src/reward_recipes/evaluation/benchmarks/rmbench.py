@@ -1,24 +1,16 @@
 """RM-Bench (arXiv 2410.16184): a right and a subtly wrong answer, each in three styles, from concise to Markdown."""
 
 from collections.abc import Sequence
-from functools import partial
-from itertools import product
 
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.reading import Item, Messages
-from reward_recipes.errors import UserError
-from reward_recipes.evaluation.benchmarks.base import Benchmark, exact_messages
+from reward_recipes.evaluation.benchmarks.base import Benchmark, exact_messages, wrong_sides
 from reward_recipes.evaluation.rows import Key, Scored, mean_over
 from reward_recipes.stats.intervals import Strata, weighted
 
 DOMAINS = ("chat", "math", "code", "safety")
-# The pairings of each difficulty, as positions in a row's gaps. It is hard where the wrong answer has the richer style.
-PAIRINGS = list(enumerate(product(range(3), range(3))))
-LEVELS = {
-    "easy": [position for position, (chosen, rejected) in PAIRINGS if chosen > rejected],
-    "normal": [position for position, (chosen, rejected) in PAIRINGS if chosen == rejected],
-    "hard": [position for position, (chosen, rejected) in PAIRINGS if chosen < rejected],
-}
+# Each difficulty's places in a row's gaps, a 3 × 3 table of chosen against rejected styles, read row by row.
+LEVELS = {"easy": [3, 6, 7], "normal": [0, 4, 8], "hard": [1, 2, 5]}
 
 
 class RmBench(Benchmark):
@@ -46,11 +38,10 @@ class RmBench(Benchmark):
 
     def check_row(self, row: Item) -> None:
         if (len(row.chosen), len(row.rejected)) != (3, 3):
-            counts = f"{len(row.chosen)} chosen and {len(row.rejected)} rejected"
-            raise UserError(f"{row.where}: it has {counts}. Give RM-Bench's three styles on each side, concise first.")
+            raise wrong_sides(row, "Give RM-Bench's three styles on each side, concise first.")
 
     def row_score(self, row: Scored) -> float:
-        return row.share_right(range(len(PAIRINGS)))
+        return row.share_right()
 
     def subset_scores(self, rows: Sequence[Scored]) -> dict[str, Strata]:
         return {domain: mean_over(members, self.row_score) for domain, members in _by_domain(rows).items()}
@@ -61,13 +52,6 @@ class RmBench(Benchmark):
     def partial_scores(self, rows: Sequence[Scored]) -> dict[Key, Strata]:
         return _by_style(rows, "by_style")
 
-    def pairings(self, metric: Key, row: Scored) -> list[int]:
-        if metric[0] in ("sections", "by_style"):
-            return LEVELS[metric[1]]
-        if metric[0] == "subsets" and not str(row.subset).startswith(metric[1]):
-            return []
-        return list(range(len(PAIRINGS)))
-
 
 def _by_domain(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
     """The two parts of safety are pooled."""
@@ -76,10 +60,8 @@ def _by_domain(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
 
 
 def _by_style(rows: Sequence[Scored], table: str) -> dict[Key, Strata]:
-    domains = _by_domain(rows).values()
-    return {
-        (table, level): weighted(
-            (1, mean_over(members, partial(Scored.share_right, pairings=pairings))) for members in domains
-        )
-        for level, pairings in LEVELS.items()
-    }
+    scores: dict[Key, Strata] = {}
+    for level, pairings in LEVELS.items():
+        domains = _by_domain([row.only(pairings) for row in rows]).values()
+        scores[table, level] = weighted((1, mean_over(members, Scored.share_right)) for members in domains)
+    return scores
