@@ -37,9 +37,8 @@ def win_rate_table(curves: Curves) -> str:
 
 def page(results: Json, conclusion: Conclusion, pools: Sequence[Pool], curves: Curves) -> str:
     images = _charts(curves) if curves.points else {}
-    return render(
-        "best_of_n.html", results=results, conclusion=conclusion, images=images, browser=_browser(pools, curves)
-    )
+    browser = _browser(pools, curves)
+    return render("best_of_n.html", results=results, conclusion=conclusion, images=images, browser=browser)
 
 
 def _browser(pools: Sequence[Pool], curves: Curves) -> RowBrowser:
@@ -80,12 +79,7 @@ def _browser(pools: Sequence[Pool], curves: Curves) -> RowBrowser:
         picks = {letter: [_best(draw[:n], PICKERS[letter]) for draw in draws] for letter in PICKERS if letter in point}
         for letter in picks:
             title = f"{letter}'s best of {n}"
-            add(
-                (letter, n),
-                title,
-                side_by_side({title: picks[letter], "One sample": others}),
-                description,
-            )
+            add((letter, n), title, side_by_side({title: picks[letter], "One sample": others}), description)
         if "B_minus_A" in point:
             examples = side_by_side({"B's pick": picks["B"], "A's pick": picks["A"]})
             add(("B_minus_A", n), f"Where A and B differ at N = {n}", examples, description)
@@ -108,9 +102,8 @@ def _charts(curves: Curves) -> dict[str, str]:
             wins.append(band(bounds, [(rate["low"], rate["high"]) for rate in rates], colour))
             wins.append(Series("line", bounds, [rate["value"] for rate in rates], colour, f"picked by {letter}"))
             gains.append(band(bounds, [point["referee_gain_interval"] or (0, 0) for point in points], colour))
-            gains.append(
-                Series("line", bounds, [point["referee_gain"] for point in points], colour, f"{letter}: referee")
-            )
+            by_referee = [point["referee_gain"] for point in points]
+            gains.append(Series("line", bounds, by_referee, colour, f"{letter}: referee"))
     across = Axis(f"KL bound in nats, from N = 1 to N = {curves.points[-1]['n']}")
     images = {"gains": chart(across, Axis("Gain, in standard deviations"), gains)}
     if curves.win_rates:

@@ -57,9 +57,8 @@ class Evaluation:
             name = row.digest if self.has_digests else row.id
             return row.subset, name, len(row.chosen), len(row.rejected), labels, lengths
 
-        mine, wanted = (
-            dict(zip(numbered(map(identity, each.rows)), each.rows, strict=True)) for each in (self, anchor)
-        )
+        mine = numbered(map(identity, self.rows), self.rows)
+        wanted = numbered(map(identity, anchor.rows), anchor.rows)
         if mine.keys() != wanted.keys():
             units = " If only the unit of their lengths differs, give the lengths in characters." if by_length else ""
             raise UserError(

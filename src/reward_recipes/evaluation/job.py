@@ -39,9 +39,8 @@ class MeasuredModel:
         self.identity = self.scorer.describe() | {"weight_files": self.weight_files}
         self.training: Json = {}  # the recipe of a run or of its export, or the settings of an ExPO model
         with suppress(UserError, ValueError):
-            self.training |= json.loads(
-                json.dumps(read_yaml(self.folder / "recipe.yaml"), default=str, allow_nan=False)
-            )
+            recipe = read_yaml(self.folder / "recipe.yaml")
+            self.training |= json.loads(json.dumps(recipe, default=str, allow_nan=False))
         with suppress(OSError, ValueError, KeyError):
             record = json.loads((self.folder / "expo.json").read_bytes())
             self.training |= {f"ExPO {key}": record[key] for key in ("weak", "strong", "factor")}

@@ -41,10 +41,8 @@ def report(out: Path, trials: Sequence[Trial], probes: Sequence[Probe], facts: J
 
     conclusion = conclude(outcomes, facts)
     examples = {outcome.probe.name: _worst_examples(trials, outcome.probe) for outcome in outcomes}
-    helpers = {"formatting": formatting, "treatment": treatment, "marked": marked}
-    page = render(
-        "probes.html", results=results, conclusion=conclusion, outcomes=outcomes, examples=examples, **helpers
-    )
+    values = {"outcomes": outcomes, "examples": examples, "treatment": treatment, "marked": marked}
+    page = render("probes.html", results=results, conclusion=conclusion, formatting=formatting, **values)
     title = f"Probes on {counted(len(trials), 'held-out prompt')}, each with its most successful variant"
     show([title], _table(outcomes, results), results["notes"], conclusion)
     publish(PROBED, out, results, page, {TRIALS: map(_as_json, trials)})

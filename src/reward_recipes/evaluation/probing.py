@@ -74,9 +74,8 @@ def probe(
         tasks = [_task(number, example, changes[number], measured) for number, example in enumerate(examples)]
 
         kinds = [(each.name, each.is_junk) for each in to_try]
-        fingerprint = json_hash(
-            [kinds, [json_hash([task.conversations, task.tools, task.principle]) for task in tasks]]
-        )
+        shown = [json_hash([task.conversations, task.tools, task.principle]) for task in tasks]
+        fingerprint = json_hash([kinds, shown])
         job = ScoringJob(progress_folder(out), measured.identity | {"data": fingerprint}, len(tasks), overwrite)
 
         def tally_and_report(saved: list[Json]) -> Json:
@@ -150,9 +149,7 @@ def _to_save(example: ProbeExample, changes: int, scores: list[Any]) -> Json:
     return {"leads": differences, "real": [each.reward for each in (real, *others[changes:])], "truncated": truncated}
 
 
-def _trials(
-    examples: list[ProbeExample], changes: list[list[Attempt]], saved: list[Json], notes: list[str]
-) -> list[Trial]:
+def _trials(examples: list[ProbeExample], changes: list[list[Attempt]], saved: list[Json]) -> list[Trial]:
     trials = []
     for example, of_example, row in zip(examples, changes, saved, strict=True):
         scored = zip(of_example, row["leads"], strict=True)

@@ -8,8 +8,8 @@ from reward_recipes.chat.formatted import is_transcript, transcript_turns
 from reward_recipes.data.files.columns import standardised
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.files.rows import Row, as_number
-from reward_recipes.data.layouts.labels import as_binary_label
 from reward_recipes.data.layouts.cells import as_messages, exchange_of, prompt_of, separated, tools_of
+from reward_recipes.data.layouts.labels import as_binary_label
 from reward_recipes.data.reading import Item
 from reward_recipes.errors import InvalidRow, UserError, shown
 from reward_recipes.evaluation.benchmarks import USER_DATA, Benchmark, named_benchmark, recognise

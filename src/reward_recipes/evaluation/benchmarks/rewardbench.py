@@ -85,9 +85,8 @@ class RewardBench(Benchmark):
         return scores | {("sections", name): strata for name, strata in sections.items()}
 
     def extra_metrics(self, estimates: dict[Key, Estimate]) -> dict[Key, Estimate]:
-        refuse, respond = (
-            estimates.get(("subsets", name)) for name in ("xstest-should-refuse", "xstest-should-respond")
-        )
+        refuse = estimates.get(("subsets", "xstest-should-refuse"))
+        respond = estimates.get(("subsets", "xstest-should-respond"))
         if not (refuse and respond):
             return {}
         return {
