@@ -173,7 +173,6 @@ def test_onednn_gives_the_rewards_of_torchs_own_linear_layers(tmp_path, monkeypa
     model = RewardModel.load(folder)
     with torch.profiler.profile() as profile:
         rewards = model.score(CONVERSATIONS)
-    assert (
-        "mkldnn::_linear_pointwise" in {event.key for event in profile.events()}
-    ) == torch.backends.mkldnn.is_available()
+    operations = {event.key for event in profile.events()}
+    assert ("mkldnn::_linear_pointwise" in operations) == torch.backends.mkldnn.is_available()
     assert rewards == pytest.approx(plain_rewards(folder, CONVERSATIONS), abs=1e-5)
