@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,13 @@ def _sizes(*numbers: int) -> dict[str, int]:
 _TINY = _sizes(64, 128, 2, 4, 2, 1100)
 _TINY_MIXER = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_NARROW_E4B = {"head_dim": 32, "global_head_dim": 64, "hidden_size_per_layer_input": 32, "num_kv_shared_layers": 18}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {  # the model type, and the published sizes
     "1B": ("llama", _sizes(2048, 8192, 16, 32, 8, 128256)),
     "8B": ("llama", _sizes(4096, 14336, 32, 32, 8, 128256)),
     "70B": ("llama", _sizes(8192, 28672, 80, 64, 8, 128256)),
     "Qwen3.5-0.8B": ("qwen3_5_text", _sizes(1024, 3584, 24, 8, 2, 248320) | {"linear_num_value_heads": 16}),
+    "Gemma-4-E4B-narrow": ("gemma4_text", _sizes(320, 1280, 42, 8, 2, 262144) | _NARROW_E4B),
     "Qwen3-30B-A3B": ("qwen3_moe", _sizes(2048, 6144, 48, 32, 4, 151936) | _EXPERTS | {"head_dim": 128}),
 }
 MINIATURES: dict[str, dict[str, Any]] = {  # by model type
@@ -61,6 +64,8 @@ def write_config(
     model_type, sizes = SHAPES[shape]
     sizes = MINIATURES[model_type] if miniature else sizes | ({"num_hidden_layers": layers} if layers else {})
     sizes = sizes | ({"vocab_size": len(tokenizer)} if tokenizer else {})
+    if model_type == "gemma4_text":
+        sizes = sizes | {"vocab_size_per_layer_input": sizes["vocab_size"]}
     (tokenizer := tokenizer or word_tokenizer()).save_pretrained(folder)
     ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
     config = AutoConfig.for_model(model_type, **sizes, **ids, max_position_embeddings=8192, num_labels=1)
@@ -100,6 +105,27 @@ def write_pairs(folder: Path, count: int, scale: float = 1.0, longest: int | Non
             "rejected": " ".join(["w002"] * words),
         }
     return write_prepared(folder, rows)
+
+
+def write_source(path: Path, pairs: int, seed: int = 0) -> None:
+    """About 3,700 characters a row and 29% multi-turn prompts, like the real set, but without ties."""
+    rng = Random(seed)
+    words = ["".join(rng.choices("etaoinshrdlucmfw", k=rng.randint(2, 9))) for _ in range(5000)] + [
+        "café",
+        "it’s\n",
+    ] * 9
+    corpus = " ".join(rng.choices(words, k=200_000))
+
+    def text(mean: int) -> str:
+        start = rng.randrange(len(corpus) - 2 * mean)
+        return corpus[start : start + rng.randint(mean // 5, mean * 9 // 5)]
+
+    with path.open("w", encoding="utf-8") as file:
+        for number in range(pairs):
+            later = f"\n<extra_id_1>Assistant\n{text(1200)}\n<extra_id_1>User\n{text(150)}" * (rng.random() < 0.29)
+            row = {"split": "train", "prompt": f"{number} {text(300)}{later}"}
+            row |= {"response_1": text(1450), "response_2": text(1450)}
+            file.write(json.dumps({**row, "preference_strength": rng.choice([-3, -2, -1, 1, 2, 3])}) + "\n")
 
 
 def write_training_pairs(folder: Path, rows: list[dict[str, Any]], **more: Any) -> Path:

@@ -46,6 +46,8 @@ PARTS = {
     "fsdp": Part("FSDP on one rank", 22),
     "dpo": Part("Llama 1B, LoRA", 22),
     "rloo": Part("Llama 1B, LoRA", 22),
+    "layers": Part("Llama 8B, LoRA on its top layers", 39),
+    "scoring": Part("Llama 1B, beside plain Transformers", 22),
     "server": Part("Llama 1B", 15),
     "hybrid": Part("Qwen3.5-0.8B, 8 layers, packed and padded", 39),
     "experts": Part("Qwen3-30B-A3B, 2 layers, packed and padded", 44),

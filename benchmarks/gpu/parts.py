@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import synthetic
 from benchmarks.contenders import ON_GPU, Job
 from benchmarks.gpu import agreement, full_size, methods, speed
-from benchmarks.speed import serving
+from benchmarks.speed import less_work, scoring, serving
 from reward_recipes.data.prepared import load_split
 
 BATCH, STEPS, SCALE = (64, 2, 1.0) if ON_GPU else (8, 1, 0.05)
@@ -44,6 +44,8 @@ def run_part(name: str, folder: Path) -> str:
         "fsdp": lambda: methods.fsdp(job("1B", layers=4), scratch),
         "dpo": lambda: methods.dpo(policy("dpo")),
         "rloo": lambda: methods.rloo(policy("rloo"), job("1B").model),
+        "layers": lambda: less_work.top_layers(job("8B", lora=True), 32 if ON_GPU else 2),
+        "scoring": lambda: scoring.compare(job("1B").model, None, load_split(job("1B").pairs, "train"), 2),
         "server": lambda: serving.compare(job("1B").model, load_split(job("1B").pairs, "train"), 1),
         "hybrid": lambda: agreement.packed_and_padded(job("Qwen3.5-0.8B", layers=8), 1e-3),
         # Rounding sends the odd token to another expert.

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.contenders import Job, isolated, ours, stock
 from benchmarks.cut_model import MODEL, write_cut_model
-from benchmarks.speed import end_to_end, peers, rankings, scoring, serving, training
+from benchmarks.speed import commands, end_to_end, less_work, peers, rankings, scoring, serving, training
 from benchmarks.synthetic import write_model, write_prepared, write_training_pairs
 from reward_recipes.data import read_pairs
 from reward_recipes.errors import exit_on_user_error
@@ -29,7 +29,7 @@ from reward_recipes.tokens.examples import response_groups_of, tokenize_split, t
 from reward_recipes.training.steps import Steps, cut_step
 
 SHORT_PARTS = ("training", "best", "openrlhf", "rankings", "regression", "justifier", "dpo", "scoring", "balance")
-PARTS = (*SHORT_PARTS, "hybrid", "ethics", "scaling", "serving")
+PARTS = (*SHORT_PARTS, "hybrid", "gemma4", "layers", "ethics", "scaling", "serving", "commands")
 SHARED = Path("../shared/data")
 BATCH = 8
 GROUPED = partial(stock, grouped=True)
@@ -128,6 +128,9 @@ def main() -> None:
             "regression": partial(regression, job, drawn, folder, repeats),
             "justifier": partial(justifier, job, options.model, drawn, folder, layers, repeats),
             "hybrid": partial(hybrid, job, folder, repeats),
+            "gemma4": partial(less_work.gemma4, job, folder, repeats),
+            "layers": lambda: print(less_work.top_layers(job, AutoConfig.from_pretrained(model).num_hidden_layers)),
+            "commands": partial(commands.compare, [100, 3000], folder),
             "dpo": partial(dpo, job, options.model, folder, layers, repeats),
             "ethics": partial(end_to_end.compare, options.model, options.ethics, folder / "ethics"),
             "scaling": partial(scaling, job, drawn, folder),

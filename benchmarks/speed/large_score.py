@@ -16,7 +16,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.speed.large_prep import write_source
+from benchmarks.synthetic import write_source
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}

@@ -3,7 +3,7 @@
 
 python -m benchmarks.speed.large_start_up [--pairs 100000] [--model NAME]
 
-The pairs are those of `large_prep.py`. A rank's memory is counted beyond that of the same start on 100 pairs: what it
+The pairs have HelpSteer2's size. A rank's memory is counted beyond that of the same start on 100 pairs: what it
 holds alone once it has its plan, and its resident peak. The second includes pages of the mapped file, of which a node
 has one copy.
 """
@@ -19,7 +19,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.contenders import Job, isolated, peak_memory, plan_of, recipe_for
-from benchmarks.speed.large_prep import write_source
+from benchmarks.synthetic import write_source
 from reward_recipes.methods import method_for
 from reward_recipes.prep import prepare
 from reward_recipes.tokens import cache as token_cache
