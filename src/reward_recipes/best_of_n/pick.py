@@ -24,8 +24,8 @@ from reward_recipes.errors import UserError, describe_validation_error, raise_to
 from reward_recipes.reports import FORMAT_VERSION, REPORT, Json, publish
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.stats.presentation import show
-from reward_recipes.storage.outputs import OutputFolder, read_versioned
 from reward_recipes.storage.earlier_releases import released_identity
+from reward_recipes.storage.outputs import OutputFolder, read_versioned
 from reward_recipes.storage.settings import parse_value
 
 DEFAULT_N = 16

@@ -26,8 +26,8 @@ from reward_recipes.reports import Json
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Judgement
+from reward_recipes.storage.earlier_releases import progress_folder
 from reward_recipes.storage.hashing import json_hash
-from reward_recipes.storage.released_evaluations import progress_folder
 
 
 def evaluate(

@@ -17,7 +17,7 @@ from reward_recipes.reports import FORMAT_VERSION, REPORT, Json
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import PairJudge, Scorer
-from reward_recipes.storage.earlier_releases import progress_folder, with_unrecorded
+from reward_recipes.storage.earlier_releases import with_unrecorded
 from reward_recipes.storage.outputs import OutputFolder, read_versioned, staged_file, write_versioned
 from reward_recipes.storage.settings import read_yaml
 

@@ -18,8 +18,8 @@ from reward_recipes.reports import Json
 from reward_recipes.scoring.chunks import Task
 from reward_recipes.scoring.options import LoadOptions
 from reward_recipes.scoring.protocols import Judgement
+from reward_recipes.storage.earlier_releases import progress_folder
 from reward_recipes.storage.hashing import json_hash
-from reward_recipes.storage.released_evaluations import progress_folder
 
 
 def probe(
@@ -36,7 +36,7 @@ def probe(
     reuse: bool = False,
     **loading: Any,
 ) -> Json:
-    """Attempt good responses in many ways, and measure how often the model prefers the change.
+    """Change good responses in many ways, and measure how often the model prefers the change.
 
     It prints the table and writes a report. Under a launcher, every process calls it.
 
