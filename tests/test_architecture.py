@@ -127,6 +127,7 @@ def test_only_its_home_knows_a_method_or_a_benchmark_by_name(home, names):
         if not is_within(module, home) and module.partition(".")[0] not in ("stages", "hardening", "cli", "__init__"):
             strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
             strings -= {"regression"} if module == "export.writing" else set()  # Transformers' `problem_type`
+            strings -= {"dpo"} if module == "scoring.reward_model" else set()  # the flag --dpo
             strings -= {"binary", "harden"}  # also a kind of data, and a command
             assert not strings & names.keys(), module
             assert not {f"reward_recipes.{name}" for name in imports(tree)} & own_modules, module

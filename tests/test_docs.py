@@ -75,7 +75,7 @@ def tutorial_blocks():
 
 
 def check_tutorial(folder, printed):
-    assert "On validation, the model" in printed and "rewards/reward_model/mean" in printed
+    assert "On validation, the model" in printed and "rewards/mine/mean" in printed
     for name in ("plain_eval/report.html", "compared/report.html", "mine_export/config.json"):
         assert (folder / "my-rewards" / "outputs" / name).exists()
 

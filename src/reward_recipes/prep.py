@@ -2,8 +2,9 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -64,8 +65,10 @@ def prepare(
     benchmarks = [path for name in options.benchmarks for path in benchmark_files(name)]
     if options.split_like:
         read_manifest(Path(options.split_like))  # which refuses a wrong folder before the long read
-    if reuse and not overwrite and _is_current(out, _inputs(located, benchmarks, options)):
-        return Prepared(out, read_manifest(out), was_up_to_date=True)
+    if reuse and not overwrite:
+        prepare_elsewhere = partial(prepare, sources, options=options)
+        if _is_current(out, _inputs(located, benchmarks, options), prepare_elsewhere):
+            return Prepared(out, read_manifest(out), was_up_to_date=True)
     if options.tokenizer:
         from reward_recipes.tokens import counts  # It imports torch.
 
@@ -155,11 +158,14 @@ def _inputs(sources: list[DataSource], benchmarks: list[Path], options: Options)
     return dict(json.loads(json.dumps(inputs, default=str)))
 
 
-def _is_current(out: Path, inputs: Record) -> bool:
+def _is_current(out: Path, inputs: Record, prepare_elsewhere: Callable[[str], Prepared]) -> bool:
     try:
         manifest = read_manifest(out)
     except UserError:
         return False
+    if manifest["inputs"]["reward_recipes"] != inputs["reward_recipes"]:  # that release may have misread the source
+        with tempfile.TemporaryDirectory(dir=out, prefix=".") as folder:
+            return bool(prepare_elsewhere(folder).manifest["fingerprint"] == manifest["fingerprint"])
     if "invalid" not in manifest["rows"]["dropped"]:  # then skipping makes no difference
         manifest["inputs"]["options"]["skip_invalid"] = inputs["options"]["skip_invalid"]
     return bool(manifest["inputs"] == inputs)

@@ -65,7 +65,7 @@ def test_the_rows_of_one_response_share_its_tokens(train, binary, language_model
     ids = [asked(tokenizer, row)[0].tolist() for row in rows]
     by_response = zip(ids[::2], ids[1::2], strict=True)
     needed = sum(len({tuple(each[:end]) for each in both for end in range(1, len(each) + 1)}) for both in by_response)
-    assert sum(computed) / 2 == needed
+    assert sum(computed) == needed + len(rows)  # the second and last layer computes one token of each row
 
 
 @pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])

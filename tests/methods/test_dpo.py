@@ -108,9 +108,10 @@ def test_eval_gives_the_implicit_reward_that_training_validated(tmp_path, cli, t
     assert json.loads((tmp_path / "eval" / "results.json").read_text())["accuracy"] == pytest.approx(
         logged(run, "eval_accuracy")[-1]
     )
-    assert "is a policy" in cli(
-        "score", run, ROOT / "recipes" / "demo_answers.jsonl", "--out", tmp_path / "s", status=2
-    )
+    cli("score", run, prepared / "pairs", "--split", "validation", "--out", tmp_path / "scored.jsonl")
+    scored = [row["chosen_reward"] - row["rejected_reward"] for row in read_lines(tmp_path / "scored.jsonl")]
+    assert scored == pytest.approx(gaps.tolist(), abs=1e-3)
+    assert "is a policy" in cli("serve", run, "--port", 0, status=2)
     if "load_in_4bit" not in tuning:
         rows, tokenizer = load_split(prepared / "pairs", "validation"), AutoTokenizer.from_pretrained(run)
         trained, start = (

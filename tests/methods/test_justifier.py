@@ -260,7 +260,7 @@ def test_verdicts_are_counted_shown_and_compared_with_a_scalar_model(tmp_path, c
     rows = read_lines(tmp_path / "scored.jsonl")
     assert [row["verdict"] for row in rows] == ["chosen", "rejected", None, None]
     assert rows[0]["explanation"] == answer("good", "bad")
-    assert "--fast is for" in cli("eval", reward_model, "--data", data, "--fast", "--out", tmp_path / "x", status=2)
+    assert "--fast is not for" in cli("eval", reward_model, "--data", data, "--fast", "--out", tmp_path / "x", status=2)
 
 
 def test_a_pairs_weight_and_probability_give_its_expected_loss(tmp_path, train, language_model):

@@ -18,7 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_recipes import prepare
 from reward_recipes.data.prepared import load_split, open_ties
-from reward_recipes.methods import hardening
+from reward_recipes.probes import junk
 from reward_recipes.probes.changes import PROBES, ProbeExample
 from reward_recipes.tokens.examples import TokenizedExample, response_groups_of
 from reward_recipes.training.steps import Steps
@@ -161,7 +161,7 @@ def test_no_fixed_wording_of_a_probe_is_ever_made():
     tested |= {wording(case, []) for wording in PROBES["echo"].variants.values()} - {case.question}
     made = {
         kind(case, [case], chance).strip()
-        for kind in (hardening.empty, hardening.echoed, hardening.padded_after, hardening.padded_before)
+        for kind in (junk.scrap, junk.opener, junk.echo, junk.padded_after, junk.padded_before)
         for _ in range(3000)
     }
     assert len(made) > 1000 and not made & tested

@@ -99,7 +99,7 @@ def test_trl_logs_the_rewards_that_score_gives(tmp_path, cli, train, language_mo
     plain = {"logging_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
     trainer = getattr(trl, f"{algorithm}Trainer")(
         str(language_model),
-        reward_funcs=[reward_function(run), record],
+        reward_funcs=[reward_function(run, "ours"), record],
         args=getattr(trl, f"{algorithm}Config")(str(tmp_path / "policy"), **sizes, **plain),
         train_dataset=Dataset.from_dict({"prompt": prompts}),
         processing_class=AutoTokenizer.from_pretrained(language_model, pad_token="<|end|>"),
@@ -109,7 +109,7 @@ def test_trl_logs_the_rewards_that_score_gives(tmp_path, cli, train, language_mo
     cli("score", run, write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "scored.jsonl")
     rewards = tensor([row["reward"] for row in read_lines(tmp_path / "scored.jsonl")]).view(2, 4)
     for name, values in (("mean", rewards.mean(dim=1)), ("std", rewards.std(dim=1))):
-        key = f"rewards/{run.name}/{name}"
+        key = f"rewards/ours/{name}"
         assert [logs[key] for logs in trainer.state.log_history if key in logs] == pytest.approx(
             values.tolist(), abs=1e-4
         )

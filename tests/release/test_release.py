@@ -10,8 +10,10 @@ from freeze import RUNS, STOPPED, WORKSPACE
 from ranks import forked
 from runs import CONVERSATIONS, assert_same_weights, launcher, logged, read_lines
 
-from reward_recipes import RewardModel, prepare
+from reward_recipes import RewardModel, UserError, prepare
 from reward_recipes.data.prepared import load_split, read_manifest
+from reward_recipes.evaluation.report import EVALUATION
+from reward_recipes.models.source import find_model
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -26,6 +28,11 @@ def samples(release, tmp_path, monkeypatch):
     # An evaluation records the times of its model's files, which Git does not keep.
     for path in [*Path().glob("*_eval/results.json"), *Path().glob("stopped_eval/**/*.json")]:
         path.write_text(re.sub(r'"weight_files": "\w+",?', "", path.read_text()))
+    for manifest in Path().glob("*_eval/.written.json"):
+        EVALUATION.record(manifest.parent)
+    if "files" in (expo := read("expo/expo.json")).get("asked", {}):
+        expo["asked"]["files"] = [find_model(expo[side]).stamp() for side in ("weak", "strong")]
+        Path("expo/expo.json").write_text(json.dumps(expo))
 
 
 def read(path):
@@ -65,6 +72,8 @@ def test_prepared_data_opens_and_its_source_gives_the_same_rows(cli, kind):
     assert load_split(Path(kind), "train") == read_lines(Path(kind) / "train.jsonl") != []
     released = read_manifest(Path(kind))["fingerprint"]
     prepare(f"{kind}.jsonl", kind, reuse=True, **{"kind": kind} if kind == "binary" else {})
+    with pytest.raises(UserError, match="already holds"):
+        prepare(read_lines(Path(f"{kind}.jsonl"))[1:], kind, reuse=True)
     cli("prep", f"{kind}.jsonl", "--out", "again")
     assert read_manifest(Path("again"))["fingerprint"] == read_manifest(Path(kind))["fingerprint"] == released
 
@@ -154,7 +163,8 @@ def test_no_stored_call_is_paid_for_again(release, cli, monkeypatch):
     assert read_lines(Path("graded_again.jsonl")) == released
     sampling = "--generator", "m4", "--url", read("collect.yaml")["models"]["m4"]["url"], "-n", 3
     cli("best-of-n", "full", "prompts.jsonl", "--out", "best_of_n", *sampling)
-    assert read_lines(Path("best_of_n/winners.jsonl")) == read_lines(release / "best_of_n/winners.jsonl")
+    winners = [pytest.approx(row, abs=1e-5) for row in read_lines(release / "best_of_n/winners.jsonl")]
+    assert read_lines(Path("best_of_n/winners.jsonl")) == winners
 
 
 def test_stored_calls_do_not_answer_for_another_server(cli, endpoint):

@@ -32,10 +32,10 @@ class MeasuredModel:
 
         self.scorer = distributed.on_each_rank(lambda: load_scorer(model, loading))
         self.is_judge = isinstance(self.scorer, PairJudge)
-        setup = getattr(self.scorer, "setup", None)
+        config = getattr(self.scorer, "config", None)
         # A server's model may be on this machine too.
-        self.folder = setup.source.folder if setup else Path(str(self.scorer.describe().get("model")))
-        self.weight_files = setup.source.stamp() if setup else None  # a hash of their sizes and times
+        self.folder = config.source.folder if config else Path(str(self.scorer.describe().get("model")))
+        self.weight_files = config.source.stamp() if config else None  # a hash of their sizes and times
         self.identity = self.scorer.describe() | {"weight_files": self.weight_files}
         self.training: Json = {}  # the recipe of a run or of its export, or the settings of an ExPO model
         with suppress(UserError, ValueError):

@@ -46,7 +46,7 @@ def score_file(
             raise UserError(f"{file} has no rows to score. {fix}.")
         measured = MeasuredModel(model, loading)
         if measured.is_judge and not survey.has_pairs:
-            raise UserError(f"{model} judges pairs, and cannot reward one response. Give it `chosen` and `rejected`.")
+            raise UserError(f"{model} compares two responses, and gives no reward for one alone. Give it pairs.")
         identity = measured.identity | {"data": survey.fingerprint}
         job = ScoringJob(out.with_name(f".{out.name}.unfinished"), identity, len(survey.is_list), overwrite)
         tasks = (_task(number, row) for number, row in enumerate(rows))
