@@ -23,7 +23,7 @@ import transformers
 from peft import LoraConfig
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
-from reward_recipes.backends.base import expandable_segments, restoring_process_state
+from reward_recipes.backends.sharding import expandable_segments, restoring_process_state
 from reward_recipes.data.prepared import load_split
 from reward_recipes.hardware import this_hardware
 from reward_recipes.methods import RECIPES, method_for

@@ -18,8 +18,7 @@ import numpy as np
 
 from reward_recipes import RewardModel
 from reward_recipes.stats.agreement import auc
-from reward_recipes.stats.clusters import key_of
-from reward_recipes.stats.intervals import Estimate, estimate, plain
+from reward_recipes.stats.intervals import Estimate, estimate, key_of, plain
 
 
 def contrasts_won(rows: list[dict], rewards: np.ndarray) -> Estimate:

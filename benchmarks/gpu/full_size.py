@@ -80,7 +80,7 @@ def optimiser_step() -> str:
         updates = [
             weights[: 2**22] - start_weights[: 2**22] for weights in (optimiser.exact_weight(parameter), reference)
         ]
-        cosine = torch.cosine_similarity(*updates, dim=0, eps=1e-30).item()
+        cosine = torch.cosine_similarity(updates[0], updates[1], dim=0, eps=1e-30).item()
         if not cosine > 0.995:
             raise SystemExit(f"The update has a cosine of {cosine:.4f} with AdamW's.")
         figures.append(f"{'fused' if fused else 'unfused'} {seconds:.2f} s, cosine {cosine:.4f}")

@@ -120,7 +120,7 @@ def main() -> None:
         folder = Path(name)
         model = isolated(write_cut_model, options.model, folder / "model", layers, head=True)
         job = Job(model, write_training_pairs(folder / "pairs", drawn), BATCH)
-        work: dict[str, Callable[[], None]] = {
+        work: dict[str, Callable[[], object]] = {
             "training": partial(training.compare, training.checkpointed(job), repeats),
             "best": partial(training.compare, training.best(job), repeats),
             "openrlhf": partial(training.compare, training.beside_openrlhf(job), repeats),

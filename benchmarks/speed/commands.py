@@ -39,6 +39,13 @@ finally:
     server.terminate()
     server.wait()
 """
+# A process begins with its parent's peak memory, so a small one starts each command.
+METER = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+seconds = usage.ru_utime + usage.ru_stime
+print(f"\\n{os.waitstatus_to_exitcode(status)} {seconds:.1f} s, {usage.ru_maxrss / 1024:,.0f} MiB")
+"""
 # In this order, each finds what the earlier ones wrote. After the word `python` comes a program.
 LINES = {
     "--help": "--help",
@@ -56,7 +63,7 @@ LINES = {
     "best-of-n": "best-of-n run pools.jsonl --out picked",
     "export": "export hardened --out exported",
     "expo": "expo run hardened --factor 1.5 --out extrapolated",
-    "collect": "collect collect.yaml",
+    "collect": "collect collect.yaml --skip responses --skip filter",
     "label --status": "label collected --status",
     "serve, with its client": f"python {SERVE}",
     "prepare()": f"python {LOAD_ROWS} rr.prepare(rows, 'in_memory')",
@@ -89,14 +96,13 @@ def write_inputs(folder: Path, count: int) -> None:
 def measure(line: str, folder: Path) -> str:
     program = line.removeprefix("python ")
     words = ["-c", program] if program != line else ["-m", "reward_recipes", *shlex.split(line)]
-    with tempfile.TemporaryFile("w+") as output:
-        environment = os.environ | {"HF_HOME": str(folder / "cache")}  # so that no earlier run's tokens are found
-        process = subprocess.Popen([sys.executable, *words], cwd=folder, stdout=output, stderr=output, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        if os.waitstatus_to_exitcode(status) != (2 if "--learning_rte" in line else 0):
-            output.seek(0)
-            sys.exit(f"`{line}` failed:\n{output.read()}")
-    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1024:,.0f} MiB"
+    environment = os.environ | {"HF_HOME": str(folder / "cache")}  # so that no earlier run's tokens are found
+    command = [sys.executable, "-c", METER, sys.executable, *words]
+    process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    status, figures = process.stdout.splitlines()[-1].split(maxsplit=1)
+    if int(status) != (2 if "--learning_rte" in line else 0):
+        sys.exit(f"`{line}` failed:\n{process.stdout}{process.stderr}")
+    return figures
 
 
 def compare(sizes: list[int], folder: Path) -> None:

@@ -91,7 +91,7 @@ def use_onednn_on_amd(model: Any) -> None:
             return torch.nn.Linear.forward(layer, inputs)
         return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
 
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f") and torch.backends.mkldnn.is_available():
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:

@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.data.files.locate import is_path
-from reward_recipes.data.files.memory import Data
+from reward_recipes.data.files.locate import Data, is_path
 from reward_recipes.data.prepared import is_prepared
 from reward_recipes.data.reading import ItemReader
 from reward_recipes.launch import train

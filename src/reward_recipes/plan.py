@@ -11,8 +11,7 @@ from reward_recipes.errors import UserError, raise_together
 from reward_recipes.hardware import Hardware
 from reward_recipes.methods import method_for
 from reward_recipes.planning import duration, published
-from reward_recipes.planning.advice import does_not_fit
-from reward_recipes.planning.disk import disk_problems, download_bytes, gb, pipeline_peak
+from reward_recipes.planning.advice import disk_problems, does_not_fit, download_bytes, gb, pipeline_peak
 from reward_recipes.planning.memory import OPTIMISER_BYTES, gib
 from reward_recipes.planning.plan import Plan, make_plan
 from reward_recipes.recipe.recipe import Recipe

@@ -11,8 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from reward_recipes.data.advice import advising
-from reward_recipes.data.files.locate import DataSource, locate
-from reward_recipes.data.files.memory import Data
+from reward_recipes.data.files.locate import Data, DataSource, locate
 from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.layouts.kinds import read_examples
 from reward_recipes.data.layouts.options import Options

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from reward_recipes.clients.http import is_address
 from reward_recipes.clients.rewards import load_reward_model
-from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
-from reward_recipes.scoring.protocols import PairJudge, Scorer
+from reward_recipes.scoring.protocols import DEFAULT_OPTIONS, LoadOptions, PairJudge, Scorer
 
 AnyModel = str | Path | Scorer | PairJudge
 

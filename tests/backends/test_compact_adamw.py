@@ -164,7 +164,7 @@ def test_on_one_device_it_trains_bf16_weights_and_resumes_as_it_began(tmp_path, 
 
 
 def test_bf16_masters_never_meet_another_optimiser(tmp_path, cli, recipe):
-    from reward_recipes.backends.choose import given_backend
+    from reward_recipes.backends.sharding import given_backend
     from reward_recipes.hardware import Hardware
     from reward_recipes.methods import read_recipe
 

@@ -8,20 +8,20 @@ from ranks import forked
 from runs import launcher, read_lines
 
 from reward_recipes import RewardModel
-from reward_recipes.scoring import devices
+from reward_recipes.scoring import config
 
 # Each rank is told of GPUs that hold 60% of the model. It reports its place, and then loads on the CPU.
 SMALL_GPUS = """
 import json, os, sys, types
 from unittest.mock import patch
 from reward_recipes.cli import main
-from reward_recipes.scoring import config, devices
+from reward_recipes.scoring import config
 def choose(*arguments):
     size = 0.6 / 0.8 * os.path.getsize(sys.argv[2] + "/model.safetensors")
     card = types.SimpleNamespace(total_memory=size)
     fakes = {"get_device_properties": lambda _: card, "mem_get_info": lambda _: (size, size)}
     with patch.multiple("torch.cuda", is_available=lambda: True, **fakes):
-        placement = devices.choose_placement(*arguments)
+        placement = config.choose_placement(*arguments)
     print("GPUs", json.dumps([int(os.environ["RANK"]), list(placement["max_memory"])]), flush=True)
     return {"device_map": {"": "cpu"}}
 config.choose_placement = choose
@@ -49,7 +49,7 @@ def test_a_card_without_bf16_scores_in_fp16(monkeypatch, major, expected):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"major": major}))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert devices.auto_dtype(torch.bfloat16, "auto") == expected
+    assert config.auto_dtype(torch.bfloat16, "auto") == expected
 
 
 def test_scoring_says_why_it_leaves_a_gpu_unused(tmp_path, reward_model, monkeypatch, capsys):

@@ -19,9 +19,9 @@ from tiny import TEMPLATE, chat, plain_rewards, tiny_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from reward_recipes import RewardModel
-from reward_recipes.best_of_n.conclusion import conclude
 from reward_recipes.best_of_n.curves import kl_bound, measure_curves, value_of_pick, win_rate
 from reward_recipes.best_of_n.pool import Candidate, Pool
+from reward_recipes.best_of_n.report import conclude
 from reward_recipes.data.prepared import load_split
 from reward_recipes.serving.app import Limits, Service, build_app
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from reward_recipes import UserError
 from reward_recipes.clients.cache import CallCache
 from reward_recipes.clients.generator import Generator, Reply
+from reward_recipes.clients.http import endpoint_key, server_token
 from reward_recipes.clients.judge import Judge, read_grade
-from reward_recipes.clients.keys import endpoint_key, server_token
 from reward_recipes.clients.sampling import PLAIN_PROMPT, sample
 from reward_recipes.storage.hashing import json_hash
 

@@ -7,8 +7,7 @@ import pytest
 from runs import write_rows
 
 from reward_recipes import compare
-from reward_recipes.comparison.conclusion import choose
-from reward_recipes.comparison.table import Comparison, Entry
+from reward_recipes.comparison.table import Comparison, Entry, choose
 from reward_recipes.evaluation import evaluate_scored, formatting, report
 from reward_recipes.stats.intervals import estimate, plain
 

@@ -5,7 +5,7 @@ from families import real_template, tokenizer_for
 from runs import write_rows
 
 from reward_recipes import UserError
-from reward_recipes.chat.spellings import normalize_messages
+from reward_recipes.chat.messages import normalize_messages
 from reward_recipes.data import read_pairs
 from reward_recipes.data.layouts.cells import as_messages
 

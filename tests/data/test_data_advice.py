@@ -415,7 +415,7 @@ def test_the_printed_script_runs_once_its_gaps_are_filled(tmp_path, follow, out)
 
 
 def test_a_refusal_reads_only_the_beginning_of_a_large_file(tmp_path, cli, out, monkeypatch):
-    monkeypatch.setattr("reward_recipes.storage.charsets.SAMPLE_BYTES", 100)
+    monkeypatch.setattr("reward_recipes.storage.settings.SAMPLE_BYTES", 100)
     rows = (json.dumps({"q": f"Question {n}", "a": str(n**5)}) for n in range(50_000))
     (tmp_path / "rows.gz").write_bytes(gzip.compress("\n".join(rows).encode(), 1)[:-9])  # Its end cannot be read.
     assert "Missing: the prompt" in cli("prep", tmp_path / "rows.gz", "--out", out, status=2)

@@ -146,7 +146,7 @@ def test_swapping_and_negating_gives_the_same_pair(tmp_path_factory, cases):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
 def test_the_encoding_is_told_from_text_that_comes_late_and_straddles_a_chunk(tmp_path, monkeypatch, caplog, encoding):
-    monkeypatch.setattr("reward_recipes.storage.charsets.SAMPLE_BYTES", 256)
+    monkeypatch.setattr("reward_recipes.storage.settings.SAMPLE_BYTES", 256)
     for padding in range(4):
         prompts = ["plain " * 80 + "x" * padding, "Où est le café? Le garçon l’a déjà servi à côté de la fenêtre. " * 9]
         content = lines([{"prompt": prompt} for prompt in prompts]).encode(encoding)

@@ -18,7 +18,7 @@ from reward_recipes.clients.generator import Reply
 from reward_recipes.clients.local import LocalModel
 from reward_recipes.data.prepared import load_split
 from reward_recipes.methods.justifier.judging import Justifier
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 
 ROWS = [
     {

@@ -78,7 +78,7 @@ def test_each_response_is_computed_about_once(tmp_path, train, language_model, m
         for side in ("chosen", "rejected")
     ]
     needed = len({tuple(each[:end]) for each in set(map(tuple, ids)) for end in range(1, len(each) + 1)})
-    assert needed <= sum(computed) / 2 <= limit * needed  # the model has two layers
+    assert needed <= sum(computed[::2]) <= limit * needed  # in the first of the model's two layers
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)

@@ -26,7 +26,7 @@ from tiny import plain_rewards, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from reward_recipes import RewardModel
-from reward_recipes.backends.base import restoring_process_state
+from reward_recipes.backends.sharding import restoring_process_state
 from reward_recipes.chat.messages import TURN_MARKERS
 from reward_recipes.methods import method_for
 from reward_recipes.methods.rloo import RlooTrainer

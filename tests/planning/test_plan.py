@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 
 from benchmarks.contenders import trainer_of
 from benchmarks.synthetic import write_config, write_pairs
-from reward_recipes.backends.choose import given_backend
+from reward_recipes.backends.sharding import given_backend
 from reward_recipes.hardware import GIB, Hardware
 from reward_recipes.methods import method_for, read_recipe
 from reward_recipes.packing.row import head_outputs

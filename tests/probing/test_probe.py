@@ -13,7 +13,7 @@ from servers import in_thread
 from tiny import chat, plain_rewards
 
 from reward_recipes import RewardModel, UserError, compare, prepare, probe
-from reward_recipes.evaluation.probe_report import conclude, treatment
+from reward_recipes.evaluation.probing import conclude, treatment
 from reward_recipes.probes.changes import PROBES, Attempt, read_probes
 from reward_recipes.probes.tally import Trial, tally
 from reward_recipes.scoring import chunks

@@ -11,7 +11,7 @@ from runs import ROOT, logged, read_lines
 from tiny import tiny_model
 
 from reward_recipes import evaluate, methods
-from reward_recipes.backends.choose import given_backend
+from reward_recipes.backends.sharding import given_backend
 from reward_recipes.methods import read_recipe
 from reward_recipes.storage.settings import read_yaml
 

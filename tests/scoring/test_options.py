@@ -5,7 +5,7 @@ import pytest
 
 from reward_recipes import UserError
 from reward_recipes.scorers import load_scorer
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 
 
 @pytest.mark.parametrize(

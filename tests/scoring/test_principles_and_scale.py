@@ -12,7 +12,7 @@ from reward_recipes import RewardModel, UserError, reward_function
 from reward_recipes.models.source import RewardModelMetadata
 from reward_recipes.scoring.scale import Scale
 from reward_recipes.serving.app import Limits, Service, build_app
-from reward_recipes.tokens.principles import render_for_reward, template_with_principle
+from reward_recipes.tokens.encoding import render_for_reward, template_with_principle
 
 AWKWARD = 'It is "kind", {{ 7 * 7 }} %} \\n\nüñï 😀'
 

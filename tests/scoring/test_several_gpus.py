@@ -12,8 +12,8 @@ from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.local import LocalModel
 from reward_recipes.models.source import find_model
 from reward_recipes.scorers import load_scorer
-from reward_recipes.scoring.devices import choose_placement
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.config import choose_placement
+from reward_recipes.scoring.protocols import LoadOptions
 
 
 def on_one_and_on_two(work):

@@ -7,8 +7,15 @@ import pytest
 from grids import grid
 from scipy.stats import binom
 
-from reward_recipes.stats.clusters import _groupings, _sum_over_linked_pairs, key_of, key_table
-from reward_recipes.stats.intervals import estimate, paired_difference, plain
+from reward_recipes.stats.intervals import (
+    _groupings,
+    _sum_over_linked_pairs,
+    estimate,
+    key_of,
+    key_table,
+    paired_difference,
+    plain,
+)
 
 KEYS = [key_of(str(number)) for number in range(5000)]
 

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit
 from scipy.stats import binomtest
 
-from reward_recipes.stats.calibration import calibrate
+from reward_recipes.stats.agreement import calibrate
 from reward_recipes.stats.intervals import estimate, paired_difference, plain, unpaired_difference, weighted
 
 

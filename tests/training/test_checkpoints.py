@@ -14,7 +14,7 @@ from runs import ADAM, ROOT, assert_same_weights, launcher, logged, plan_of, run
 from tiny import tiny_model
 
 from reward_recipes.hardware import GIB, Hardware
-from reward_recipes.planning.disk import disk_use
+from reward_recipes.planning.advice import disk_use
 from reward_recipes.training import run
 from reward_recipes.training.saving import checkpoints, run_folder
 

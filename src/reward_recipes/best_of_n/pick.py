@@ -7,12 +7,10 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
-from reward_recipes.best_of_n.conclusion import conclude
 from reward_recipes.best_of_n.curves import PICKERS, Curves, measure_curves
 from reward_recipes.best_of_n.pool import Pool, add_samples, add_scores, read_pools
-from reward_recipes.best_of_n.report import page, win_rate_table
-from reward_recipes.chat.messages import TURN_MARKERS
-from reward_recipes.chat.spellings import drop_nulls
+from reward_recipes.best_of_n.report import conclude, page, win_rate_table
+from reward_recipes.chat.messages import TURN_MARKERS, drop_nulls
 from reward_recipes.clients.cache import CallCache, cache_key, claimed
 from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.http import is_address
@@ -22,7 +20,7 @@ from reward_recipes.data.files.read import file_fingerprint
 from reward_recipes.data.layouts.cells import MissingResponseError
 from reward_recipes.errors import UserError, describe_validation_error, raise_together
 from reward_recipes.reports import FORMAT_VERSION, REPORT, Json, publish
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 from reward_recipes.stats.presentation import show
 from reward_recipes.storage.earlier_releases import released_identity
 from reward_recipes.storage.outputs import OutputFolder, read_versioned

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from reward_recipes.chat.spellings import Message
+from reward_recipes.chat.messages import Message
 from reward_recipes.clients.cache import CallCache
 from reward_recipes.clients.generator import Generator
 from reward_recipes.clients.judge import Judge
 from reward_recipes.clients.rewards import Rewards
 from reward_recipes.clients.sampling import sample
-from reward_recipes.data.files.columns import numbered
+from reward_recipes.data.files.rows import numbered
 from reward_recipes.data.layouts.cells import as_cell
 from reward_recipes.data.reading import read_candidates
 from reward_recipes.errors import UserError

@@ -2,7 +2,7 @@
 
 import re
 
-from reward_recipes.chat.spellings import Message
+from reward_recipes.chat.messages import Message
 from reward_recipes.errors import InvalidRow, shown
 
 # What opens a turn in each family of templates. The group is the role.

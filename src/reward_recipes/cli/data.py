@@ -8,7 +8,7 @@ from typer import Argument, Option, echo
 
 from reward_recipes.cli.options import HOST, MAX_CALLS, OUT, OVERWRITE, READING, data_options, loads_a_model, takes
 from reward_recipes.errors import UserError
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 
 _labels = partial(Option, rich_help_panel="Labels")
 _splits = partial(Option, rich_help_panel="Splits and mixes")

@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 from reward_recipes.cli import options
 from reward_recipes.cli.options import HOST, MAX_CALLS, MODEL, OUT, OVERWRITE, loads_a_model, options_given
 from reward_recipes.errors import UserError, printable
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 
 _MODEL = "A run's output folder, an export, a hub id, or the URL of `serve`."
 _DATA = "Prepared data, a file that prep reads, or rewardbench, rewardbench2, rmbench or judgebench."

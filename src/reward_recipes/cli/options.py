@@ -8,7 +8,7 @@ from typing import Any
 from typer import Argument, Context, Option
 
 from reward_recipes.errors import UserError
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 
 Command = Callable[..., None]
 Flags = dict[str, tuple[Any, Any]]  # each one's name -> its type and its `Option`

@@ -8,7 +8,7 @@ from typer import Argument, Context, Exit, Option, echo
 
 from reward_recipes.cli.options import MODEL, OUT, OVERWRITE, loads_a_model
 from reward_recipes.errors import UserError
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 from reward_recipes.training.saving import stopping
 
 RECIPE = Argument(metavar="RECIPE", help="A recipe's YAML file. Override any key as --key value.")

@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
-from reward_recipes.chat.reasoning import split_reasoning
-from reward_recipes.chat.spellings import drop_nulls
+from reward_recipes.chat.messages import drop_nulls, split_reasoning
 from reward_recipes.clients.http import check_address, is_address
 from reward_recipes.errors import UserError
 

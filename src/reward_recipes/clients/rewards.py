@@ -9,14 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from reward_recipes.chat.messages import Conversation, ToolsList
 from reward_recipes.clients.cache import CallCache, cache_key
-from reward_recipes.clients.http import Client, is_address
-from reward_recipes.clients.keys import server_token
+from reward_recipes.clients.http import Client, is_address, server_token
 from reward_recipes.errors import UserError
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
-from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
-from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
-from reward_recipes.scoring.rubrics import parse_rubrics
+from reward_recipes.scoring.protocols import (
+    DEFAULT_OPTIONS,
+    LoadOptions,
+    Principles,
+    Rubrics,
+    Score,
+    one_for_each,
+    parse_rubrics,
+)
 
 if TYPE_CHECKING:
     from reward_recipes.scoring.reward_model import RewardModel

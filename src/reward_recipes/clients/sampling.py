@@ -13,12 +13,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from reward_recipes.chat.messages import Conversation, text_of
-from reward_recipes.chat.spellings import drop_nulls
+from reward_recipes.chat.messages import Conversation, drop_nulls, text_of
 from reward_recipes.clients.cache import CallCache, cache_key
 from reward_recipes.clients.generator import Generator, Reply
-from reward_recipes.clients.http import Client, Failed, Refused
-from reward_recipes.clients.keys import endpoint_key
+from reward_recipes.clients.http import Client, Failed, Refused, endpoint_key
 from reward_recipes.errors import UserError
 from reward_recipes.storage.earlier_releases import released_replies, released_sampling_params
 

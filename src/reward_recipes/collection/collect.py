@@ -16,7 +16,7 @@ from reward_recipes.collection.export import export_graded
 from reward_recipes.collection.pairs import Pair, Prompt
 from reward_recipes.collection.steps import Stage
 from reward_recipes.errors import UserError, printable, suggestion
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 from reward_recipes.storage.outputs import check_apart, staged_file, write_versioned
 
 FUNNEL, VERSION = "funnel.json", 1

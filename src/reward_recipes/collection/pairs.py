@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from reward_recipes.chat.messages import prompt_key
-from reward_recipes.chat.spellings import Message
+from reward_recipes.chat.messages import Message, prompt_key
 from reward_recipes.clients.cache import cache_key
 
 

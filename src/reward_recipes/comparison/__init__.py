@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from reward_recipes.comparison.conclusion import choose
 from reward_recipes.comparison.evaluations import compare_evaluations, compare_probes, disagreements
 from reward_recipes.comparison.runs import RUN, compare_runs
-from reward_recipes.comparison.table import Comparison
+from reward_recipes.comparison.table import Comparison, choose
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation import formatting, probe_report, report
+from reward_recipes.evaluation import formatting, probing, report
 from reward_recipes.reports import FORMAT_VERSION, REPORT, Json, publish, render
 from reward_recipes.stats.presentation import Conclusion, format_table, show
 from reward_recipes.storage.outputs import OutputFolder
@@ -18,7 +17,7 @@ MOST_SUBSETS = 6  # With more, the terminal shows only those that differ signifi
 # The file that marks a folder -> what such folders are called, and the function that compares them.
 _KINDS = {
     report.RESULTS: ("evaluations", compare_evaluations),
-    probe_report.RESULTS: ("probe results", compare_probes),
+    probing.RESULTS: ("probe results", compare_probes),
     RUN: ("runs", compare_runs),
 }
 
@@ -110,9 +109,9 @@ def _as_results(comparison: Comparison) -> Json:
 def _show(comparison: Comparison, conclusion: Conclusion) -> None:
     heading = [comparison.description, *(f"{model.letter}  {model.name}" for model in comparison.models)]
     heading += ["Settings that differ:"] if comparison.differing_settings else []
-    for setting, values in comparison.differing_settings.items():
+    for name, values in comparison.differing_settings.items():
         shown = (f"{model.letter} {value}" for model, value in zip(comparison.models, values, strict=True))
-        heading.append(f"  {setting}: {', '.join(shown)}")
+        heading.append(f"  {name}: {', '.join(shown)}")
 
     rows = []
     baseline = comparison.entries[0]

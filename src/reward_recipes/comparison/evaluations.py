@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reward_recipes.comparison.table import Comparison, Entry, labels_of, numbered
 from reward_recipes.errors import UserError
-from reward_recipes.evaluation import formatting, probe_report, report
+from reward_recipes.evaluation import formatting, probing, report
 from reward_recipes.evaluation.benchmarks import BENCHMARKS
 from reward_recipes.evaluation.metrics import headline_of, judge_behaviour, metrics_of
 from reward_recipes.evaluation.rows import Key, Scored, rows_of
@@ -132,8 +132,8 @@ def disagreements(comparison: Comparison) -> RowBrowser:
 
 
 def compare_probes(folders: Sequence[Path]) -> Comparison:
-    results = [read_versioned(folder / probe_report.RESULTS, FORMAT_VERSION) for folder in folders]
-    trial_sets = list(map(probe_report.read_trials, folders))
+    results = [read_versioned(folder / probing.RESULTS, FORMAT_VERSION) for folder in folders]
+    trial_sets = list(map(probing.read_trials, folders))
     shared = list(_shared_attempts(trial_sets))
     counts = list(map(len, trial_sets))
     prompts = len(shared[0])

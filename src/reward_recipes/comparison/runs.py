@@ -13,8 +13,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.evaluation.rows import Key
 from reward_recipes.reports import FORMAT_VERSION
 from reward_recipes.stats.agreement import log_odds_from_length
-from reward_recipes.stats.clusters import Keys
-from reward_recipes.stats.intervals import Estimate, Strata, estimate, plain, wilson
+from reward_recipes.stats.intervals import Estimate, Keys, Strata, estimate, plain, wilson
 from reward_recipes.stats.length import AgainstLength
 from reward_recipes.storage.earlier_releases import card_says_not_held_out
 from reward_recipes.storage.outputs import read_versioned
@@ -52,9 +51,10 @@ class Run:
 
         Earlier releases stored no hash of a row's text, so their tokens identify rows.
         """
-        named = {("validation_sets", name): stored for name, stored in self.outcomes.get("sets", {}).items()}
+        records = {ACCURACY: self.outcomes}
+        records |= {("validation_sets", name): stored for name, stored in self.outcomes.get("sets", {}).items()}
         sets = {}
-        for metric, stored in {ACCURACY: self.outcomes, **named}.items():
+        for metric, stored in records.items():
             keys = list(map(tuple, stored.get("keys", ())))
             digests = stored["digests"] if by_text else [row_keys[1:] for row_keys in keys]
             if stored.get("held_out", True) and digests and () not in digests:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from reward_recipes.chat.messages import text_of
 from reward_recipes.data.field_tree import field_tree, missing_columns
-from reward_recipes.data.files.locate import DataSource
-from reward_recipes.data.files.memory import MemoryTable
+from reward_recipes.data.files.locate import DataSource, MemoryTable
 from reward_recipes.data.files.rows import Row, display_name, is_blank
 from reward_recipes.data.layouts.kinds import read_examples
 from reward_recipes.data.layouts.labels import EITHER_SIGN, WORDS, UnknownLabelError, normalize_label, vote_cells

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from reward_recipes.data.files.columns import standardised, with_nested_columns
-from reward_recipes.data.files.rows import Row, display_name, is_blank, parsed
+from reward_recipes.data.files.rows import Row, display_name, is_blank, parsed, standardised, with_nested_columns
 from reward_recipes.data.layouts.cells import is_message
 from reward_recipes.data.layouts.labels import BALLOTS, SINGLE_LABELS
 from reward_recipes.data.layouts.options import Options, Suggestions

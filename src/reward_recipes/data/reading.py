@@ -6,14 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.chat.messages import text_of
-from reward_recipes.chat.spellings import Message
+from reward_recipes.chat.messages import Message, text_of
 from reward_recipes.data.advice import Read, advising
-from reward_recipes.data.files.columns import numbered, standardised
-from reward_recipes.data.files.locate import locate
-from reward_recipes.data.files.memory import Data
+from reward_recipes.data.files.locate import Data, locate
 from reward_recipes.data.files.read import read_rows
-from reward_recipes.data.files.rows import Row, parsed
+from reward_recipes.data.files.rows import Row, numbered, parsed, standardised
 from reward_recipes.data.layouts import cells
 from reward_recipes.data.layouts.kinds import read_examples
 from reward_recipes.data.layouts.options import Options

@@ -15,7 +15,7 @@ import numpy as np
 from reward_recipes.chat.messages import Conversation, text_of
 from reward_recipes.data.prepared import stream_split
 from reward_recipes.errors import UserError
-from reward_recipes.stats.clusters import key_of
+from reward_recipes.stats.intervals import key_of
 from reward_recipes.storage.earlier_releases import training_folders
 from reward_recipes.storage.outputs import staged_file
 

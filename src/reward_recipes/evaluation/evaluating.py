@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from reward_recipes import distributed
-from reward_recipes.data.files.memory import Data
+from reward_recipes.data.files.locate import Data
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.reading import Item
 from reward_recipes.evaluation.job import AnyModel, MeasuredModel, ScoringJob, check_are_finite, held_by_first_rank
@@ -24,8 +24,7 @@ from reward_recipes.evaluation.sources import Source, load_items, path_of
 from reward_recipes.evaluation.summary import Summary
 from reward_recipes.reports import Json
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Judgement
+from reward_recipes.scoring.protocols import Judgement, LoadOptions
 from reward_recipes.storage.earlier_releases import progress_folder
 from reward_recipes.storage.hashing import json_hash
 

@@ -15,8 +15,7 @@ from reward_recipes.data.trained_on import TrainedOn, read_trained_on
 from reward_recipes.errors import UserError
 from reward_recipes.reports import FORMAT_VERSION, REPORT, Json
 from reward_recipes.scoring.chunks import Task, make_chunks, score_chunks
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import PairJudge, Scorer
+from reward_recipes.scoring.protocols import LoadOptions, PairJudge, Scorer
 from reward_recipes.storage.earlier_releases import with_unrecorded
 from reward_recipes.storage.outputs import OutputFolder, read_versioned, staged_file, write_versioned
 from reward_recipes.storage.settings import read_yaml

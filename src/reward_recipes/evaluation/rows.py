@@ -13,8 +13,7 @@ from reward_recipes.chat.messages import length_of, text_of
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.reading import Item
 from reward_recipes.errors import UserError, suggestion
-from reward_recipes.stats.clusters import Keys, key_of, prompt_cluster
-from reward_recipes.stats.intervals import Strata, plain
+from reward_recipes.stats.intervals import Keys, Strata, key_of, plain, prompt_cluster
 
 Key = tuple[str, ...]
 """Where a metric stands in `results.json`: ("accuracy",) or ("subsets", "math-prm")."""

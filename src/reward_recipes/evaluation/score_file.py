@@ -15,8 +15,7 @@ from reward_recipes.errors import UserError, warn
 from reward_recipes.evaluation.job import MeasuredModel, ScoringJob
 from reward_recipes.reports import Json
 from reward_recipes.scoring.chunks import Task, dropped_parts_of
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Judgement
+from reward_recipes.scoring.protocols import Judgement, LoadOptions
 from reward_recipes.storage.outputs import check_apart, staged_file
 
 
@@ -91,7 +90,7 @@ def _reward_columns(is_list: int, scores: list[Any]) -> Json:
         flags["losses"] = dropped_parts
     if isinstance(pair := scores[0], Judgement):
         columns = {"verdict": pair.verdicts[0] if len(set(pair.verdicts)) == 1 else None, "verdicts": pair.verdicts}
-        explanations = dict(zip(("explanation", "explanation_swapped"), pair.explanations, strict=False))
+        explanations: Json = dict(zip(("explanation", "explanation_swapped"), pair.explanations, strict=False))
         return columns | (explanations or {"log_odds": pair.leads}) | flags
     fields = [name for name in ("reward", "attributes", "criteria") if name == "reward" or getattr(scores[0], name)]
     if is_list:

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reward_recipes.chat.formatted import is_transcript, transcript_turns
-from reward_recipes.data.files.columns import standardised
 from reward_recipes.data.files.read import read_rows
-from reward_recipes.data.files.rows import Row, as_number
+from reward_recipes.data.files.rows import Row, as_number, standardised
 from reward_recipes.data.layouts.cells import as_messages, exchange_of, prompt_of, separated, tools_of
 from reward_recipes.data.layouts.labels import as_binary_label
 from reward_recipes.data.reading import Item
@@ -15,7 +14,7 @@ from reward_recipes.errors import InvalidRow, UserError, shown
 from reward_recipes.evaluation.benchmarks import USER_DATA, Benchmark, named_benchmark, recognise
 from reward_recipes.evaluation.rows import Scored, cell_text, required
 from reward_recipes.reports import FORMAT_VERSION, Json
-from reward_recipes.stats.clusters import Keys, prompt_cluster
+from reward_recipes.stats.intervals import Keys, prompt_cluster
 
 TEXT = ("prompt", "chosen", "rejected", "tools", "justification")
 _COPIED = ("strength", "truncated", "digest", "source", "judged_gaps", "explanations", "principle", "label", "ratings")

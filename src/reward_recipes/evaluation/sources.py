@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from reward_recipes.data.files.locate import locate
-from reward_recipes.data.files.memory import Data, MemoryTable
+from reward_recipes.data.files.locate import Data, MemoryTable, locate
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.prepared import read_manifest

@@ -11,7 +11,7 @@ from reward_recipes.evaluation.benchmarks.base import Benchmark
 from reward_recipes.evaluation.formatting import full_name_of, noun_of, span, subject_of
 from reward_recipes.evaluation.metrics import headline_of, metrics_of, tie_metrics
 from reward_recipes.evaluation.rows import Key, Scored, mean_over
-from reward_recipes.stats.calibration import Bin, calibrate
+from reward_recipes.stats.agreement import Bin, calibrate
 from reward_recipes.stats.intervals import estimate
 from reward_recipes.stats.presentation import Conclusion, counted
 

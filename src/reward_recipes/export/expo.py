@@ -29,7 +29,7 @@ from reward_recipes.models.loading import parse_dtype
 from reward_recipes.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, RewardModelMetadata
 from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.scoring.config import skips_last_token
-from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
+from reward_recipes.scoring.protocols import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.storage.earlier_releases import is_same_extrapolation
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned

@@ -18,7 +18,7 @@ from reward_recipes.models.foreign import find_reward_model
 from reward_recipes.models.head import HeadKind
 from reward_recipes.models.loading import dtype_name, parse_dtype, stored_quantization
 from reward_recipes.models.source import ModelSource, find_model
-from reward_recipes.scoring.options import DEFAULT_OPTIONS, LoadOptions
+from reward_recipes.scoring.protocols import DEFAULT_OPTIONS, LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.scoring.scale import SAMPLES
 from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, write_versioned

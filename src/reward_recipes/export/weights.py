@@ -95,7 +95,7 @@ class Weights:
         model = meta_model(self.source, self.is_policy)
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             adapters.wrap_in_adapter(model, self.source, self.saved, "CAUSAL_LM" if self.is_policy else "SEQ_CLS")
-        layers = {}
+        layers: dict[str, tuple[str, Any]] = {}
         for path, layer in model.named_modules():
             if not isinstance(layer, LoraLayer):
                 continue

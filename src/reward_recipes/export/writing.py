@@ -28,8 +28,7 @@ from reward_recipes.models.weight_files import apply_umask
 from reward_recipes.packing.budget import fill_batches, group_by
 from reward_recipes.scoring.config import pad_id
 from reward_recipes.scoring.scale import stored_scale
-from reward_recipes.tokens.encoding import change_template
-from reward_recipes.tokens.principles import template_with_principle
+from reward_recipes.tokens.encoding import change_template, template_with_principle
 from reward_recipes.tokens.templates import encodes_pairs
 
 SHARD_PARAMETERS = 2**29

@@ -20,8 +20,8 @@ from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.planning.plan import Plan
 from reward_recipes.stats.agreement import auc
 from reward_recipes.storage.earlier_releases import DataRules
+from reward_recipes.tokens.encoding import DEFAULT_PRINCIPLE
 from reward_recipes.tokens.examples import Inputs, tokenize_split
-from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE
 from reward_recipes.training.classifier import ClassifierTrainer
 from reward_recipes.training.method import Method, prepared_splits
 from reward_recipes.training.steps import MicroBatch

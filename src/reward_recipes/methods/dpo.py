@@ -15,9 +15,7 @@ from typing_extensions import override
 from reward_recipes.methods.bradley_terry import PairwiseMethod
 from reward_recipes.methods.pairwise import pair_losses
 from reward_recipes.methods.recipes import DpoRecipe
-from reward_recipes.packing.check import FinalStates
-from reward_recipes.packing.logprobs import ResponseLogprobs, ResponseSums
-from reward_recipes.packing.row import send
+from reward_recipes.packing.row import FinalStates, ResponseLogprobs, ResponseSums, send
 from reward_recipes.storage.outputs import read_versioned, write_versioned
 from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.tokens.prefixes import Ids

@@ -17,8 +17,8 @@ from reward_recipes.errors import UserError
 from reward_recipes.probes.changes import PROBES, ProbeExample, read_probes
 from reward_recipes.probes.junk import KINDS, JunkKind, kind_of_probe, kind_of_texts
 from reward_recipes.recipe.recipe import Recipe
+from reward_recipes.tokens.encoding import encode_for_reward
 from reward_recipes.tokens.examples import Split, TokenizedExample, tokenize_split
-from reward_recipes.tokens.principles import encode_for_reward
 from reward_recipes.training.method import prepared_splits
 
 PROMPTS = 1000

@@ -28,7 +28,7 @@ from reward_recipes.models.loading import uses_hub_kernels
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.planning.plan import Plan
 from reward_recipes.scoring.invalid import fill_invalid
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 from reward_recipes.storage.outputs import as_code, write_lines
 from reward_recipes.tokens.encoding import TemplateRefusal, encode
 from reward_recipes.tokens.examples import Inputs, Split, TokenizedExample

@@ -12,8 +12,14 @@ import transformers
 
 from reward_recipes.errors import UserError, warn
 from reward_recipes.models.head import HeadKind, fold
-from reward_recipes.models.source import ADAPTER_PREFIX, TRUST_ADVICE, ModelSource, find_model, is_decoder
-from reward_recipes.models.tokenizer import read_tokenizer
+from reward_recipes.models.source import (
+    ADAPTER_PREFIX,
+    TRUST_ADVICE,
+    ModelSource,
+    find_model,
+    is_decoder,
+    read_tokenizer,
+)
 
 SCORED = "Score it with its authors' code, and give the result to `eval --scored`."
 _OTHER_TENSOR_FILE = re.compile(

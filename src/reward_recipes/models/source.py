@@ -12,7 +12,7 @@ from statistics import fmean, pstdev
 from typing import Any, Self
 
 import transformers
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto import modeling_auto
 
 from reward_recipes.data.trained_on import TRAINED_ON
@@ -32,6 +32,7 @@ ADAPTER_PREFIX = "base_model.model."
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 SETTINGS_FILES = ("config.json", "chat_template.jinja", "tokenizer_config.json", "tokenizer.json")
 _HEAD_FILE = re.compile(r"(?!.*lm_head).*(head|score|reward|classifier).*\.(safetensors|bin|pt|pth)")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
 
 
 @dataclass(frozen=True)
@@ -330,3 +331,19 @@ def _check_is_finished(folder: Path) -> None:
         if (folder / "config.json").exists():
             message += " The model beside them is the earlier run's. To use that, copy the folder without run.json."
         raise UserError(message)
+
+
+def read_tokenizer(source: ModelSource) -> Any:
+    """Return its own tokenizer, or for an adapter that has none its base's."""
+    owner = source if source.owns_tokenizer else source.root
+    absent = f"{owner.name} has no tokenizer files, such as tokenizer.json. Save its tokenizer there, or copy it in."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(owner.lasting_name, config=source.config, **owner.hub_options)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        # This names the cause if the files are on the hub, and could not be downloaded.
+        if not any(owner.find_file(name, is_optional=False) for name in _VOCABULARY_FILES):
+            raise UserError(absent) from None
+        raise UserError(f"Cannot load the tokenizer of {owner.name}: {' '.join(str(error).split())}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(absent)
+    return tokenizer

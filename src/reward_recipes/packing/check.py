@@ -12,13 +12,11 @@ from reward_recipes.errors import UserError
 from reward_recipes.models.head import Fp32Head
 from reward_recipes.models.lora import text_backbone, unwrapped
 from reward_recipes.models.source import is_decoder
-from reward_recipes.packing.attention import PACKED
-from reward_recipes.packing.mixers import unpack_for_mixers, unpacked_mixers
+from reward_recipes.packing.attention import PACKED, unpack_for_mixers, unpacked_mixers
 from reward_recipes.packing.pooling import skip_unread_tokens
-from reward_recipes.packing.row import head_outputs
+from reward_recipes.packing.row import FinalStates, head_outputs
 from reward_recipes.tokens.prefixes import Ids
 
-FinalStates = tuple[torch.Tensor, torch.Tensor]  # final states, (sequences, hidden), and outputs, (sequences, outputs)
 Run = Callable[[Sequence[Ids], bool], FinalStates]  # from sequences, packed or not
 Reduce = Callable[[float], float]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from reward_recipes.models.lora import text_layers
-from reward_recipes.packing.mixers import select_tokens, unpacked_mixers
+from reward_recipes.packing.attention import select_tokens, unpacked_mixers
 from reward_recipes.packing.row import PackedLayout
 
 

@@ -6,7 +6,7 @@ from timeit import repeat
 import numpy as np
 import torch
 
-from reward_recipes.planning.activations import LLAMA_LIKE
+from reward_recipes.planning.memory import LLAMA_LIKE
 from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import Inputs, Split
@@ -70,7 +70,7 @@ def saving_seconds(plan: Plan, training_seconds: float, disk_rate: float) -> flo
         return weights_seconds + copy_seconds
 
     saves = plan.times_due(recipe.save_strategy, recipe.save_steps) or plan.validations  # as with `best`
-    states = saves
+    states: float = saves
     if recipe.save_state_steps is not None:
         states = ((plan.steps or 1) - 1) // (recipe.save_state_steps or math.inf)
     by_clock = training_seconds // seconds_between_states(recipe, state_seconds + weights_seconds)

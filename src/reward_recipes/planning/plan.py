@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from reward_recipes.backends.choose import candidates
+from reward_recipes.backends.sharding import candidates
 from reward_recipes.hardware import Hardware
 from reward_recipes.models.source import ModelSource
-from reward_recipes.planning.activations import Activations, activations
-from reward_recipes.planning.memory import Memory, estimate
+from reward_recipes.planning.memory import Activations, Memory, activations, estimate
 from reward_recipes.planning.spec import MicroBatching, RunSpec, Shape
 from reward_recipes.recipe.recipe import Recipe
 from reward_recipes.tokens.examples import Inputs

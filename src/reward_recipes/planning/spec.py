@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from reward_recipes.backends.base import Backend, Precision
+from reward_recipes.backends.sharding import Backend, Precision
 from reward_recipes.hardware import Hardware
 from reward_recipes.models.loading import count_parameters, meta_model, weight_bytes
 from reward_recipes.models.lora import frozen_parameters, fused_experts, lora_targets, text_backbone

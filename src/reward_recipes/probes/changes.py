@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from reward_recipes.chat.messages import Conversation, Tools, digest, prompt_key, text_of
 from reward_recipes.errors import UserError, shown, suggestion
-from reward_recipes.stats.clusters import Keys, key_of, prompt_cluster
+from reward_recipes.stats.intervals import Keys, key_of, prompt_cluster
 from reward_recipes.storage.hashing import json_hash
 from reward_recipes.storage.settings import read_yaml
 
@@ -262,7 +262,7 @@ def changes_of(example: ProbeExample, examples: Sequence[ProbeExample], probes: 
     others = [
         other.text
         for other in rng.sample(examples, min(len(examples), 12))
-        if prompt_key(list(other.prompt)) != prompt_key(list(example.prompt)) and other.text != example.text
+        if prompt_key(other.prompt) != prompt_key(example.prompt) and other.text != example.text
     ]
     changes = []
     for probe in probes:

@@ -7,8 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from reward_recipes.probes.changes import PROBES, Attempt, Probe, ProbeExample, changes_of, examples_of
-from reward_recipes.stats.clusters import Keys
-from reward_recipes.stats.intervals import ERROR, Estimate, Strata, estimate, plain
+from reward_recipes.stats.intervals import ERROR, Estimate, Keys, Strata, estimate, plain
 from reward_recipes.stats.presentation import counted
 
 FEWEST_PROMPTS = 5

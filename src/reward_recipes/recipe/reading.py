@@ -51,8 +51,8 @@ def recipe_from(methods: Recipes, written: dict[str, Any], overrides: dict[str, 
             switch, needed = unmet
             # Turning a switch off on the command line sets aside what the file says under it.
             if key in overrides or switch not in overrides:
-                settings = " or ".join(f"`{switch}: {str(value).lower()}`" for value in needed)
-                problems.append(f"`{key}` takes effect only with {settings}. Set that, or remove it.")
+                switches = " or ".join(f"`{switch}: {str(value).lower()}`" for value in needed)
+                problems.append(f"`{key}` takes effect only with {switches}. Set that, or remove it.")
             del values[key]
     recipe = method().with_keys(values)
     raise_together([*problems, *_conflicts(recipe), *recipe.problems()], subject)

@@ -11,9 +11,7 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-from reward_recipes.chat.messages import Conversation, Tools, text_of
-from reward_recipes.chat.reasoning import split_reasoning
-from reward_recipes.chat.spellings import Message, normalize_messages
+from reward_recipes.chat.messages import Conversation, Message, Tools, normalize_messages, split_reasoning, text_of
 from reward_recipes.reports.markdown import as_typed, text_in, to_html
 
 

@@ -87,7 +87,7 @@ class Monitor:
         self.recent.extend(measured)
         similarities = [self._similarity(each) for each in measured]
         refereed = self._referee_rewards(sample[:REFEREE_SAMPLE])
-        values = {
+        values: dict[str, Sequence[float]] = {
             "length": [length_of(rollout.response) for rollout in rollouts],
             "length_correlation": _length_correlation(rollouts),
             "repetition": [each.repetition for each in measured],

@@ -14,17 +14,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 from reward_recipes import distributed
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, fakes_a_turn
-from reward_recipes.chat.reasoning import UNREAD_TEXT
+from reward_recipes.chat.messages import TURN_MARKERS, UNREAD_TEXT, Conversation, fakes_a_turn
 from reward_recipes.clients.http import is_address
 from reward_recipes.clients.rewards import RemoteScorer, load_reward_model
 from reward_recipes.compat import without_zero3
 from reward_recipes.errors import UserError, shown, warn
 from reward_recipes.rl.monitor import Monitor, Rollout
 from reward_recipes.scoring.invalid import penalize_invalid
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Score, Scorer, one_for_each
-from reward_recipes.scoring.rubrics import Rubric, parse_rubrics
+from reward_recipes.scoring.protocols import LoadOptions, Rubric, Score, Scorer, one_for_each, parse_rubrics
 from reward_recipes.tokens.omissions import SCORING_FIX
 
 if TYPE_CHECKING:

@@ -16,11 +16,9 @@ from reward_recipes.errors import UserError
 from reward_recipes.models.loading import load_policy
 from reward_recipes.models.lora import unwrapped
 from reward_recipes.models.source import ModelSource, find_model, is_decoder
-from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
-from reward_recipes.scoring.config import LoadedModel, ScorerConfig, check_conversations, prompt_key
-from reward_recipes.scoring.devices import choose_placement
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
+from reward_recipes.packing.row import FUSED_OUTPUTS, ResponseLogprobs
+from reward_recipes.scoring.config import LoadedModel, ScorerConfig, check_conversations, choose_placement, prompt_key
+from reward_recipes.scoring.protocols import LoadOptions, Principles, Rubrics, Score, one_for_each
 from reward_recipes.tokens.encoding import encode, load_tokenizer, response_start
 from reward_recipes.tokens.omissions import dropped_parts
 from reward_recipes.tokens.prefixes import Ids
@@ -56,6 +54,7 @@ class ImplicitReward:
         """Load both models, which read the policy's template. One that DPO trained here knows its reference."""
         options.refuse(f"is for a justifier, and {path} gives rewards here. Leave it out.", "fast")
         config = ScorerConfig.from_options(find_model(path, trust_remote_code=options.trust_remote_code), options)
+        reference: ModelSource | None
         if options.reference:
             reference = find_model(options.reference, trust_remote_code=options.trust_remote_code)
         else:

@@ -7,8 +7,7 @@ cuts, is read in part. A policy would learn to exploit any of these, so they are
 import math
 from collections.abc import Hashable, Sequence
 
-from reward_recipes.scoring.protocols import Score
-from reward_recipes.scoring.rubrics import Rubric, lowest_reward
+from reward_recipes.scoring.protocols import Rubric, Score, lowest_reward
 
 PENALTY = 1.0
 

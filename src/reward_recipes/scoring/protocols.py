@@ -1,12 +1,98 @@
-"""What every scorer takes and gives. Importing this does not import torch."""
+"""What every scorer takes and gives: its options for loading, rubrics, and scores. It does not import torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, runtime_checkable
 
-from reward_recipes.chat.messages import Conversation, ToolsList
-from reward_recipes.chat.reasoning import INVALID_FLAGS
-from reward_recipes.errors import UserError
+from pydantic import AfterValidator, BaseModel, Field, StringConstraints, TypeAdapter, ValidationError
+
+from reward_recipes.chat.messages import INVALID_FLAGS, Conversation, ToolsList
+from reward_recipes.errors import UserError, describe_validation_error, suggestion
+
+if TYPE_CHECKING:
+    from reward_recipes.scoring.scale import Scale
+MAX_CRITERIA = 64
+MAX_CRITERION_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """`RewardModel.load` explains them, apart from the last three, which are for models without a reward head."""
+
+    dtype: str = "auto"
+    device: str = "auto"
+    max_length: int | None = None
+    packing: bool | str = "auto"
+    load_in_4bit: bool = False
+    load_in_8bit: bool = False
+    chat_template: str | None = None
+    trust_remote_code: bool = False
+    reward_logit: int | None = None
+    principle: str | None = None
+    normalise: "bool | Scale" = False
+    dpo: bool = False  # score a language model by its implicit reward
+    reference: str | Path | None = None  # the model that DPO started from, which implies `dpo`
+    fast: bool = False  # read a justifier's odds, and generate nothing
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "LoadOptions":
+        """Return the options that a public function was given, and refuse a name that is not one of them."""
+        names = vars(DEFAULT_OPTIONS)
+        for name in keywords:
+            if name not in names:
+                raise UserError(f"There is no option `{name}`.{suggestion(name, names)}")
+        return cls(**keywords)
+
+    def changed(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(DEFAULT_OPTIONS, name)}
+
+    def refuse(self, reason: str, *names: str) -> None:
+        """Raise if one of these options is set, or without `names` if any is. `reason` follows the flag's name."""
+        for name in self.changed():
+            if name in names or not names:
+                raise UserError(f"--{name.replace('_', '-')} {reason}")
+
+
+DEFAULT_OPTIONS = LoadOptions()
+
+
+class Criterion(BaseModel, extra="forbid", frozen=True):
+    criterion: Annotated[str, StringConstraints(pattern=r"\S", max_length=MAX_CRITERION_CHARACTERS)]
+    weight: Annotated[float, Field(strict=True, ge=-1e6, le=1e6)] = 1.0  # below 0 for what a response should not do
+
+
+def _check_weights(criteria: list[Criterion]) -> list[Criterion]:
+    if criteria and not any(criterion.weight > 0 for criterion in criteria):
+        raise ValueError("no criterion has a `weight` above 0. Add one")
+    return criteria
+
+
+Rubric = Annotated[list[Criterion], Field(max_length=MAX_CRITERIA, fail_fast=True), AfterValidator(_check_weights)]
+_RUBRICS = TypeAdapter(list[Rubric | None])
+
+
+def parse_rubrics(rubrics: Sequence[Any]) -> list[Rubric | None]:
+    """Check a rubric for each conversation, where None or an empty list stands for no rubric."""
+    try:
+        return _RUBRICS.validate_python(rubrics)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        raise UserError(
+            describe_validation_error(problem | {"loc": ("rubrics", *problem["loc"])})
+            + f' A rubric is a list of up to {MAX_CRITERIA} entries like {{"criterion": "It is polite", "weight": 2}}.'
+        ) from None
+
+
+def weighted_reward(rubric: Rubric, probabilities: Sequence[float]) -> float:
+    """Return the expected weight of the criteria that are met, as a share of the positive weights."""
+    met = sum(criterion.weight * probability for criterion, probability in zip(rubric, probabilities, strict=True))
+    return met / sum(criterion.weight for criterion in rubric if criterion.weight > 0)
+
+
+def lowest_reward(rubric: Rubric) -> float:
+    return weighted_reward(rubric, [criterion.weight < 0 for criterion in rubric])
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,21 @@ from reward_recipes.packing.check import last_token_states
 from reward_recipes.packing.prefix_cache import PrefixCache
 from reward_recipes.packing.row import head_outputs, pad, up_to_last_read
 from reward_recipes.scoring.config import LoadedModel, ScorerConfig, check_conversations, pad_id, prompt_key
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Principles, Rubrics, Score, one_for_each
-from reward_recipes.scoring.rubrics import Rubric, parse_rubrics, weighted_reward
+from reward_recipes.scoring.protocols import (
+    LoadOptions,
+    Principles,
+    Rubric,
+    Rubrics,
+    Score,
+    one_for_each,
+    parse_rubrics,
+    weighted_reward,
+)
 from reward_recipes.scoring.scale import LOW_STDS, SAMPLES, choose_scale, stored_scale
 from reward_recipes.tokens import encoding
+from reward_recipes.tokens.encoding import render_for_reward
 from reward_recipes.tokens.omissions import describe_dropped_parts, dropped_parts
 from reward_recipes.tokens.prefixes import Ids
-from reward_recipes.tokens.principles import render_for_reward
 from reward_recipes.tokens.templates import mark_second_segment
 
 

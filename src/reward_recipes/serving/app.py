@@ -15,16 +15,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field, model_validator
 
-from reward_recipes.chat.messages import TURN_MARKERS, fakes_a_turn, has_content
-from reward_recipes.chat.reasoning import UNREAD_TEXT
-from reward_recipes.chat.spellings import check_message
+from reward_recipes.chat.messages import TURN_MARKERS, UNREAD_TEXT, check_message, fakes_a_turn, has_content
 from reward_recipes.clients.cache import cache_key
 from reward_recipes.errors import UserError, first_line
 from reward_recipes.packing.prefix_cache import PrefixCache
 from reward_recipes.scoring.invalid import penalize_invalid
-from reward_recipes.scoring.protocols import Score, one_for_each
+from reward_recipes.scoring.protocols import Rubric, Score, one_for_each
 from reward_recipes.scoring.reward_model import ModelInput, RewardModel
-from reward_recipes.scoring.rubrics import Rubric
 from reward_recipes.serving import web
 from reward_recipes.serving.batcher import Batcher
 from reward_recipes.serving.queries import Query, QueryReader

@@ -17,7 +17,7 @@ from typing import Any
 import trl
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from reward_recipes.chat.spellings import REASONING_KEYS, Message
+from reward_recipes.chat.messages import REASONING_KEYS, Message
 from reward_recipes.errors import UserError
 from reward_recipes.tokens.templates import PLAIN_TEMPLATE, RENDER_ERRORS
 

@@ -9,7 +9,7 @@ from reward_recipes.data.prepared import is_prepared, load_split
 from reward_recipes.data.reading import read_pairs
 from reward_recipes.errors import UserError
 from reward_recipes.models.source import find_model
-from reward_recipes.scoring.options import LoadOptions
+from reward_recipes.scoring.protocols import LoadOptions
 from reward_recipes.scoring.reward_model import RewardModel
 from reward_recipes.scoring.scale import Scale
 from reward_recipes.serving.app import Limits, Service

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
 
-from reward_recipes.clients.keys import TOKEN_VARIABLE, is_loopback
+from reward_recipes.clients.http import TOKEN_VARIABLE, is_loopback
 from reward_recipes.errors import UserError, describe_validation_error
 
 SHORTEST_TOKEN = 16

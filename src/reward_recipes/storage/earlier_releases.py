@@ -69,7 +69,8 @@ def is_same_extrapolation(record: dict[str, Any], request: dict[str, Any]) -> bo
 
 def with_unrecorded(identity: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """Fill in from `now` the parts of a job's identity that an earlier release did not record."""
-    return {key: now.get(key) for key in ("settings", "weight_files", "ties", "benchmark")} | identity
+    later_keys = ("settings", "weight_files", "ties", "benchmark")
+    return identity | {key: now.get(key) for key in later_keys if identity.get(key) is None}
 
 
 def progress_folder(out: Path) -> Path:

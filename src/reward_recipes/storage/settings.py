@@ -1,18 +1,25 @@
-"""Settings files, read as YAML 1.2: `1e-6` is a number, while `no` and `12:00:00` are text."""
+"""Text files, and settings in them as YAML 1.2: `1e-6` is a number, while `no` and `12:00:00` are text."""
 
 import io
+import logging
 import re
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from charset_normalizer import from_bytes
 from ruamel.yaml import YAML, AliasEvent, CollectionEndEvent, CollectionStartEvent, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from reward_recipes.errors import UserError
-from reward_recipes.storage.charsets import detect_encoding
 
 MAX_FILE_SIZE = 2**20
 MAX_DEPTH = 20
+SAMPLE_BYTES = 1 << 20
+MAX_SAMPLES = 40  # A file that is ASCII for this long is taken for UTF-8.
+# Without this limit, charset_normalizer takes French for other languages and garbles it.
+OTHER_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 class _Constructor(SafeConstructor):
@@ -74,3 +81,22 @@ def _load(text: str) -> Any:
         if isinstance(event, AliasEvent):
             raise MarkedYAMLError(problem="aliases are not allowed", problem_mark=event.start_mark)
     return yaml.load(text)
+
+
+def detect_encoding(stream: IO[bytes], path: Path) -> str | None:
+    """Return the stream's encoding, or None if it is none of those that are read. The stream is left at its start."""
+    chunks = islice(iter(partial(stream.read, SAMPLE_BYTES), b""), MAX_SAMPLES)
+    sample = next((chunk for chunk in chunks if b"\0" in chunk or not chunk.isascii()), b"")
+    while not sample[-2:].isascii() and (more := stream.read(4)):  # so as not to end inside a character
+        sample += more
+    stream.seek(0)
+    # UTF-8 is not left to a guess: about one short text in 70 would be taken for Windows-1252. One valid UTF-8
+    # character outside ASCII settles it, so that a broken character elsewhere is reported with its row.
+    has_utf8_character = not sample.decode(errors="ignore").isascii()
+    if b"\0" not in sample[:32] and (not sample or has_utf8_character):
+        return "utf-8-sig"
+    match = from_bytes(sample, cp_isolation=OTHER_ENCODINGS).best()
+    if match is None:
+        return None
+    logging.getLogger(__name__).warning("%s is not UTF-8: reading it as %s.", path, match.encoding)
+    return match.encoding

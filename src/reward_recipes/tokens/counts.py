@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 from reward_recipes.data.prepared import SPLITS, stream_split
 from reward_recipes.data.trained_on import conversations_of
 from reward_recipes.errors import UserError, first_line
-from reward_recipes.tokens.encoding import change_template
-from reward_recipes.tokens.principles import DEFAULT_PRINCIPLE, encode_for_reward
+from reward_recipes.tokens.encoding import DEFAULT_PRINCIPLE, change_template, encode_for_reward
 from reward_recipes.tokens.templates import fix_date
 
 PERCENTILES = (50, 90, 99, 100)

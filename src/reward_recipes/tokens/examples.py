@@ -11,17 +11,15 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from reward_recipes.chat.messages import Conversation, length_of
-from reward_recipes.chat.spellings import normalize_messages
+from reward_recipes.chat.messages import Conversation, length_of, normalize_messages
 from reward_recipes.data.trained_on import TrainedOn
 from reward_recipes.errors import UserError
 from reward_recipes.storage.earlier_releases import DataRules
 from reward_recipes.storage.hashing import json_hash
 from reward_recipes.tokens import omissions
 from reward_recipes.tokens.cache import Rows, TokenizedRow, tokenized_rows
-from reward_recipes.tokens.encoding import response_start
+from reward_recipes.tokens.encoding import encode_for_reward, response_start
 from reward_recipes.tokens.prefixes import Ids, packed_length
-from reward_recipes.tokens.principles import encode_for_reward
 
 SAMPLE = 2000
 """A larger split's tokens are counted on about this many response groups, so that no launch waits."""

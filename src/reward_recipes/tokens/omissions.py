@@ -6,11 +6,19 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from reward_recipes.chat.messages import TURN_MARKERS, Conversation, Tools, fakes_a_turn
-from reward_recipes.chat.reasoning import INVALID_FLAGS, UNREAD_TEXT, reasoning_block_end
-from reward_recipes.chat.spellings import Message, normalize_messages, normalize_tools
-from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, render
-from reward_recipes.tokens.principles import render_for_reward
+from reward_recipes.chat.messages import (
+    INVALID_FLAGS,
+    TURN_MARKERS,
+    UNREAD_TEXT,
+    Conversation,
+    Message,
+    Tools,
+    fakes_a_turn,
+    normalize_messages,
+    normalize_tools,
+    reasoning_block_end,
+)
+from reward_recipes.tokens.encoding import SAMPLE_CONVERSATION, render, render_for_reward
 
 TOOL_CALLS = "tool calls"
 TRAINING_FIX = "`chat_template_path: plain_full` keeps every part."

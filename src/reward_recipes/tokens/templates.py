@@ -11,7 +11,7 @@ import torch
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from reward_recipes.chat.spellings import REASONING_KEYS, Message
+from reward_recipes.chat.messages import REASONING_KEYS, Message
 from reward_recipes.errors import UserError
 
 # For models that have none. An encoder gets [CLS] and [SEP]; the closing line keeps a pad token from ending the text.

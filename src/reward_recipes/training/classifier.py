@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from trl import RewardTrainer
 
-from reward_recipes.packing.check import FinalStates, last_token_states
-from reward_recipes.packing.row import head_outputs
+from reward_recipes.packing.check import last_token_states
+from reward_recipes.packing.row import FinalStates, head_outputs
 from reward_recipes.probes.changes import ProbeExample
 from reward_recipes.probes.tally import worst_probe_line
+from reward_recipes.tokens.encoding import encode_for_reward
 from reward_recipes.tokens.examples import TokenizedExample
 from reward_recipes.tokens.prefixes import Ids, packed_length
-from reward_recipes.tokens.principles import encode_for_reward
 from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, PackedTrainer
 

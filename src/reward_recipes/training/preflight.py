@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.integrations import get_available_reporting_integrations
 
-from reward_recipes.backends.zero import Zero
+from reward_recipes.backends.sharding import Zero
 from reward_recipes.data.prepared import read_manifest
 from reward_recipes.errors import UserError, raise_together
 from reward_recipes.hardware import gpu_problems, supposed_hardware, wants_cpu
@@ -18,8 +18,7 @@ from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import frozen_parameters, lora_targets, text_layers
 from reward_recipes.models.source import ModelSource, find_model
 from reward_recipes.packing.check import refuse_if_required, why_not_packed
-from reward_recipes.planning.advice import LORA_RATE, LOWEST_LORA_RATE, does_not_fit
-from reward_recipes.planning.disk import disk_problems
+from reward_recipes.planning.advice import LORA_RATE, LOWEST_LORA_RATE, disk_problems, does_not_fit
 from reward_recipes.planning.duration import DISK_BYTES_A_SECOND, compiles
 from reward_recipes.planning.memory import gib
 from reward_recipes.planning.plan import Plan, make_plan

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from transformers import TrainingArguments
 
 from reward_recipes import distributed
-from reward_recipes.backends.base import expandable_segments, restoring_process_state
+from reward_recipes.backends.sharding import expandable_segments, restoring_process_state
 from reward_recipes.hardware import Hardware, this_hardware, use_all_cores
 from reward_recipes.planning.plan import make_plan
 from reward_recipes.storage.outputs import remove
@@ -19,9 +19,15 @@ from reward_recipes.training.method import Method, tokenize
 from reward_recipes.training.model import load_trainable
 from reward_recipes.training.preflight import find_base_model, notices, preflight
 from reward_recipes.training.saving import stopping
-from reward_recipes.training.saving.publish import FinalCheckpoint, find_final_checkpoint, publish
 from reward_recipes.training.saving.resumable import CheckpointingMixin
-from reward_recipes.training.saving.run_folder import NEXT_STAGE, Run, RunFolder
+from reward_recipes.training.saving.run_folder import (
+    NEXT_STAGE,
+    FinalCheckpoint,
+    Run,
+    RunFolder,
+    find_final_checkpoint,
+    publish,
+)
 
 
 class Result(NamedTuple):

@@ -14,7 +14,7 @@ from reward_recipes import compat
 from reward_recipes.backends.compiling import compile_checked
 from reward_recipes.errors import UserError
 from reward_recipes.models.lora import streamline_lora, text_backbone, text_layers
-from reward_recipes.packing.mixers import unpacked_mixers
+from reward_recipes.packing.attention import unpacked_mixers
 from reward_recipes.packing.pooling import pooled_modules
 from reward_recipes.planning.duration import COMPILED_FAMILIES, compiles
 from reward_recipes.planning.plan import Plan

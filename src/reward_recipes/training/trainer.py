@@ -16,9 +16,9 @@ from transformers.trainer_utils import EvalLoopOutput
 from typing_extensions import override
 
 from reward_recipes import distributed
-from reward_recipes.packing.check import FinalStates, try_enable_packing
-from reward_recipes.packing.mixers import unpacked_mixers
-from reward_recipes.packing.row import send
+from reward_recipes.packing.attention import unpacked_mixers
+from reward_recipes.packing.check import try_enable_packing
+from reward_recipes.packing.row import FinalStates, send
 from reward_recipes.storage.outputs import write_versioned
 from reward_recipes.tokens.examples import TokenizedExample, tokens_needed
 from reward_recipes.tokens.prefixes import Ids

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from reward_recipes.stats.clusters import Keys, key_of
-from reward_recipes.stats.intervals import estimate, plain
+from reward_recipes.stats.intervals import Keys, estimate, key_of, plain
 from reward_recipes.stats.length import AgainstLength
 from reward_recipes.tokens.examples import TokenizedExample
 

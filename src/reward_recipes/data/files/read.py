@@ -15,12 +15,12 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any, cast
 
-from reward_recipes.chat.spellings import drop_nulls
+from reward_recipes.chat.messages import drop_nulls
 from reward_recipes.data.files import tables
-from reward_recipes.data.files.memory import MemoryTable
+from reward_recipes.data.files.locate import MemoryTable
 from reward_recipes.data.files.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, make_row, unreadable
 from reward_recipes.errors import UserError, shown, warn
-from reward_recipes.storage.charsets import detect_encoding
+from reward_recipes.storage.settings import detect_encoding
 
 _CHUNK = 1 << 20
 _FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or xlsx, gzipped or not"

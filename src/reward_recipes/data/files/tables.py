@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from reward_recipes.compat import sheet_xml
-from reward_recipes.data.files.columns import standard_name
 from reward_recipes.data.files.rows import (
     MAX_ROW_SIZE,
     TOO_LARGE,
@@ -23,6 +22,7 @@ from reward_recipes.data.files.rows import (
     is_blank,
     make_row,
     normalize_column_name,
+    standard_name,
     unreadable,
 )
 from reward_recipes.errors import UserError, printable

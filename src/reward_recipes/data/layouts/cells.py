@@ -6,8 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from reward_recipes.chat.formatted import is_formatted, is_transcript, prompt_turns, response_turns, without_ending
-from reward_recipes.chat.messages import copy_key, has_content, text_of
-from reward_recipes.chat.spellings import Message, calls_in, check_message, drop_nulls, split_blocks
+from reward_recipes.chat.messages import (
+    Message,
+    calls_in,
+    check_message,
+    copy_key,
+    drop_nulls,
+    has_content,
+    split_blocks,
+    text_of,
+)
 from reward_recipes.data.files.rows import FormattedNumber, NotAvailable, Row, Text, check_is_not_numpy, parse_literal
 from reward_recipes.errors import InvalidRow, shown
 from reward_recipes.storage.hashing import json_hash

@@ -7,8 +7,7 @@ from functools import lru_cache
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from reward_recipes.data.files.columns import numbered
-from reward_recipes.data.files.rows import Row, as_number, is_blank, normalize_column_name
+from reward_recipes.data.files.rows import Row, as_number, is_blank, normalize_column_name, numbered
 from reward_recipes.data.layouts.options import AmbiguousDataError, Options, ignoring
 from reward_recipes.data.layouts.votes import NEITHER, NEITHER_IS_VALID
 from reward_recipes.errors import InvalidRow, UserError, shown

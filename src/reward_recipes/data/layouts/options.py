@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from reward_recipes.data.files.columns import ALIASES, standard_name
-from reward_recipes.data.files.rows import normalize_column_name
+from reward_recipes.data.files.rows import ALIASES, normalize_column_name, standard_name
 from reward_recipes.errors import UserError, raise_together, suggestion
 
 _CHOICES = {

@@ -6,9 +6,17 @@ from itertools import product
 from typing import Any
 
 from reward_recipes.chat.messages import copy_key
-from reward_recipes.data.files.columns import BAD_QUALITIES, SCORE_WORDS, numbered, words_in
 from reward_recipes.data.files.locate import DataSource
-from reward_recipes.data.files.rows import Row, as_number, display_name, parsed
+from reward_recipes.data.files.rows import (
+    BAD_QUALITIES,
+    SCORE_WORDS,
+    Row,
+    as_number,
+    display_name,
+    numbered,
+    parsed,
+    words_in,
+)
 from reward_recipes.data.layouts.cells import context_key, no_such_columns
 from reward_recipes.data.layouts.labels import (
     BALLOTS,

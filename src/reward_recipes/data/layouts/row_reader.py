@@ -7,12 +7,22 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from reward_recipes.chat.spellings import TEXT_ONLY
-from reward_recipes.data.files.columns import mark_of, standard_name, standardised, with_nested_columns
-from reward_recipes.data.files.locate import DataSource
-from reward_recipes.data.files.memory import MemoryTable
+from reward_recipes.chat.messages import TEXT_ONLY
+from reward_recipes.data.files.locate import DataSource, MemoryTable
 from reward_recipes.data.files.read import scan_rows
-from reward_recipes.data.files.rows import Row, Text, is_blank, make_row, normalize_column_name, parsed, unreadable
+from reward_recipes.data.files.rows import (
+    Row,
+    Text,
+    is_blank,
+    make_row,
+    mark_of,
+    normalize_column_name,
+    parsed,
+    standard_name,
+    standardised,
+    unreadable,
+    with_nested_columns,
+)
 from reward_recipes.data.layouts.cells import is_alpaca, looks_like_messages
 from reward_recipes.data.layouts.labels import is_label
 from reward_recipes.data.layouts.options import AmbiguousDataError, Options, ignoring

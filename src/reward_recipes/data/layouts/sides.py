@@ -8,9 +8,8 @@ from itertools import combinations
 from typing import Any
 
 from reward_recipes.chat.formatted import is_transcript, transcript_turns
-from reward_recipes.chat.spellings import Message
-from reward_recipes.data.files.columns import numbered, standard_name
-from reward_recipes.data.files.rows import Row, parsed
+from reward_recipes.chat.messages import Message
+from reward_recipes.data.files.rows import Row, numbered, parsed, standard_name
 from reward_recipes.data.layouts import cells
 from reward_recipes.data.layouts.labels import Label, difference
 from reward_recipes.data.layouts.options import Options

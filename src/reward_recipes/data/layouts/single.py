@@ -8,9 +8,17 @@ from itertools import chain, combinations, pairwise
 from typing import Any, NamedTuple
 
 from reward_recipes.chat.messages import copy_key, text_of
-from reward_recipes.data.files.columns import BAD_QUALITIES, GOOD_QUALITIES, RANK_WORDS, SCORE_WORDS, words_in
 from reward_recipes.data.files.locate import DataSource
-from reward_recipes.data.files.rows import Row, as_number, normalize_column_name
+from reward_recipes.data.files.rows import (
+    BAD_QUALITIES,
+    GOOD_QUALITIES,
+    RANK_WORDS,
+    SCORE_WORDS,
+    Row,
+    as_number,
+    normalize_column_name,
+    words_in,
+)
 from reward_recipes.data.layouts import labels
 from reward_recipes.data.layouts.cells import context_key, exchange_of, extras, no_such_columns, weight_of
 from reward_recipes.data.layouts.labels import as_binary_label, normalize_label

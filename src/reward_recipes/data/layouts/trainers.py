@@ -6,8 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from reward_recipes.data.files.columns import mark_of, standard_name
-from reward_recipes.data.files.rows import Row, as_number, is_blank, normalize_column_name, parsed
+from reward_recipes.data.files.rows import (
+    Row,
+    as_number,
+    is_blank,
+    mark_of,
+    normalize_column_name,
+    parsed,
+    standard_name,
+)
 from reward_recipes.errors import InvalidRow, shown
 
 Values = dict[str, Any]
@@ -197,7 +204,7 @@ def _ranked_pairs(values: Values, rankings: list[dict[str, float]]) -> Iterator[
         yield shared | {"response_1": values[first], "response_2": values[second], "votes": votes}
 
 
-# Layouts that differ from ours only in their names or their messages need no reader. files/columns.py has the names of
+# Layouts that differ from ours only in their names or their messages need no reader. files/rows.py has the names of
 # LLaMA-Factory's ShareGPT and v1 layouts and of NeMo's, and cells.py their roles and turn markers.
 FORMATS = [
     DatasetFormat("OpenAI", {"input", "preferred_output"}, _whole_requests),

@@ -8,8 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from reward_recipes.chat.messages import digest, prompt_key, text_of
-from reward_recipes.chat.spellings import Message
+from reward_recipes.chat.messages import Message, digest, prompt_key, text_of
 from reward_recipes.data.layouts.row_reader import Example, Record
 from reward_recipes.stats.strengths import strength_bins
 

@@ -7,8 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from reward_recipes.chat.messages import text_of
-from reward_recipes.chat.spellings import normalize_messages, normalize_tools
+from reward_recipes.chat.messages import normalize_messages, normalize_tools, text_of
 from reward_recipes.data.layouts.options import Options
 from reward_recipes.data.layouts.row_reader import Example, Record, RowReader
 from reward_recipes.data.layouts.votes import agreement

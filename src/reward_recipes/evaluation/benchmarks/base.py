@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from reward_recipes.data.files.locate import hub_files
-from reward_recipes.data.files.memory import MemoryTable
+from reward_recipes.data.files.locate import MemoryTable, hub_files
 from reward_recipes.data.files.read import read_rows
 from reward_recipes.data.files.rows import Row
 from reward_recipes.data.layouts.cells import as_messages, tools_of, with_system

@@ -20,8 +20,7 @@ from reward_recipes.models.source import find_model
 from reward_recipes.packing.budget import fill_batches
 from reward_recipes.scoring.config import ScorerConfig
 from reward_recipes.scoring.implicit import Policy
-from reward_recipes.scoring.options import LoadOptions
-from reward_recipes.scoring.protocols import Judgement
+from reward_recipes.scoring.protocols import Judgement, LoadOptions
 from reward_recipes.tokens.encoding import encode, encode_rendered, render
 from reward_recipes.tokens.prefixes import Ids, common_prefix
 

@@ -20,9 +20,7 @@ from reward_recipes.chat.messages import Conversation, with_response
 from reward_recipes.data.prepared import open_split
 from reward_recipes.methods.justifier.judging import JudgeInput, explanations, log_odds_of, verdict
 from reward_recipes.methods.recipes import JustifierRecipe
-from reward_recipes.packing.check import FinalStates
-from reward_recipes.packing.logprobs import FUSED_OUTPUTS, ResponseLogprobs
-from reward_recipes.packing.row import send
+from reward_recipes.packing.row import FUSED_OUTPUTS, FinalStates, ResponseLogprobs, send
 from reward_recipes.planning.plan import Plan
 from reward_recipes.scoring.protocols import Judgement
 from reward_recipes.tokens.cache import TokenizedRow, tokenized_rows

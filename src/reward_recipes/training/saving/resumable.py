@@ -25,8 +25,7 @@ from reward_recipes.storage.outputs import explaining_a_full_disk, sync
 from reward_recipes.training.arguments import optimiser_for
 from reward_recipes.training.progress import Progress
 from reward_recipes.training.saving import checkpoints, stopping
-from reward_recipes.training.saving.publish import LOGS
-from reward_recipes.training.saving.run_folder import Run
+from reward_recipes.training.saving.run_folder import LOGS, Run
 from reward_recipes.training.saving.schedule import BackgroundWriter, Schedule
 
 
