@@ -16,12 +16,13 @@ import json, os, sys, types
 from unittest.mock import patch
 from reward_recipes.cli import main
 from reward_recipes.scoring import config
+choose_placement = config.choose_placement
 def choose(*arguments):
     size = 0.6 / 0.8 * os.path.getsize(sys.argv[2] + "/model.safetensors")
     card = types.SimpleNamespace(total_memory=size)
     fakes = {"get_device_properties": lambda _: card, "mem_get_info": lambda _: (size, size)}
     with patch.multiple("torch.cuda", is_available=lambda: True, **fakes):
-        placement = config.choose_placement(*arguments)
+        placement = choose_placement(*arguments)
     print("GPUs", json.dumps([int(os.environ["RANK"]), list(placement["max_memory"])]), flush=True)
     return {"device_map": {"": "cpu"}}
 config.choose_placement = choose

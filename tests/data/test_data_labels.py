@@ -261,6 +261,7 @@ def test_a_script_never_replaces_rows_without_being_told(script, out, tmp_path, 
     script("helpsteer3.py", file)
     manifest = json.loads((out / "manifest.json").read_text())
     manifest["inputs"]["reward_recipes"] = "0.0"
+    manifest["fingerprint"] = "of the rows that that release read"
     (out / "manifest.json").write_text(json.dumps(manifest))
     before = read_lines(out / "train.jsonl")
     with pytest.raises(SystemExit, match="2"):
