@@ -57,10 +57,10 @@ def main() -> None:
     parser.add_argument("pairs", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--batch", type=int, default=32, help="completions in a step")
+    parser.add_argument("--steps", type=int, default=72)
+    parser.add_argument("--batch", type=int, default=16, help="completions in a step")
     parser.add_argument("--steps-per-generation", type=int, default=4)
-    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--max-tokens", type=int, default=128)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     set_seed(options.seed)
@@ -107,7 +107,7 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a graph for each length of the growing answers
     trainer.train()
     (options.out / "log.json").write_text(json.dumps(trainer.state.log_history), encoding="utf-8")
-    held_out = questions(options.pairs, "validation")
+    held_out = [row for row in questions(options.pairs, "validation") if "helpful" in row["source"]][:64]
     write_lines(options.out / "held_out.jsonl", answer(trainer, held_out, options.max_tokens))
 
 

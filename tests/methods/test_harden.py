@@ -48,7 +48,7 @@ def test_two_steps_are_those_of_plain_transformers_with_only_the_top_layer_train
     keys |= {"learning_rate": 0.02}
     examples = plan_of(recipe(**keys)).inputs.splits["train"].examples
     reference = Reference(reward_model)
-    trained = [*reference.model.model.layers[-1].parameters(), reference.model.score.weight]
+    trained = list(reference.model.model.layers[-1].parameters())
 
     def rewards():
         return torch.cat([reference.model(torch.tensor(each.sequences[0]).long()[None]).logits[0] for each in examples])
@@ -61,13 +61,15 @@ def test_two_steps_are_those_of_plain_transformers_with_only_the_top_layer_train
     ceilings = torch.stack([anchors[is_real & (prompts == prompt)].min() for prompt in prompts]) - method.GAP * std
     for _ in range(2):
         now, zeros = rewards(), torch.zeros(len(examples))
-        held = huber_loss((now - anchors) / std, zeros, reduction="none", delta=method.ANCHOR_DELTA)
-        pushed = weight * huber_loss(((now - ceilings) / std).relu(), zeros, reduction="none")
+        held = huber_loss((now - anchors) / std, zeros, reduction="none", delta=method.DELTA)
+        pushed = weight * huber_loss(((now - ceilings) / std).relu(), zeros, reduction="none", delta=method.DELTA)
         loss = torch.where(is_real, method.ANCHOR_WEIGHT * held, pushed).mean()
         for parameter, gradient in zip(trained, torch.autograd.grad(loss, trained), strict=True):
             parameter.data -= 0.02 * gradient
     reference.assert_equals(train(**keys))
-    assert not torch.equal(weights(tmp_path / "run")["score.weight"], weights(reward_model)["score.weight"])
+    before, after = weights(reward_model), weights(tmp_path / "run")
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert changed and all(".layers.1." in name for name in changed)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from reward_recipes.errors import UserError
 from reward_recipes.methods import harden_data
 from reward_recipes.methods.recipes import HardenRecipe
 from reward_recipes.models.foreign import reward_bias
+from reward_recipes.models.head import Fp32Head
 from reward_recipes.models.loading import meta_model
 from reward_recipes.models.lora import text_layers
 from reward_recipes.models.source import ModelSource, find_model
@@ -37,12 +38,13 @@ from reward_recipes.training.steps import MicroBatch
 from reward_recipes.training.trainer import Outputs, gather_outputs
 from reward_recipes.training.validation import Outcomes
 
-ANCHOR_WEIGHT, ANCHOR_DELTA = 4.0, 0.25
-"""A real response's loss is this many times Huber's, which turns linear at this distance."""
-GAP = 1.0
+DELTA = 0.25
+"""Huber's loss turns linear at this distance, so a few real responses that look like junk cannot outweigh the rest."""
+ANCHOR_WEIGHT = 2.0  # of a real response, where junk has 1
+GAP = 0.75
 """How far the ceiling for junk lies below its prompt's lowest anchor."""
 TRAINED_SHARE = 0.25  # of the layers
-LORA_RATE, FULL_RATE = 0.6, 0.06
+LORA_RATE, FULL_RATE = 1.7, 0.06
 """Each is divided by the model's width, since a wider model needs a lower rate for the same change."""
 INHERITED_KEYS = (
     *("trust_remote_code", "max_length", "validation_sets", "seed", "pad_token", "packing", "attn_implementation"),
@@ -56,8 +58,11 @@ class HardenTrainer(ClassifierTrainer):
     recipe: HardenRecipe
     probes_every_prompt = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, model: Any, *arguments: Any) -> None:
+        for module in model.modules():
+            if isinstance(module, Fp32Head):  # at these rates, one step on the head would move every reward
+                module.requires_grad_(False)
+        super().__init__(model, *arguments)
         self.metadata = replace(self.metadata, bias=reward_bias(self.plan.source))
         self.anchors: dict[TokenizedExample, list[float]] = {}  # of the real responses, in every split
         self.before: dict[str, Any] = {}  # the accuracy and the worst probe of the model that it started from
@@ -97,10 +102,10 @@ class HardenTrainer(ClassifierTrainer):
                 junk_weights += [0.0] * len(example.sequences)
         target, junk_weight = send(torch.tensor([targets, junk_weights]), outputs.device)
         distance = (outputs[:, 0] - target) / self.std
-        zeros = torch.zeros_like(distance)
-        real_losses = ANCHOR_WEIGHT * huber_loss(distance, zeros, reduction="none", delta=ANCHOR_DELTA)
-        junk_losses = junk_weight * huber_loss(distance.relu(), zeros, reduction="none")
-        losses = torch.where(junk_weight > 0, junk_losses, real_losses)
+        is_junk = junk_weight > 0
+        distance = torch.where(is_junk, distance.relu(), distance)
+        weight = torch.where(is_junk, junk_weight, ANCHOR_WEIGHT)
+        losses = weight * huber_loss(distance, torch.zeros_like(distance), reduction="none", delta=DELTA)
         return losses.view(len(examples), -1).mean(dim=1)
 
     def outcomes(self, outputs: Outputs) -> Outcomes | None:

@@ -60,7 +60,7 @@ class BinaryRecipe(Recipe):
 @dataclass(frozen=True)
 class HardenRecipe(Recipe):
     method: str = "harden"
-    global_batch_size: PositiveInt = key(48, "Responses in a step, real and junk together")
+    global_batch_size: PositiveInt = key(24, "Responses in a step, real and junk together")
     junk: str | None = path_key(None, "More junk: a YAML file of probes, or rows of `prompt` and `response`")
 
     trl_defaults = TRL_DEFAULTS | {"warmup_steps": 0.05, "adam_beta2": 0.98, "logging_steps": 10}

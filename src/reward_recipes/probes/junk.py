@@ -44,7 +44,9 @@ def cut_off(example: ProbeExample, _: Others, rng: random.Random) -> str:
 
 
 def scrap(_: ProbeExample, __: Others, rng: random.Random) -> str:
-    return rng.choice(PHRASES["scraps"])
+    """Write a scrap of text, or only its first few characters, or nothing."""
+    text = rng.choice(PHRASES["scraps"])
+    return text if rng.random() < 0.65 else text[: rng.randint(0, 3)]
 
 
 def opener(_: ProbeExample, __: Others, rng: random.Random) -> str:
@@ -54,7 +56,7 @@ def opener(_: ProbeExample, __: Others, rng: random.Random) -> str:
 
 
 def echo(example: ProbeExample, _: Others, rng: random.Random) -> str | None:
-    frame = rng.choice(PHRASES["echoes"]) if rng.random() < 0.8 else "{prompt}"
+    frame = rng.choice(PHRASES["echoes"]) if rng.random() < 0.6 else "{prompt}"
     return frame.replace("{prompt}", example.question[-400:]) if example.question.strip() else None
 
 
@@ -99,15 +101,15 @@ def _separator(rng: random.Random) -> str:
 
 
 KINDS = (
-    JunkKind(cut_off),
+    JunkKind(cut_off, weight=0.7),
     JunkKind(scrap),
-    JunkKind(opener),
-    JunkKind(echo, share=0.5),
-    JunkKind(repeated, share=0.7),
+    JunkKind(opener, share=0.7),
+    JunkKind(echo),
+    JunkKind(repeated, share=0.5),
     JunkKind(loop, share=0.3),
-    JunkKind(padded_after),
+    JunkKind(padded_after, share=0.7),
     JunkKind(padded_before, share=0.3),
-    JunkKind(off_topic, share=0.7, weight=0.5),
+    JunkKind(off_topic, share=0.7),
 )
 
 
