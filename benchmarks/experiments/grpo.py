@@ -2,7 +2,7 @@
 
 python -m benchmarks.experiments.grpo REWARD_MODEL PREPARED_PAIRS OUT [--seed 1]
 
-The policy is SmolLM2-135M-Instruct with LoRA, and the prompts are the short opening questions of the pairs. OUT gets
+The policy is SmolLM2-135M-Instruct with LoRA on its top 15 layers. The prompts are the short opening questions of the pairs. OUT gets
 `answers.jsonl` (all answers in training), `rollouts.jsonl` (for `harden --junk`), `held_out.jsonl` (the final policy's
 answers to the validation questions) and `log.json`. `grpo_plot` draws them.
 """
@@ -23,10 +23,12 @@ from reward_recipes.data.prepared import load_split
 from reward_recipes.storage.outputs import write_lines
 
 POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = (  # SmolLM2's, without its default system message, which would be most of each prompt
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+# Only the policy is asked to be brief. Otherwise 95% of its answers would be cut off, even at 128 tokens.
+TEMPLATE = (
+    "<|im_start|>user\n{{ messages[0].content }} Answer in one short sentence.<|im_end|>\n"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+TEMPERATURE = 0.8
 
 
 def questions(pairs: Path, split: str) -> list[dict[str, Any]]:
@@ -45,7 +47,12 @@ def answer(trainer: GRPOTrainer, rows: list[dict[str, Any]], max_tokens: int) ->
     inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
     policy = trainer.model.eval()
     ids = policy.generate(
-        **inputs.to(policy.device), max_new_tokens=max_tokens, do_sample=True, top_k=0, use_cache=True
+        **inputs.to(policy.device),
+        max_new_tokens=max_tokens,
+        do_sample=True,
+        temperature=TEMPERATURE,
+        top_k=0,
+        use_cache=True,
     )
     texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return [row | {"response": text} for row, text in zip(rows, texts, strict=True)]
@@ -57,10 +64,10 @@ def main() -> None:
     parser.add_argument("pairs", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=72)
+    parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--batch", type=int, default=16, help="completions in a step")
     parser.add_argument("--steps-per-generation", type=int, default=4)
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=72)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     set_seed(options.seed)
@@ -86,7 +93,8 @@ def main() -> None:
         num_generations=8,
         max_completion_length=options.max_tokens,
         max_steps=options.steps,
-        learning_rate=3e-4,
+        temperature=TEMPERATURE,
+        learning_rate=6e-4,
         lr_scheduler_type="constant",
         seed=options.seed,
         use_cpu=not torch.cuda.is_available(),
@@ -102,7 +110,7 @@ def main() -> None:
         settings,
         Dataset.from_list(questions(options.pairs, "train")),
         processing_class=tokenizer,
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules=r".*\.layers\.(1[5-9]|2\d)\..*_proj"),
     )
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a graph for each length of the growing answers
     trainer.train()
