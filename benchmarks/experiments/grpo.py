@@ -2,9 +2,9 @@
 
 python -m benchmarks.experiments.grpo REWARD_MODEL PREPARED_PAIRS OUT [--seed 1]
 
-The policy is SmolLM2-135M-Instruct with LoRA on its top 15 layers. The prompts are the short opening questions of the pairs. OUT gets
-`answers.jsonl` (all answers in training), `rollouts.jsonl` (for `harden --junk`), `held_out.jsonl` (the final policy's
-answers to the validation questions) and `log.json`. `grpo_plot` draws them.
+The policy is SmolLM2-135M-Instruct with LoRA on its top 15 layers. The prompts are the short opening questions of the
+pairs. OUT gets `answers.jsonl` (all answers in training), `rollouts.jsonl` (for `harden --junk`), `held_out.jsonl` (the
+final policy's answers to the validation questions) and `log.json`. `grpo_plot` draws them.
 """
 
 import argparse

@@ -1,6 +1,5 @@
 """The time and memory that two ranks on Linux need to get from prepared pairs to a plan: at first, and on a rerun.
 
-
 python -m benchmarks.speed.large_start_up [--pairs 100000] [--model NAME]
 
 The pairs have HelpSteer2's size. A rank's memory is counted beyond that of the same start on 100 pairs: what it
