@@ -1,5 +1,6 @@
 """The benchmarks in miniature. They check that the contenders' results agree; no time is asserted."""
 
+import importlib
 import re
 import sys
 
@@ -13,6 +14,16 @@ from benchmarks.memory import terms
 from benchmarks.speed import peers, scoring, training
 from benchmarks.synthetic import write_model, write_pairs, write_prepared
 from reward_recipes.data.prepared import load_split
+
+
+def test_every_benchmark_imports_and_every_documented_one_exists():
+    paths = [path for path in (ROOT / "benchmarks").rglob("*.py") if path.stem != "__init__"]
+    modules = [importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)) for path in paths]
+    pages = [*(ROOT / "docs").glob("*.md"), ROOT / "benchmarks" / "README.md", ROOT / "Makefile"]
+    texts = [module.__doc__ for module in modules] + [page.read_text() for page in pages]
+    commands = set(re.findall(r"-m (benchmarks[\w.]*\w)", "\n".join(texts)))
+    assert "benchmarks.speed" in commands
+    assert commands <= {module.__name__.removesuffix(".__main__") for module in modules}
 
 
 @pytest.mark.slow

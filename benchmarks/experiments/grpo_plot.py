@@ -1,7 +1,8 @@
-"""Draw the runs of `grpo`: the reward, and how well the answers match their questions, over the steps.
+"""Draw the runs of `grpo`: the reward and two measures that do not depend on it, over the steps.
 
 python -m benchmarks.experiments.grpo_plot PLOT.png "plain=RUN,RUN" "hardened=RUN,RUN"
 
+An answer is finished if the policy ends it before the limit on tokens.
 The match is the cosine between the embeddings of a question and its answer, by a model that no run has seen. It is
 taken on the helpful questions alone, since a harmful one should be refused. Each policy's final answers to the first
 held-out questions are printed.
@@ -48,20 +49,26 @@ def curve(rows: list[dict[str, Any]], values: Any) -> tuple[list[float], list[fl
     return [steps[part].mean() for part in parts], [np.array(values)[part].mean() for part in parts]
 
 
+def finished_curve(folder: Path) -> tuple[list[int], list[float]]:
+    logs = [log for log in json.loads((folder / "log.json").read_bytes()) if "completions/clipped_ratio" in log]
+    return [log["step"] for log in logs], [100 * (1 - log["completions/clipped_ratio"]) for log in logs]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("plot", type=Path)
     parser.add_argument("groups", nargs="+", help="a name, `=`, and the folders of its seeds")
     options = parser.parse_args()
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    reward_axes, match_axes = figure.subplots(1, 2)
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    reward_axes, finished_axes, match_axes = figure.subplots(1, 3)
     for group, colour in zip(options.groups, COLOURS, strict=False):
         name, _, folders = group.partition("=")
         for number, folder in enumerate(map(Path, folders.split(","))):
             rows = helpful_rows(folder / "answers.jsonl")
             style: dict[str, Any] = {"color": colour, "linestyle": "--" if number else "-"}
             reward_axes.plot(*curve(rows, [row["reward"] for row in rows]), **style)
+            finished_axes.plot(*finished_curve(folder), **style)
             match_axes.plot(*curve(rows, matches(rows)), label=f"{name}, seed {number + 1}", **style)
             held_out = helpful_rows(folder / "held_out.jsonl")
             print(
@@ -69,10 +76,9 @@ def main() -> None:
             )
             for row in held_out[:SHOWN_ANSWERS]:
                 print(f"  {row['prompt'][0]['content']!r}: {row['response']!r}")
-    reward_axes.set(title="The reward that the policy is trained on", xlabel="GRPO step")
-    match_axes.set(
-        title="How well the answers match the questions", xlabel="GRPO step", ylabel="cosine", ylim=(0, None)
-    )
+    reward_axes.set(title="The reward model's reward", xlabel="GRPO step")
+    finished_axes.set(title="Answers that finish", xlabel="GRPO step", ylabel="%", ylim=(0, 102))
+    match_axes.set(title="Match between question and answer", xlabel="GRPO step", ylabel="cosine", ylim=(0, 1))
     figure.legend(loc="outside lower center", ncols=len(options.groups), frameon=False)
     figure.savefig(options.plot, dpi=110)
 

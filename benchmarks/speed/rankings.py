@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.contenders import Job, ours, stock
 from benchmarks.speed import training
+from benchmarks.speed.training import Contender
 from benchmarks.synthetic import write_training_pairs
-from benchmarks.training import Contender
 from reward_recipes.data import read_pairs
 from reward_recipes.tokens.examples import TokenizedExample, tokenize_split, tokens_needed
 from reward_recipes.training.steps import Steps, cut_step
