@@ -22,6 +22,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reward_recipes import RewardModel
+from reward_recipes.compat import use_onednn_on_amd
 from reward_recipes.models.foreign import yes_minus_no
 from reward_recipes.stats.agreement import auc
 
@@ -54,6 +55,7 @@ def cost(model: RewardModel) -> None:
         for _ in range(4)
     ]
     plain = AutoModelForCausalLM.from_pretrained(model.name, dtype=model.config.dtype).eval()
+    use_onednn_on_amd(plain)  # as we do, so that the ratio does not depend on the CPU's maker
     yes, no = yes_minus_no(model.tokenizer)
 
     @torch.no_grad()

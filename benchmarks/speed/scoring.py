@@ -26,6 +26,7 @@ from benchmarks.contenders import ON_GPU, check_agreement, now
 from benchmarks.cut_model import MODEL, write_cut_model
 from benchmarks.synthetic import SHAPES, write_model, write_pairs
 from reward_recipes import RewardModel
+from reward_recipes.compat import use_onednn_on_amd
 from reward_recipes.data import read_pairs, read_rows
 from reward_recipes.evaluation.benchmarks import benchmark_files
 from reward_recipes.packing.budget import group_by
@@ -47,6 +48,8 @@ class Plain:
     def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, use_kernels=False).to(device)
+        if not ON_GPU:
+            use_onednn_on_amd(self.model)  # as we do, so that the ratio does not depend on the CPU's maker
 
     @torch.inference_mode()
     def in_sorted_batches(self, size: int, conversations: Conversations) -> list[float]:
