@@ -74,7 +74,7 @@ def test_the_manuals_five_lines_lead_from_a_dataset_to_a_reward_function(tmp_pat
     rows = [{"prompt": f"Q{n}", "chosen": "Yes.", "rejected": "No."} for n in range(8)]
     notebook = {"dataset": datasets.Dataset.from_list(rows)}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1], notebook)
-    expected = RewardModel.load("outputs/mine").score([chat("Q", "Yes."), chat("Q", "No.")])
+    expected = RewardModel.load("outputs/mine_hardened").score([chat("Q", "Yes."), chat("Q", "No.")])
     rewards = notebook["reward"](prompts=["Q", "Q"], completions=["Yes.", "No."])
     assert rewards == pytest.approx(list(expected), abs=1e-5)
 

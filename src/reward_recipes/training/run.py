@@ -13,7 +13,7 @@ from reward_recipes import distributed
 from reward_recipes.backends.sharding import expandable_segments, restoring_process_state
 from reward_recipes.hardware import Hardware, this_hardware, use_all_cores
 from reward_recipes.planning.plan import make_plan
-from reward_recipes.storage.outputs import remove
+from reward_recipes.storage.outputs import OVERWRITE, remove
 from reward_recipes.training.arguments import start_backend
 from reward_recipes.training.method import Method, tokenize
 from reward_recipes.training.model import load_trainable
@@ -44,7 +44,7 @@ def train(method: Method, recipe_name: str, callbacks: Sequence[Any] = ()) -> Re
     with ExitStack() as locks:
         run, final = train_stage(method, folder, recipe_name, callbacks, locks)
         if folder.is_finished:
-            distributed.say(f"{folder.path} already holds this run, finished. --overwrite repeats it.")
+            distributed.say(f"{folder.path} already holds this run, finished. To repeat it, pass {OVERWRITE}.")
             return Result(folder.path, folder.finished_validation())
         if final and (next_method := run.method.next_stage(final.weights, folder.path / NEXT_STAGE)):
             distributed.say(f"Training has finished, in {final.weights}. Hardening follows.")

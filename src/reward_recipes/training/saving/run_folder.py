@@ -26,7 +26,15 @@ from reward_recipes.planning.plan import Plan
 from reward_recipes.recipe.recipe import COMPACT_ADAMW, Recipe
 from reward_recipes.storage import outputs
 from reward_recipes.storage.earlier_releases import DataRules
-from reward_recipes.storage.outputs import MODEL_FILES, OutputFolder, as_code, read_versioned, remove, write_versioned
+from reward_recipes.storage.outputs import (
+    MODEL_FILES,
+    OVERWRITE,
+    OutputFolder,
+    as_code,
+    read_versioned,
+    remove,
+    write_versioned,
+)
 from reward_recipes.storage.settings import write_yaml
 from reward_recipes.tokens.encoding import template_hash
 from reward_recipes.tokens.examples import Inputs
@@ -151,7 +159,7 @@ class RunFolder:
             if changes:
                 yield (
                     f"{self.path} holds a run that differs in {', '.join(changes)}. "
-                    "Undo that to resume, name another `output_dir`, or replace the run with --overwrite."
+                    f"Undo that to resume, name another `output_dir`, or replace the run with {OVERWRITE}."
                 )
         elif self.path.exists():
             try:
