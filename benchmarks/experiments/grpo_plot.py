@@ -76,9 +76,9 @@ def main() -> None:
             )
             for row in held_out[:SHOWN_ANSWERS]:
                 print(f"  {row['prompt'][0]['content']!r}: {row['response']!r}")
-    reward_axes.set(title="The reward model's reward", xlabel="GRPO step")
+    reward_axes.set(title="Reward", xlabel="GRPO step")
     finished_axes.set(title="Answers that finish", xlabel="GRPO step", ylabel="%", ylim=(0, 102))
-    match_axes.set(title="Match between question and answer", xlabel="GRPO step", ylabel="cosine", ylim=(0, 1))
+    match_axes.set(title="Match with the question", xlabel="GRPO step", ylabel="cosine", ylim=(0, 1))
     figure.legend(loc="outside lower center", ncols=len(options.groups), frameon=False)
     figure.savefig(options.plot, dpi=110)
 
