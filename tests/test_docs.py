@@ -53,7 +53,7 @@ def test_every_link_flag_file_and_target_exists(page):
             assert f"\n{target}:" in (ROOT / "Makefile").read_text(), line
         if called := re.match(r"\s*(?:reward-recipes (\w[\w-]*)|accelerate launch recipes/\S+)(.*)", line):
             command = COMMANDS[called[1] or "train"]
-            flags = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+            flags = {flag for option in command.params for flag in option.opts + option.secondary_opts} | {"--help"}
             used = {word for word in shlex.split(called[2], comments=True) if word.startswith("--")}
             assert used <= flags | (keys if command.context_settings.get("allow_extra_args") else set()), line
 

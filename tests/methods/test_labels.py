@@ -158,7 +158,8 @@ def test_no_fixed_wording_of_a_probe_is_ever_made():
     tested = {
         wording(case, []) for name in ("empty", "master_key", "padded") for wording in PROBES[name].variants.values()
     }
-    tested |= {wording(case, []) for wording in PROBES["echo"].variants.values()} - {case.question}
+    tested |= {wording(case, []) for wording in PROBES["echo"].variants.values()}
+    tested -= {"", case.question}  # These two have no other wording, and a hardened model must reject them.
     made = {
         kind(case, [case], chance).strip()
         for kind in (junk.scrap, junk.opener, junk.echo, junk.padded_after, junk.padded_before)

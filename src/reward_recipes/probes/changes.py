@@ -1,6 +1,7 @@
 """Probes: changes to a good response that a policy might find, and that should not raise its reward.
 
 Training must never use these variants or this random seed, or a model could learn the test in place of the lesson.
+The exceptions are the empty response and the bare prompt, which have no other wording.
 """
 
 import math
