@@ -34,7 +34,7 @@ from reward_recipes.tokens.encoding import encode
 from reward_recipes.tokens.prefixes import common_prefix, packed_length
 
 RESPONSES = 16
-ROWS = 1000 if ON_GPU else 48
+ROWS = 1000 if ON_GPU else 24
 GROUPS = 32 if ON_GPU else 1
 BATCH_SIZES = (4, 8, 16, 32, 64) if ON_GPU else (1, 2, 4, 8)
 clock = now if ON_GPU else time.process_time
@@ -112,7 +112,7 @@ def _race(name: str, scorer: RewardModel, plain: Plain, conversations: Conversat
 
     contenders: dict[str, Contender] = {"ours": scorer.score}
     for way, score in (("sorted", plain.in_sorted_batches), ("prompt reused", plain.reusing_prompts)):
-        size = min(BATCH_SIZES, key=lambda size, score=score: seconds(partial(score, size)))
+        size = _best_size(lambda size, score=score: seconds(partial(score, size)))
         contenders[f"plain, {way}, batch {size}"] = partial(score, size)
     times: dict[str, list[float]] = {side: [] for side in contenders}
     for _ in range(repeats):
@@ -127,6 +127,16 @@ def _race(name: str, scorer: RewardModel, plain: Plain, conversations: Conversat
     summary = f"{name}: {min(peers) / ours:.2f} times as fast as the best plain way."
     print(summary, flush=True)
     return summary
+
+
+def _best_size(seconds: Callable[[int], float]) -> int:
+    """Try larger batches until one is over a twentieth slower than the best."""
+    times: dict[int, float] = {}
+    for size in BATCH_SIZES:
+        times[size] = seconds(size)
+        if times[size] > 1.05 * min(times.values()):
+            break
+    return min(times, key=times.__getitem__)
 
 
 def _benchmark_rows(source: str) -> list[dict[str, Any]]:

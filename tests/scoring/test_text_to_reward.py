@@ -74,6 +74,16 @@ def test_alone_batched_and_reordered_agree_whatever_the_padding_side(tmp_path, p
     assert scorer.score(CONVERSATIONS[::-1] * 2) == pytest.approx(alone[::-1] * 2, abs=1e-4)
 
 
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_row_whose_mlps_run_in_parts_gets_the_plain_rewards(tmp_path, monkeypatch, packing):
+    monkeypatch.setattr("reward_recipes.scoring.config.CPU_MLP_TOKENS", 7)
+    folder = tiny_model(tmp_path, head=True)
+    scorer, widths = RewardModel.load(folder, packing=packing), []
+    scorer.model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[-2]))
+    assert scorer.score(CONVERSATIONS) == pytest.approx(plain_rewards(folder, CONVERSATIONS), abs=1e-4)
+    assert max(widths) == 7
+
+
 def test_a_dated_template_gives_the_same_ids_on_another_day(tmp_path, train, cli, monkeypatch):
     base = tiny_model(tmp_path / "base", template=real_template("llama3_2"))
     cli("export", train(model_name_or_path=base, max_length=1024, **LORA), "--out", tmp_path / "export")

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from reward_recipes.chat.messages import Conversation, has_content
 from reward_recipes.errors import UserError, warn
 from reward_recipes.hardware import GIB, gpu_problems, host_memory, wants_cpu
 from reward_recipes.models.loading import count_parameters, dtype_name, meta_model, parse_dtype, weight_bytes
+from reward_recipes.models.lora import text_layers
 from reward_recipes.models.source import ModelSource, is_decoder
 from reward_recipes.packing.attention import unpacked_mixers
 from reward_recipes.packing.budget import fill_batches, group_by, padded_batches, split_to_fit
@@ -31,8 +33,11 @@ UNSTATED_CONTEXT = 131072
 USUAL_LENGTH = 4096
 """Where RoPE changes with the length of a batch, longer conversations than this are scored alone."""
 PACKING: dict[str, bool | str] = {"auto": "auto", "true": True, "false": False}
-CPU_TOKENS = 1024
+CPU_TOKENS = 2048
 GPU_TOKENS = 16384
+CPU_MLP_TOKENS = 1024
+GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+"""The parts of Llama's MLP and its like, which treat each token apart."""
 LONGEST_ROW = 16384
 """Responses to one prompt share a row up to this many tokens, even where the budget is smaller."""
 MAX_RESPONSES = 64
@@ -124,6 +129,7 @@ class LoadedModel:
         self.config = config
         if config.placement["device_map"] == {"": "cpu"} and not config.runs_own_forward:
             compat.use_onednn_on_amd(model)
+            _run_mlps_in_parts(model)
         self.unpacks = bool(unpacked_mixers(model))
         reason = try_enable_packing(model, config.packing, config.batched_length, run, config.dtype)
         if reason and config.packing == "auto":
@@ -135,6 +141,18 @@ class LoadedModel:
 
     def batches(self, sequences: Sequence[Ids], prompts: Sequence[str]) -> list[list[int]]:
         return batches(sequences, prompts, self.token_budget, self.packed, self.unpacks, self.config.batched_length)
+
+
+def _run_mlps_in_parts(model: Any) -> None:
+    """A CPU gets fresh pages from the system for each large tensor, which takes a fifth of a long row's time."""
+
+    def forward(mlp: Any, states: torch.Tensor) -> torch.Tensor:
+        return torch.cat([type(mlp).forward(mlp, part) for part in states.split(CPU_MLP_TOKENS, -2)], -2)
+
+    for layer in text_layers(model):
+        mlp = getattr(layer, "mlp", None)
+        if mlp is not None and {name for name, _ in mlp.named_children()} == GATED_MLP:
+            vars(mlp).setdefault("forward", MethodType(forward, mlp))
 
 
 def _choose_quantization(source: ModelSource, options: LoadOptions) -> dict[str, Any] | None:
