@@ -114,7 +114,7 @@ def test_an_unknown_head_is_named_and_a_new_one_is_announced(tmp_path, cli, reci
     with pytest.raises(UserError, match=r"regression_layer\.weight.*eval --scored"):
         RewardModel.load(folder)
     assert "unknown kind" in cli("train", recipe(model_name_or_path=folder), status=2)
-    assert "The reward head is new" in cli("train", recipe(model_name_or_path=language_model))
+    assert "trains a new reward head" in cli("train", recipe(model_name_or_path=language_model))
 
 
 def test_a_models_own_forward_gives_its_rewards(tmp_path, cli, reward_model):

@@ -222,3 +222,9 @@ def test_the_launchers_deepspeed_settings_win_unless_they_compete(recipe, reward
     assert str(given_backend(settings)) == "ZeRO-2"
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
     assert "use `global_batch_size`" in cli("train", recipe(), status=2)
+
+
+def test_a_run_of_very_few_steps_is_pointed_out(cli, recipe):
+    assert "Lower `global_batch_size` from 64" in cli("plan", recipe(global_batch_size=64, max_steps=-1))
+    assert "learn little" not in cli("plan", recipe(global_batch_size=1, num_train_epochs=10, max_steps=-1))
+    assert "learn little" not in cli("plan", recipe(global_batch_size=64, max_steps=2))

@@ -30,6 +30,7 @@ from reward_recipes.tokens.omissions import TRAINING_FIX, describe_dropped_parts
 from reward_recipes.training.method import Method
 from reward_recipes.training.saving.run_folder import EVERYTHING, Run, RunFolder
 
+FEW_STEPS = 10
 SKIP_PLAN = "To start regardless, pass --skip_plan."
 EXPORT_FIRST = "Run `reward-recipes export {} --out DIR` and start from that"
 _LORA_KEYS = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
@@ -162,6 +163,11 @@ def notices(method: Method, plan: Plan) -> Iterator[str]:
         yield "The run is long enough to repay `torch_compile`, so its first step takes about a minute longer."
     if plan.steps and plan.steps <= recipe.warmup_steps:
         yield "The whole run lies within `warmup_steps`, and its first step has a learning rate of 0. Lower that key."
+    if plan.steps and plan.steps < FEW_STEPS and recipe.max_steps <= 0:
+        yield (
+            f"The run has fewer than {FEW_STEPS} optimiser steps, so the model will learn little. "
+            f"Lower `global_batch_size` from {recipe.global_batch_size}, or raise `num_train_epochs`."
+        )
     for name, split in plan.inputs.splits.items():
         yield from describe_dropped_parts(split.dropped_parts, f"rows of the {name} split", TRAINING_FIX)
     yield from method.notices(plan, plan.inputs)
@@ -175,7 +181,7 @@ def _head_notices(method: Method, plan: Plan, inputs: Inputs) -> Iterator[str]:
         yield f"`head_init_std` has no effect, since the run keeps the head of {source.name}."
     stored = load_tokenizer(source, recipe.chat_template_path) if source.has_head else None
     if not method.keeps_head(source):
-        yield f"The reward head is new{', and replaces the one that it had' if source.has_head else ''}."
+        yield f"The run trains a new reward head{', in place of the existing one' if source.has_head else ''}."
     elif source.foreign_head:
         yield f"It starts from {source.foreign_head}'s head, without any bias, which adds the same to every reward."
     elif skips_last_token(source, stored) and inputs.tokenizer.pad_token_id != pad_id(source, stored):

@@ -10,12 +10,12 @@ from reward_recipes.data.prepared import noun_for
 
 LOPSIDED = 0.95
 _FINDINGS = {
-    LEAK: "In train, and also in validation",
+    LEAK: "Training rows repeated in validation",
     "duplicates": "Duplicates",
     "contradictions": "Labels that contradict each other",
     "empty": "With an empty response",
     "repeated-roles": "Consecutive messages from one role",
-    "shared-prompts": "In train, with a validation prompt",
+    "shared-prompts": "Training rows with a validation prompt",
     "benchmark": "With a benchmark's prompt",
 }
 
