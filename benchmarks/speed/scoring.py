@@ -112,7 +112,7 @@ def _race(name: str, scorer: RewardModel, plain: Plain, conversations: Conversat
 
     contenders: dict[str, Contender] = {"ours": scorer.score}
     for way, score in (("sorted", plain.in_sorted_batches), ("prompt reused", plain.reusing_prompts)):
-        size = _best_size(lambda size, score=score: seconds(partial(score, size)))
+        size = _best_size(score, seconds)
         contenders[f"plain, {way}, batch {size}"] = partial(score, size)
     times: dict[str, list[float]] = {side: [] for side in contenders}
     for _ in range(repeats):
@@ -129,11 +129,11 @@ def _race(name: str, scorer: RewardModel, plain: Plain, conversations: Conversat
     return summary
 
 
-def _best_size(seconds: Callable[[int], float]) -> int:
+def _best_size(score: Callable[[int, Conversations], list[float]], seconds: Callable[[Contender], float]) -> int:
     """Try larger batches until one is over a twentieth slower than the best."""
     times: dict[int, float] = {}
     for size in BATCH_SIZES:
-        times[size] = seconds(size)
+        times[size] = seconds(partial(score, size))
         if times[size] > 1.05 * min(times.values()):
             break
     return min(times, key=times.__getitem__)
