@@ -16,8 +16,8 @@ import reward_recipes
 pytestmark = pytest.mark.slow
 TWO_RANKS = ("--multi_gpu", "--num_processes", 2)
 OUR_LINES = re.compile(
-    r"Data: |train: |validation: |The reward head|LoRA adapts|\d CPU process|Using the packed path|Step \d+ of|"
-    r"A tenth of this run|"
+    r"Data: |train: |validation: |The run trains|LoRA adapts|\d CPU process|Using the packed path|Step \d+ of|"
+    r"The run has fewer than|"
     r"Validation at step|Training took|On validation|Worst probe|The model is in|Resuming from|Saved and stopped"
 )
 SLOW_SECOND_STEP = """
